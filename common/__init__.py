@@ -1,0 +1,1 @@
+"""Everything that two recipes share. Nothing here imports a recipe."""

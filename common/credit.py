@@ -1,0 +1,44 @@
+"""Rewards → advantages, within one group."""
+
+import numpy as np
+
+from .samples import Group, is_constant
+
+
+def standard(rewards: np.ndarray, epsilon: float = 1e-4) -> np.ndarray:
+    """A = (r − mean) / (sample std + ε)."""
+    if is_constant(rewards):
+        return np.zeros(len(rewards))
+    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + epsilon)
+
+
+def centered(rewards: np.ndarray) -> np.ndarray:
+    """A = r − mean."""
+    return np.zeros(len(rewards)) if is_constant(rewards) else rewards - rewards.mean()
+
+
+def leave_one_out(rewards: np.ndarray) -> np.ndarray:
+    """A_i = (r_i − m_i) / s_i over the other rewards, with the population std; undivided when s_i = 0."""
+    advantages = np.zeros(len(rewards))
+    if not is_constant(rewards):
+        for i, reward in enumerate(rewards):
+            others = np.delete(rewards, i)
+            advantages[i] = (reward - others.mean()) / (1.0 if is_constant(others) else others.std())
+    return advantages
+
+
+def estimate(rewards: np.ndarray, kind: str, epsilon: float = 1e-4) -> np.ndarray:
+    """Advantages by the estimator that the `advantage` setting names."""
+    if kind == "standard":
+        return standard(rewards, epsilon)
+    return {"centered": centered, "leave_one_out": leave_one_out}[kind](rewards)
+
+
+def assign(group: Group, kind: str, epsilon: float = 1e-4) -> None:
+    """Plain GRPO: every generated token gets its sample's advantage."""
+    scored = [sample for sample in group.members if sample.reward is not None]
+    advantages = estimate(np.array([sample.reward for sample in scored], dtype=float), kind, epsilon)
+    for sample in group.members:
+        sample.advantages = np.zeros(sample.length)
+    for sample, advantage in zip(scored, advantages, strict=True):
+        sample.advantages = np.full(sample.length, advantage)

@@ -1,0 +1,1 @@
+"""Reading rows, images and the public schemas that several recipes accept."""

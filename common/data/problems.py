@@ -1,0 +1,129 @@
+"""From sources to a recipe's problems: loading, holding out, and writing the canonical form."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, log, some, suggest
+from ..files import replacing
+from ..recipe import Problem, Purpose, Recipe
+from ..seeds import derive, rng
+from .rows import Row, RowError, Schema
+from .sources import BUILTIN, Unreachable, as_rows, embedded, numbered, read_rows
+
+
+@dataclass
+class Splits:
+    train: list[Any]
+    held_out: list[Any]
+
+    def fingerprint(self, side_files: Sequence[Path] = ()) -> str:
+        digest = hashlib.sha256()
+        for path in side_files:
+            digest.update(path.read_bytes() if path.is_file() else b"")
+        for problems in (self.train, self.held_out):
+            for problem in problems:
+                digest.update(json.dumps(problem.record(), sort_keys=True).encode())
+            digest.update(b"|")
+        return digest.hexdigest()
+
+
+def _rows(recipe: Recipe, source: str, purpose: Purpose, columns: dict[str, str]) -> Iterator[Row | RowError]:
+    if not source.startswith(BUILTIN):
+        return read_rows(source, Schema(recipe.fields, columns), "test" if purpose in ("eval", "predict") else "train")
+    name, schema = source.removeprefix(BUILTIN), Schema(recipe.fields)
+    if (records := recipe.builtin(name)) is not None:
+        return as_rows(numbered(records), source, schema)
+    if not (file := embedded(f"{name}.jsonl")).is_file():
+        raise UserError(f"{recipe.name} has no data named '{source}'. Its README lists the built-in sets.")
+    return read_rows(str(file), schema)
+
+
+def stream(
+    recipe: Recipe, sources: Sequence[str], purpose: Purpose, columns: dict[str, str] | None = None
+) -> Iterator[Any]:
+    """The problems of all sources, in order. No row is left out without a word."""
+    columns = recipe.settings.columns if columns is None else columns
+    for name in columns:
+        if name != "id" and name not in recipe.fields:
+            raise UserError(f"columns.{name}: {recipe.name} has no such field. {suggest(name, recipe.fields)}")
+    if not sources:
+        raise Unreachable("No data. Name a file, folder or Hub id with --data.")
+    number = 0
+    for source in sources:
+        kept, filtered, bad = 0, 0, []
+        for row in _rows(recipe, source, purpose, columns):
+            number += 1
+            try:
+                if isinstance(row, RowError):
+                    raise row
+                row.number = number
+                problems = list(recipe.read(row, purpose))
+            except RowError as error:
+                if recipe.settings.bad_rows == "error":
+                    raise UserError(f"{error} (--set bad_rows=skip leaves such rows out.)") from error
+                bad.append(str(error))
+                continue
+            kept, filtered = kept + len(problems), filtered + (not problems)
+            yield from problems
+        if bad:
+            log.warning(f"Skipped {len(bad):,} unusable rows: {some(bad)}")
+        if filtered:
+            log.info(f"{source}: the recipe's filters left out {filtered:,} rows.")
+        if not kept:
+            raise UserError(f"{source} has no usable rows. Check the file and the recipe's filters.")
+
+
+def load(recipe: Recipe, sources: Sequence[str], purpose: Purpose) -> list[Any]:
+    return list(stream(recipe, sources, purpose))
+
+
+def subset(problems: list[Any], limit: int | None) -> list[Any]:
+    """At most `limit` problems, the same on every run, drawn evenly because files are often sorted."""
+    if limit is None or limit >= len(problems):
+        return problems
+    return [problems[i] for i in sorted(rng("subset").sample(range(len(problems)), limit))]
+
+
+def hold_out(problems: list[Any], share: float) -> Splits:
+    """Split by identity, so that copies of a problem stay together. The run's seed plays no part."""
+    keys = [derive(problem.identity()) for problem in problems]
+    distinct = sorted(set(keys))
+    if len(distinct) < 2:
+        raise UserError("One distinct problem cannot be split. Add rows, or give --eval-data.")
+    held = set(distinct[: min(len(distinct) - 1, max(1, round(share * len(distinct))))])
+    return Splits(
+        [problem for problem, key in zip(problems, keys, strict=True) if key not in held],
+        [problem for problem, key in zip(problems, keys, strict=True) if key in held],
+    )
+
+
+def load_splits(recipe: Recipe) -> Splits:
+    settings = recipe.settings
+    train = load(recipe, settings.data, "train")
+    if settings.eval_data or recipe.transductive:
+        splits = Splits(train, load(recipe, settings.eval_data or settings.data, "eval"))
+    else:
+        splits = hold_out(train, settings.eval.holdout)
+        log.info(f"Holding out {len(splits.held_out):,} of {len(train):,} rows for evaluation.")
+    splits.held_out = subset(splits.held_out, settings.eval.limit)
+    if not recipe.transductive:
+        seen = {derive(problem.identity()) for problem in splits.train}
+        if shared := [problem.id for problem in splits.held_out if derive(problem.identity()) in seen]:
+            log.warning(
+                f"Overlap: {len(shared):,} of {len(splits.held_out):,} evaluation rows are also training rows "
+                f"(ids {some(shared)}). Remove them from one side, or the scores will flatter."
+            )
+    return splits
+
+
+def write_problems(path: Path, problems: Iterable[Problem]) -> int:
+    count = 0
+    with replacing(path) as file:
+        for problem in problems:
+            file.write(json.dumps(problem.record(), ensure_ascii=False) + "\n")
+            count += 1
+    return count

@@ -1,0 +1,53 @@
+"""How the toolkit speaks to its user outside of results."""
+
+import difflib
+import importlib
+import logging
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+
+log = logging.getLogger("grpo_recipes")
+
+
+class UserError(Exception):
+    """A mistake the user can fix. The message names the file, row or setting, and the fix."""
+
+
+class RunError(Exception):
+    """A run cannot go on for a known reason. The message says what to do next."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest known one, or all of them."""
+    names = list(known)
+    close = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names)}."
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    """The first few of a list that may be long."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return "; ".join(items[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, short enough to quote."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the '{extra}' extra ({first_line(error)}). "
+            f"In the checkout, run: pip install -c constraints.txt '.[{extra}]'"
+        ) from error

@@ -1,0 +1,79 @@
+"""Running a model on problems, with the prompts and parsers of training."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import world
+from .errors import UserError, log, some
+from .model.chat import Chat
+from .model.engines import open_engine
+from .model.policies import Policies
+from .model.sampler import Engine, Sampler, Sampling
+from .model.tiny import tiny_folder
+from .recipe import Output, Purpose, Recipe
+from .results import Evaluation
+from .runs.display import counting
+from .seeds import derive
+
+CHUNK = 1024
+"""Problems handed to the recipe at once."""
+
+
+def locate_model(recipe: Recipe, name: str) -> str:
+    """The Hub id or absolute folder that `name` stands for. A run folder stands for its model."""
+    if name == "tiny":
+        return str(tiny_folder(recipe.tiny_model()))
+    path = Path(name).expanduser()
+    if (path / "run.json").exists():
+        path = path / "model"
+    return str(path.resolve()) if path.exists() else name
+
+
+def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -> list[Any]:
+    """The problems whose every context fits. Nothing is cut, and nothing fails hours in."""
+    settings, generated = recipe.settings, recipe.generated_tokens()
+    limit, fix = settings.max_prompt_tokens, "Raise max_prompt_tokens"
+    if chat.positions and chat.positions - generated < limit:
+        limit, fix = (
+            chat.positions - generated,
+            f"The model reads {chat.positions:,} in all: lower max_new_tokens",
+        )
+
+    def longest(problem: Any) -> int:
+        return max(len(chat.prompt(context).ids) for context in recipe.contexts(problem, purpose))
+
+    lengths = world.split_work(problems, lambda own: [longest(problem) for problem in own])
+    if over := [f"id {p.id} ({n:,})" for p, n in zip(problems, lengths, strict=True) if n > limit]:
+        found = f"{len(over):,} {purpose} rows have prompts over {limit:,} tokens: {some(over)}."
+        if settings.bad_rows == "error" or len(over) == len(problems):
+            raise UserError(f"{found} {fix}, or leave them out with --set bad_rows=skip.")
+        log.warning(f"{found} They are skipped.")
+    return [problem for problem, length in zip(problems, lengths, strict=True) if length <= limit]
+
+
+def solve(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat) -> list[Output]:
+    """One output per problem, each made on exactly one process."""
+    seed = derive(recipe.settings.seed, "evaluation", world.rank())
+    sampler = Sampler(engine, chat, Sampling.for_evaluation(recipe.settings), seed)
+
+    def chunks(own: list[Any]) -> Iterator[Output]:
+        with counting("evaluating", len(own), world.is_main()) as advance:
+            for start in range(0, len(own), CHUNK):
+                yield from recipe.solve(own[start : start + CHUNK], sampler)
+                advance(CHUNK)
+
+    with engine.session():
+        return world.split_work(problems, lambda own: list(chunks(own)))
+
+
+def evaluate(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, model: str) -> Evaluation:
+    return Evaluation.of(recipe, model, problems, solve(recipe, problems, engine, chat))
+
+
+def load_engine(recipe: Recipe, model: str, chat: Chat) -> Engine:
+    return open_engine(Policies.load(model, chat, recipe.settings, recipe.policies()), recipe)
+
+
+def evaluate_model(recipe: Recipe, problems: list[Any], model: str, chat: Chat) -> Evaluation:
+    return evaluate(recipe, problems, load_engine(recipe, model, chat), chat, model)

@@ -1,0 +1,1 @@
+"""Finding a final answer in text and deciding whether it is right."""

@@ -1,0 +1,1 @@
+"""Prompting, sampling from and scoring with a model."""

@@ -1,0 +1,154 @@
+"""Loading tokenizers and weights from a Hub id, a model folder, or an adapter that a run saved."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    GenerationConfig,
+)
+
+from ..errors import UserError, first_line
+from ..files import read_json, write_json
+from ..settings import Settings
+from .chat import Chat
+from .network import vision_parameters
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def uses_bfloat16(settings: Settings) -> bool:
+    if settings.dtype == "auto":
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    return settings.dtype == "bfloat16"
+
+
+def policy_folders(source: str) -> dict[str, Path]:
+    """The policies of a folder that holds one subfolder for each."""
+    root = Path(source)
+    if not root.is_dir() or _is_model(root):
+        return {}
+    return {path.name: path for path in sorted(root.iterdir()) if _is_model(path)}
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
+
+
+def adapter_base(source: str) -> str | None:
+    """The model under an adapter, or None if `source` is not an adapter."""
+    if not (file := Path(source) / ADAPTER_CONFIG).is_file():
+        return None
+    base = read_json(file)["base_model_name_or_path"]
+    return str((Path(source) / base).resolve()) if base.startswith("..") else base
+
+
+def make_base_relative(adapter: Path, root: Path) -> None:
+    """Let an adapter find a base model in the same run folder wherever that folder moves."""
+    config = read_json(adapter / ADAPTER_CONFIG)
+    base = Path(config["base_model_name_or_path"])
+    if base.is_absolute() and base.is_relative_to(root):
+        write_json(adapter / ADAPTER_CONFIG, config | {"base_model_name_or_path": os.path.relpath(base, adapter)})
+
+
+def _full_model(source: str) -> str:
+    source = str(next(iter(policy_folders(source).values()), source))
+    return adapter_base(source) or source
+
+
+def _unknown_model(source: str, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot load the model '{source}' ({first_line(error)}). "
+        "Give --model a Hub id that you can reach (OWNER/NAME), or a folder with config.json and safetensors."
+    )
+
+
+def _config(source: str, settings: Settings) -> Any:
+    try:
+        return AutoConfig.from_pretrained(source, trust_remote_code=settings.trl.trust_remote_code)
+    except Exception as error:  # The Hub client's errors share no base class.
+        raise _unknown_model(source, error) from error
+
+
+def load_chat(source: str, settings: Settings) -> Chat:
+    """Everything about a model but its weights."""
+    source = _full_model(source)
+    config = _config(source, settings)
+    loader = AutoProcessor if hasattr(config, "vision_config") else AutoTokenizer
+    try:
+        processor = loader.from_pretrained(source, trust_remote_code=settings.trl.trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        raise _unknown_model(source, error) from error
+    if not processor.chat_template:
+        raise UserError(f"'{source}' has no chat template. Give --model an instruction-tuned model.")
+    images = getattr(processor, "image_processor", None)
+    if settings.image_size and images is not None and hasattr(images, "do_image_splitting"):
+        images.do_image_splitting, images.size = False, dict(images.max_image_size)
+    try:
+        stops = GenerationConfig.from_pretrained(source).eos_token_id or []
+    except OSError:
+        stops = []
+    return Chat(
+        processor,
+        stop_ids=[stops] if isinstance(stops, int) else stops,
+        template_kwargs=settings.chat_template_kwargs,
+        image_size=settings.image_size,
+        positions=getattr(config.get_text_config(), "max_position_embeddings", None),
+    )
+
+
+def load_model(source: str, settings: Settings, frozen: bool = False) -> Any:
+    """Full weights, with a saved adapter merged in.
+
+    Weights that will be trained or merged stay in float32, because bfloat16 rounds small updates away.
+    """
+    if base := adapter_base(source):
+        model = PeftModel.from_pretrained(load_model(base, settings), source).merge_and_unload()
+        model.requires_grad_(True)
+    else:
+        config = _config(source, settings)
+        loader = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+        try:
+            model = loader.from_pretrained(
+                source,
+                dtype=torch.bfloat16 if frozen and uses_bfloat16(settings) else torch.float32,
+                use_safetensors=True,
+                trust_remote_code=settings.trl.trust_remote_code,
+            )
+        except (OSError, ValueError) as error:
+            raise _unknown_model(source, error) from error
+    for parameter in () if settings.train_vision else vision_parameters(model):
+        parameter.requires_grad_(False)
+    return model.to(device())
+
+
+def lora_config(model: Any, rank: int, alpha: float | None) -> LoraConfig:
+    """Adapters on every linear layer of the text decoder."""
+    decoder = model.get_decoder()
+    prefix = next(name for name, module in model.named_modules() if module is decoder)
+    kinds = {
+        name.rpartition(".")[2]
+        for name, module in decoder.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D")
+    }
+    targets = rf"{prefix}\..*\.({'|'.join(sorted(kinds))})"
+    return LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets, task_type="CAUSAL_LM")
+
+
+def save_merged(model: Any, chat: Chat, folder: Path) -> None:
+    """Weights that transformers and vLLM load without PEFT."""
+    merged = model.float().merge_and_unload() if isinstance(model, PeftModel) else model
+    merged.config.get_text_config().use_cache = True
+    merged.save_pretrained(folder)
+    chat.processor.save_pretrained(folder)

@@ -1,0 +1,153 @@
+"""The policies of a run: one model, an adapter for each on one base, or a full model for each."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model, set_peft_model_state_dict
+from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
+
+from ..errors import UserError
+from ..settings import Settings
+from .chat import Chat
+from .loading import adapter_base, load_model, lora_config, policy_folders, uses_bfloat16
+from .network import Network
+from .probe import enable_sharing
+
+
+class Policies:
+    def __init__(self, networks: dict[str, Network], trained: list[str]) -> None:
+        self.networks, self.trained = networks, trained
+        self.first = next(iter(networks.values()))
+        self.adapters = isinstance(self.first.module, PeftModel)
+        self.reference_network: Network | None = None
+        """The frozen start, when all weights are trained. With adapters it is the base model."""
+        for name in networks:
+            if name not in trained:
+                for parameter in self._owned(name):
+                    parameter.requires_grad_(False)
+        self._unfreeze()
+
+    @classmethod
+    def load(
+        cls, source: str, chat: Chat, settings: Settings, wanted: dict[str, bool], training: bool = False
+    ) -> "Policies":
+        """The `wanted` policies, each from its own subfolder of `source` if there is one."""
+        folders = policy_folders(source)
+        if folders and (missing := [name for name in wanted if name not in folders]):
+            raise UserError(
+                f"{source} holds the policies {', '.join(folders)}, but these settings need {', '.join(missing)}. "
+                "Use the settings that it was trained with, or name one subfolder as the model."
+            )
+        sources = {name: str(folders.get(name, source)) for name in wanted}
+        first, *others = wanted
+        if training and settings.lora_rank:
+            if folders:
+                raise UserError(f"{source} holds several policies. Set lora_rank=0, or name one subfolder.")
+            base = load_model(source, settings, frozen=True)
+            torch.manual_seed(settings.seed)
+            model = get_peft_model(base, lora_config(base, settings.lora_rank, settings.lora_alpha), first)
+            for name in others:
+                model.add_adapter(name, copy.deepcopy(model.peft_config[first]))
+            modules = dict.fromkeys(wanted, model)
+        elif not training and (base_name := adapter_base(sources[first])):
+            model = PeftModel.from_pretrained(load_model(base_name, settings, frozen=True), sources[first], first)
+            for name in others:
+                model.load_adapter(sources[name], name)
+            modules = dict.fromkeys(wanted, model)
+        elif training or folders:
+            modules = {name: load_model(path, settings, frozen=not training) for name, path in sources.items()}
+        else:
+            modules = dict.fromkeys(wanted, load_model(source, settings, frozen=True))
+
+        networks = {module: Network(module, chat, uses_bfloat16(settings)) for module in modules.values()}
+        for network in networks.values() if settings.fast else ():
+            enable_sharing(network)
+        trained = [name for name, trains in wanted.items() if trains and training]
+        return cls({name: networks[module] for name, module in modules.items()}, trained)
+
+    @property
+    def distinct(self) -> list[Network]:
+        return list(dict.fromkeys(self.networks.values()))
+
+    def use(self, name: str) -> Network:
+        """The policy's network. Its adapter stays active until the next call, so also through backward."""
+        network = self.networks[name]
+        if self.adapters and network.module.active_adapter != name:
+            network.module.set_adapter(name)
+            self._unfreeze()
+        return network
+
+    @contextmanager
+    def reference(self) -> Iterator[Network]:
+        """The model that the stage started from."""
+        if self.reference_network is not None:
+            yield self.reference_network
+        else:
+            with self.first.module.disable_adapter():
+                yield self.first
+            self._unfreeze()
+
+    def set_reference(self, module: Any) -> None:
+        network = self.reference_network = Network(module.requires_grad_(False), self.first.chat, self.first.bfloat16)
+        network.shares = self.first.shares
+        network.decoder.config._attn_implementation = self.first.decoder.config._attn_implementation
+
+    def parameters(self, name: str) -> list[torch.nn.Parameter]:
+        """What the optimiser changes for one policy."""
+        return [parameter for parameter in self._owned(name) if parameter.requires_grad]
+
+    def _owned(self, name: str) -> list[torch.nn.Parameter]:
+        named = self.networks[name].module.named_parameters()
+        return [p for path, p in named if not self.adapters or ("lora_" in path and f".{name}." in path)]
+
+    def _unfreeze(self) -> None:
+        """PEFT makes the active adapter the only trainable one. Here that is decided by `trained`."""
+        for name in self.networks if self.adapters else ():
+            for parameter in self._owned(name):
+                parameter.requires_grad_(name in self.trained)
+
+    def save(self, folder: Path) -> None:
+        """Several policies, in a subfolder each."""
+        if self.adapters:
+            self.first.module.save_pretrained(folder)
+        else:
+            for name, network in self.networks.items():
+                network.module.save_pretrained(folder / name)
+                network.chat.processor.save_pretrained(folder / name)
+
+    def restore(self, folder: Path, settings: Settings) -> None:
+        """Read what `save` wrote back into the same parameters."""
+        for name, network in self.networks.items():
+            if self.adapters:
+                weights = load_file(folder / name / "adapter_model.safetensors")
+                set_peft_model_state_dict(network.module, weights, name)
+            else:
+                network.module.load_state_dict(load_model(str(folder / name), settings).state_dict())
+
+    def copy(self) -> "Policies":
+        """An independent copy to sample from. Must be made before the weights are sharded."""
+        twins = {n: Network(copy.deepcopy(n.module), n.chat, n.bfloat16) for n in self.distinct}
+        for network, twin in twins.items():
+            twin.shares = network.shares
+        return Policies({name: twins[network] for name, network in self.networks.items()}, self.trained)
+
+    @torch.no_grad()
+    def copy_weights_from(self, source: "Policies") -> None:
+        for own, other in zip(self.distinct, source.distinct, strict=True):
+            if other.sharded:
+                reshard(other)
+            for target, weight in zip(own.module.parameters(), other.module.parameters(), strict=True):
+                target.copy_(weight.full_tensor() if isinstance(weight, DTensor) else weight)
+            own.weights_changed()
+
+
+def reshard(network: Network) -> None:
+    """A forward pass with no backward pass leaves some FSDP units gathered."""
+    for module in network.module.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()

@@ -1,0 +1,56 @@
+"""What `list` shows."""
+
+from typing import Any
+
+from rich.table import Table
+
+from ..layers import Choice, fields, flatten, presets, resolve, variants
+from ..recipe import Recipe
+
+
+def overview(method: type[Recipe]) -> dict[str, Any]:
+    return {
+        "name": method.name,
+        "title": method.title,
+        "summary": method.summary,
+        "paper": method.paper,
+        "headline": method.headline,
+        "presets": presets(method),
+        "variants": {name: variant["about"] for name, variant in variants(method).items()},
+    }
+
+
+def details(method: type[Recipe]) -> dict[str, Any]:
+    """With every setting, and the value that it has in the default preset."""
+    tree = resolve(method, Choice()).settings.model_dump(mode="json")
+    values = tree | flatten(tree)
+    settings = {
+        name: {"value": values.get(name, {}), "about": " ".join((info.description or "").split())}
+        for name, info in fields(method.settings_type)
+    }
+    return overview(method) | {"fields": list(method.fields), "settings": settings}
+
+
+def methods_table(entries: list[dict[str, Any]]) -> Table:
+    table = Table("method", "paper", "what it does")
+    for entry in entries:
+        table.add_row(entry["name"], f"{entry['title']}\n{entry['paper']}", entry["summary"])
+    return table
+
+
+def method_tables(entry: dict[str, Any]) -> list[Table | str]:
+    kinds = Table("variant", "what it is")
+    for name, about in entry["variants"].items():
+        kinds.add_row(name, about)
+    settings = Table("setting", "in the demo preset", "meaning")
+    settings.columns[0].no_wrap = True
+    for name, setting in entry["settings"].items():
+        value = str(setting["value"])
+        settings.add_row(name, value if len(value) < 48 else value[:45] + "...", setting["about"])
+    return [
+        f"{entry['title']} ({entry['paper']}): {entry['summary']}",
+        f"Presets: {', '.join(entry['presets'])}",
+        f"Data fields: {', '.join(entry['fields'])}",
+        kinds,
+        settings,
+    ]

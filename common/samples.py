@@ -1,0 +1,136 @@
+"""What flows through training: prompts, samples and groups. Token ids are the truth."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from .data.images import Picture
+
+DEFAULT_POLICY = "default"
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | Picture, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+
+Conversation = list[Message]
+
+
+def user(*parts: str | Picture) -> Message:
+    return Message("user", parts)
+
+
+def assistant(text: str) -> Message:
+    return Message("assistant", (text,))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A context. Equal prompts are computed once, in sampling and in scoring."""
+
+    ids: tuple[int, ...]
+    """With image placeholders expanded, as the model reads them."""
+    pictures: tuple[Picture, ...] = ()
+    unexpanded: tuple[int, ...] | None = field(default=None, compare=False)
+    """With one placeholder per image, as vLLM takes them."""
+
+    def extended(self, ids: list[int]) -> "Prompt":
+        return Prompt((*self.ids, *ids), self.pictures, self.unexpanded and (*self.unexpanded, *ids))
+
+
+@dataclass(eq=False)
+class Sample:
+    """A continuation of `prompt`, exactly as it is trained on.
+
+    Every array holds one value per *generated* token, that is, per true entry of `mask`.
+    """
+
+    prompt: Prompt
+    ids: list[int]
+    mask: list[bool]
+    text: str = ""
+    truncated: bool = False
+    policy: str = DEFAULT_POLICY
+    temperature: float = 1.0
+    sampler_logprobs: np.ndarray | None = None
+    """None unless these tokens were sampled under `prompt`."""
+    sampled_under: Prompt | None = None
+    """The context of sampling, when it is not `prompt`."""
+
+    reward: float | None = None
+    """None: unscorable. The sample then stays out of its group's baseline."""
+    compared: bool = True
+    """False for a sample that only travels with its group, such as a supervised target."""
+    advantages: np.ndarray | None = None
+    segments: np.ndarray | None = None
+    """Numbers from 0 that tie tokens into spans, for `ratio` and `average`."""
+    prescore: bool = False
+    """Ask for `values["logprobs"]` and `values["entropy"]` before credit is assigned."""
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    """Arrays that losses read by name. Transcripts keep them."""
+
+    label: str = ""
+    info: dict[str, Any] = field(default_factory=dict)
+    """Shown in transcripts, with `label`."""
+
+    @property
+    def length(self) -> int:
+        return sum(self.mask)
+
+    @property
+    def generated(self) -> list[int]:
+        return [token for token, own in zip(self.ids, self.mask, strict=True) if own]
+
+    def under(self, prompt: Prompt) -> "Sample":
+        """The same tokens, trained under another context than they were sampled under."""
+        return replace(self, prompt=prompt, sampled_under=self.prompt, sampler_logprobs=None)
+
+    def context(self, inserted: list[int]) -> Prompt:
+        """The prompt of the next turn: this sample's exact ids, then a message."""
+        return self.prompt.extended(self.ids + inserted)
+
+    def then(self, inserted: list[int], turn: "Sample") -> "Sample":
+        """One sequence of this sample, an inserted message that carries no loss, and the next turn."""
+        first, second = self.sampler_logprobs, turn.sampler_logprobs
+        return replace(
+            self,
+            ids=self.ids + inserted + turn.ids,
+            mask=self.mask + [False] * len(inserted) + turn.mask,
+            text=f"{self.text}\n{turn.text}",
+            truncated=self.truncated or turn.truncated,
+            sampler_logprobs=None if first is None or second is None else np.concatenate([first, second]),
+        )
+
+
+@dataclass(eq=False)
+class Group:
+    """Samples that are compared with each other. A problem may have any number of groups."""
+
+    problem: str
+    samples: list[Sample]
+    name: str = ""
+    """Tells a problem's groups apart."""
+    parent: str | None = None
+    """The name of the group whose chosen sample this one continues."""
+    info: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def members(self) -> list[Sample]:
+        return [sample for sample in self.samples if sample.compared]
+
+    @property
+    def tied(self) -> bool:
+        rewards = [sample.reward for sample in self.members if sample.reward is not None]
+        return is_constant(np.array(rewards))
+
+
+def is_constant(rewards: np.ndarray) -> bool:
+    """Equal but for rounding residue, which normalising would blow up into a signal."""
+    return len(rewards) < 2 or bool(np.ptp(rewards) <= 1e-9 * max(1.0, np.abs(rewards).max()))

@@ -1,0 +1,294 @@
+"""The settings that every recipe has. A recipe's `config.py` adds its own."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Source = Annotated[str, AfterValidator(lambda name: _anchored(name))]
+"""A Hub id, a built-in name or a local path. A path becomes absolute, so that a run can be used from anywhere."""
+Sources = Annotated[Strings, AfterValidator(lambda names: [_anchored(name) for name in names])]
+Schedule = Literal["constant_with_warmup", "constant", "linear", "cosine", "cosine_with_min_lr"]
+
+
+def _anchored(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.resolve()) if name not in ("", "tiny") and len(name) < 255 and path.exists() else name
+
+
+def template(*slots: str) -> AfterValidator:
+    """Marks a prompt setting that must hold each `{slot}`."""
+
+    def check(text: str) -> str:
+        for slot in slots:
+            if f"{{{slot}}}" not in text:
+                raise ValueError(f"the text must contain {{{slot}}}")
+        return text
+
+    return AfterValidator(check)
+
+
+def fill(text: str, **values: object) -> str:
+    """Fill `{slot}`s in one pass. Other braces, and slots inside the values, stay as they are."""
+    return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), text)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class EvalSettings(Section):
+    samples: PositiveInt = 1
+    """Outputs drawn per problem."""
+    temperature: NonNegativeFloat = 0.0
+    """0 decodes greedily."""
+    top_p: Fraction = 1.0
+    """Nucleus sampling mass."""
+    max_new_tokens: PositiveInt | None = None
+    """Unset: as in training."""
+    limit: PositiveInt | None = None
+    """Evaluate a fixed random subset of this many rows."""
+    every: NonNegativeInt = 0
+    """Also evaluate every this many RL steps."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """Share of `data` held out when there is no `eval_data`."""
+
+
+class StageSettings(Section):
+    """A supervised or preference stage."""
+
+    steps: NonNegativeInt | None = None
+    """Optimiser steps; 0 skips the stage. Unset: `epochs` decides."""
+    epochs: NonNegativeFloat = 1.0
+    """Passes over the examples."""
+    batch_size: PositiveInt = 8
+    """Examples per optimiser step, over all processes."""
+    micro_batch_size: PositiveInt = 8
+    """Most examples in one forward pass."""
+    learning_rate: PositiveFloat = 1e-5
+    """Peak rate."""
+    schedule: Schedule = "cosine"
+    """Learning-rate schedule."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """Share of the steps spent warming up."""
+    lora_rank: NonNegativeInt = 0
+    """0 trains all weights."""
+
+    @property
+    def enabled(self) -> bool:
+        return (self.epochs if self.steps is None else self.steps) > 0
+
+    def step_count(self, examples: int) -> int:
+        return math.ceil(self.epochs * examples / self.batch_size) if self.steps is None else self.steps
+
+
+_OURS_INSTEAD = {
+    "beta": "kl_weight",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "num_generations": "group_size",
+    "num_iterations": "updates_per_rollout",
+    "steps_per_generation": "minibatches",
+    "per_device_train_batch_size": "problems",
+    "generation_batch_size": "problems",
+    "gradient_accumulation_steps": "pack_tokens",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "importance_sampling_level": "ratio",
+    "loss_type": "average",
+    "scale_rewards": "advantage",
+    "use_vllm": "engine",
+    "bf16": "dtype",
+    "eval_steps": "eval.every",
+    "log_completions": "save_rollouts_every",
+}
+_UNSUPPORTED = {
+    "deepspeed": "DeepSpeed steps inside backward, which breaks accumulation over packs. Use FSDP2",
+    "fsdp": "sharding is configured at launch. Use accelerate launch --config_file configs/fsdp2.yaml",
+    "vllm_mode": "server mode makes every generate call collective and merges distinct prompts. "
+    "Remove it: vLLM runs colocated",
+    "vllm_tensor_parallel_size": "tensor parallelism makes every generate call collective, and rollouts "
+    "differ in their number of calls. Remove it: each process runs its own engine",
+}
+
+
+class TrlSettings(Section):
+    """The options of TRL's `GRPOConfig` that take effect here. Any other is refused."""
+
+    save_steps: PositiveInt = 50
+    """Steps between checkpoints, in every stage; rounded up to whole rollouts."""
+    save_total_limit: PositiveInt = 2
+    """Checkpoints kept per stage."""
+    logging_steps: PositiveInt = 1
+    """Steps averaged into one line of metrics."""
+    optim: str = "adamw_torch_fused"
+    """Optimiser, by its name in transformers."""
+    optim_args: str | None = None
+    """Extra optimiser arguments."""
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """Adam's first decay."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """Adam's second decay."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """Adam's stabiliser."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradient clipping, per policy; 0 turns it off."""
+    lr_scheduler_type: Schedule = "constant_with_warmup"
+    """Schedule of the RL stage."""
+    lr_scheduler_kwargs: dict[str, float] = {}
+    """Arguments of that schedule."""
+    warmup_steps: NonNegativeFloat = 0
+    """Warm-up of the RL stage: steps, or a share when below 1."""
+    gradient_checkpointing: bool = False
+    """Recompute activations to save memory."""
+    tf32: bool | None = None
+    """Allow TF32 matrix products on a GPU."""
+    trust_remote_code: bool = False
+    """Run the model repository's own code."""
+    run_name: str | None = None
+    """Name shown by trackers."""
+    vllm_gpu_memory_utilization: Fraction = 0.3
+    """Share of the GPU given to vLLM."""
+    vllm_enable_sleep_mode: bool = False
+    """Free vLLM's memory during updates."""
+    vllm_max_model_length: PositiveInt | None = None
+    """vLLM's context length. Unset: the longest episode the settings allow."""
+    vllm_model_impl: Literal["vllm", "transformers"] = "vllm"
+    """Whose model code vLLM runs."""
+    vllm_importance_sampling_correction: bool = True
+    """Weigh each token by trainer over sampler probability."""
+    vllm_importance_sampling_clip_max: PositiveFloat = 3.0
+    """Cap of that weight."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_ignored(cls, values: Any) -> Any:
+        for name in values if isinstance(values, dict) else ():
+            if name in _UNSUPPORTED:
+                raise ValueError(f"trl.{name} is not supported: {_UNSUPPORTED[name]}")
+            if name in _OURS_INSTEAD or name in Settings.model_fields:
+                raise ValueError(f"trl.{name} would be ignored. Set {_OURS_INSTEAD.get(name, name)} instead")
+            if name not in cls.model_fields:
+                raise ValueError(
+                    f"trl.{name} is not an option that this trainer acts on. Those are: {', '.join(cls.model_fields)}"
+                )
+        return values
+
+
+class Settings(Section):
+    model: Source = "tiny"
+    """A Hub id, a folder, or `tiny` for the recipe's own small model."""
+    data: Sources = []
+    """Training sources."""
+    eval_data: Sources = []
+    """Evaluation sources. Empty: part of `data` is held out."""
+    columns: dict[str, str] = {}
+    """Field → the name of its column in your files."""
+    bad_rows: Literal["error", "skip"] = "error"
+    """What to do with an unusable or over-long row. Skipped rows are named."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Seeds problem order, sampling and adapters."""
+
+    steps: NonNegativeInt | None = None
+    """Optimiser steps of the RL stage; 0 skips it. Unset: `epochs` decides."""
+    epochs: PositiveFloat = 1.0
+    """Passes over the training problems."""
+    problems: PositiveInt = 8
+    """Problems per rollout, over all processes."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Samples compared with each other (G)."""
+    minibatches: PositiveInt = 1
+    """Optimiser steps that one pass over a rollout is split into."""
+    updates_per_rollout: PositiveInt = 1
+    """Passes over each rollout (μ)."""
+    dynamic_sampling: NonNegativeInt = 0
+    """Most extra draws of problems made to replace tied groups."""
+    learning_rate: PositiveFloat = 1e-6
+    """Peak rate of the RL stage."""
+    lora_rank: NonNegativeInt = 0
+    """0 trains all weights."""
+    lora_alpha: PositiveFloat | None = None
+    """Unset: twice the rank."""
+    train_vision: bool = False
+    """Also train the vision tower when all weights are trained."""
+
+    advantage: Literal["standard", "leave_one_out", "centered"] = "standard"
+    """How rewards become advantages."""
+    clip_low: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """Ratios are clipped below 1 − this."""
+    clip_high: NonNegativeFloat = 0.2
+    """Ratios are clipped above 1 + this."""
+    ratio: Literal["token", "sequence", "segment"] = "token"
+    """The span over which the importance ratio is a geometric mean."""
+    average: Literal["token", "sequence", "segment"] = "token"
+    """What weighs equally in the loss."""
+    kl_weight: NonNegativeFloat = 0.0
+    """Weight of the KL penalty towards the model that the RL stage starts from."""
+
+    max_prompt_tokens: PositiveInt = 1024
+    """Longest prompt, counting images and hints. Nothing is ever cut."""
+    max_new_tokens: PositiveInt = 256
+    """Longest generated turn."""
+    temperature: PositiveFloat = 1.0
+    """For sampling and scoring alike."""
+    top_p: Fraction = 1.0
+    """Nucleus sampling mass."""
+    top_k: NonNegativeInt = 0
+    """0 keeps every token."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template, such as `enable_thinking`."""
+    image_size: PositiveInt | None = None
+    """Shrink images to this longest side, and do not split them into tiles."""
+
+    engine: Literal["auto", "local", "vllm"] = "auto"
+    """The sampler. `auto` takes vLLM when it and a GPU are present."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Arithmetic. `auto` is bfloat16 on a GPU that has it, else float32."""
+    fast: bool = True
+    """Share each prompt between its samples. Off: the plain padded path."""
+    pack_tokens: PositiveInt = 2048
+    """Tokens per forward pass in training. Changes memory, not the gradient."""
+    sample_rows: PositiveInt = 128
+    """Most sequences decoded at once."""
+
+    report_to: Strings = []
+    """Trackers, such as wandb or tensorboard."""
+    save_rollouts_every: NonNegativeInt = 10
+    """Rollouts between saved transcripts; 0 saves none."""
+    save_rollouts_problems: PositiveInt = 4
+    """Problems in each saved transcript."""
+    eval: EvalSettings = EvalSettings()
+    trl: TrlSettings = TrlSettings()
+
+    @model_validator(mode="after")
+    def _check_batches(self) -> Self:
+        if self.minibatches > self.problems:
+            raise ValueError(f"minibatches ({self.minibatches}) must not exceed problems ({self.problems})")
+        return self
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.minibatches * self.updates_per_rollout
+
+    def step_count(self, rows: int) -> int:
+        if self.steps is not None:
+            return self.steps
+        return math.ceil(self.epochs * rows / self.problems) * self.steps_per_rollout

@@ -1,0 +1,138 @@
+"""Problems → rollout → groups → credit, and the optimiser steps that each rollout feeds."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .. import world
+from ..errors import RunError, log
+from ..grading.grader import math_grader
+from ..metrics import Tally
+from ..model.policies import Policies
+from ..model.sampler import Engine, Sampler, Sampling
+from ..recipe import Recipe, Step
+from ..samples import Group
+from ..seeds import derive
+from .update import Updater
+
+
+class ProblemOrder:
+    """An endless run of shuffled epochs. A rollout may span two, so no row is ever dropped."""
+
+    def __init__(self, problems: list[Any], per_rollout: int, seed: int) -> None:
+        self.problems, self.per_rollout = problems, per_rollout
+        self._shuffle = lru_cache(maxsize=64)(
+            lambda attempt, epoch: np.random.default_rng(derive(seed, attempt, epoch)).permutation(len(problems))
+        )
+
+    def draw(self, rollout: int, attempt: int = 0) -> list[Any]:
+        """This process's problems. Each attempt of dynamic sampling has an order of its own."""
+        start = rollout * self.per_rollout
+        places = (divmod(i, len(self.problems)) for i in range(start, start + self.per_rollout))
+        chosen = [self.problems[self._shuffle(attempt, epoch)[index]] for epoch, index in places]
+        return chosen[world.rank() :: world.size()]
+
+
+@contextmanager
+def timed(tally: Tally, phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    tally.add(f"seconds/{phase}", (time.perf_counter() - start) / world.size(), None)
+
+
+class Loop:
+    def __init__(
+        self,
+        recipe: Recipe,
+        problems: list[Any],
+        policies: Policies,
+        engine: Engine,
+        on_rollout: Callable[[int, list[Group]], None] = lambda step, groups: None,
+    ) -> None:
+        self.recipe, self.settings, self.policies, self.engine = recipe, recipe.settings, policies, engine
+        self.on_rollout = on_rollout
+        self.total = self.settings.step_count(len(problems))
+        self.order = ProblemOrder(problems, self.settings.problems, self.settings.seed)
+        self.updater = Updater(policies, self.settings, correct_sampler=not engine.exact)
+        self.groups: list[Group] = []
+
+    def step(self, number: int) -> tuple[float, float, dict[str, float]]:
+        """Leave step `number`'s gradient on the weights. Returns its loss, its norm and the metrics."""
+        rollout, update = divmod(number, self.settings.steps_per_rollout)
+        step: Step = Step(number, self.total)
+        step.upcoming = lambda count: [p for r in range(rollout, rollout + count) for p in self.order.draw(r)]
+        terms = self.recipe.loss(step)
+        if update == 0:
+            with timed(step.tally, "rollout"):
+                self.groups = self._roll_out(rollout, step)
+            with timed(step.tally, "score"):
+                self._prepare(step, terms)
+            self.on_rollout(number, self.groups)
+        with timed(step.tally, "update"):
+            parts = self.settings.minibatches
+            samples = [sample for group in self.groups[update % parts :: parts] for sample in group.samples]
+            loss, norm = self.updater.backward(samples, terms, step.tally)
+
+        merged = Tally()
+        for tally in world.gather(step.tally):
+            merged.merge(tally)
+        metrics = merged.result()
+        if update == 0 and (warning := self.recipe.review(metrics)):
+            log.warning(f"Step {number + 1}: {warning}")
+        return loss, norm, metrics
+
+    def _roll_out(self, rollout: int, step: Step) -> list[Group]:
+        seed = derive(self.settings.seed, "rollout", rollout, world.rank())
+        sampler = Sampler(self.engine, self.policies.first.chat, Sampling.for_training(self.settings), seed)
+        timeouts = math_grader().timeouts
+
+        def attempt(number: int) -> list[Group]:
+            groups = self.recipe.rollout(self.order.draw(rollout, number), sampler, step)
+            describe(groups, step.tally)
+            return groups
+
+        with self.engine.session():
+            groups = attempt(0)
+            if retries := self.settings.dynamic_sampling:
+                useful = [group for group in groups if not group.tied]
+                for number in range(1, retries + 1):
+                    if len(useful) < len(groups):
+                        useful += [group for group in attempt(number) if not group.tied]
+                groups = useful[: len(groups)]
+                step.tally.add("groups_kept", len(groups), None)
+        step.tally.add("tokens/sampled", sampler.tokens, None)
+        step.tally.add("grader_timeouts", math_grader().timeouts - timeouts, None)
+        return groups
+
+    def _prepare(self, step: Step, terms: list) -> None:
+        samples = [sample for group in self.groups for sample in group.samples]
+        self.updater.prescore([sample for sample in samples if sample.prescore], entropy=True)
+        for group in self.groups:
+            self.recipe.credit(group)
+        self.recipe.observe(self.groups, step.tally)
+        if self.settings.steps_per_rollout > 1:
+            self.updater.prescore([s for s in samples if not s.prescore and self.updater.is_scored(s, terms)])
+
+
+def describe(groups: list[Group], tally: Tally) -> None:
+    """Log what was sampled, before dynamic sampling discards any of it."""
+    for group in groups:
+        tally.add("tied_groups", group.tied)
+        for sample in group.members:
+            tally.add("unscorable", sample.reward is None)
+            if sample.reward is not None:
+                if not math.isfinite(sample.reward):
+                    raise RunError(
+                        f"Problem {group.problem} got the reward {sample.reward}, so the step was not taken. "
+                        "Return a finite number, or None for a sample that cannot be scored."
+                    )
+                tally.add("reward", sample.reward)
+            tally.add("length", sample.length)
+            tally.add("truncated", sample.truncated)
+            if sample.sampler_logprobs is not None:  # The mean of −log π over draws from π is its entropy.
+                tally.add("entropy", -sample.sampler_logprobs.sum(), sample.length)

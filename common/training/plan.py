@@ -1,0 +1,78 @@
+"""What a run will do, and the checks that it can, before any weights load."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ..data.problems import Splits
+from ..errors import UserError
+from ..recipe import Recipe
+from ..settings import Settings
+from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
+
+
+def active_stages(recipe: Recipe, problems: list[Any]) -> list[Stage]:
+    """The recipe's stages without those that the settings switch off."""
+
+    def enabled(stage: Stage) -> bool:
+        if isinstance(stage, Reinforcement):
+            return recipe.settings.steps != 0
+        return isinstance(stage, Preparation) or stage.settings.enabled
+
+    return [stage for stage in recipe.stages(problems) if enabled(stage)]
+
+
+@dataclass
+class Plan:
+    recipe: Recipe
+    splits: Splits | None
+    """None in a dry run whose data is out of reach."""
+
+    def summary(self) -> dict[str, Any]:
+        settings, rows = self.recipe.settings, self.splits.train if self.splits else []
+        stages: dict[str, Any] = {}
+        for stage in active_stages(self.recipe, rows):
+            if isinstance(stage, Preparation):
+                stages[stage.name] = "data preparation"
+            elif isinstance(stage, Reinforcement):
+                stages[stage.name] = self._reinforcement(settings, len(rows))
+            else:
+                steps = stage.settings.step_count(stage.size)
+                stages[stage.name] = {
+                    "steps": steps or "unknown",
+                    "examples_per_step": stage.settings.batch_size,
+                }
+        return {
+            "train_rows": len(rows) or "unknown",
+            "eval_rows": len(self.splits.held_out) if self.splits else "unknown",
+            "stages": stages or "none: the model is only evaluated",
+        }
+
+    def _reinforcement(self, settings: Settings, rows: int) -> dict[str, Any]:
+        steps = settings.step_count(rows)
+        rollouts = math.ceil(steps / settings.steps_per_rollout)
+        samples = settings.problems * self.recipe.samples_per_problem()
+        return {
+            "steps": steps or "unknown",
+            "rollouts": rollouts or "unknown",
+            "problems_per_rollout": settings.problems,
+            "samples_per_rollout": samples,
+            "samples": rollouts * samples or "unknown",
+            "epochs": round(rollouts * settings.problems / rows, 2) if rows else "unknown",
+        }
+
+
+def check_processes(recipe: Recipe, stages: list[Stage], processes: int, sharded: bool) -> None:
+    settings, policies = recipe.settings, recipe.policies()
+    for stage in stages:
+        if isinstance(stage, Supervised | Preference) and stage.settings.batch_size % processes:
+            raise UserError(
+                f"The {stage.name} batch of {stage.settings.batch_size} does not divide over {processes} "
+                "processes. Make it a multiple of their number."
+            )
+    if settings.problems < processes:
+        raise UserError(f"problems ({settings.problems}) is below the {processes} processes. Raise it.")
+    if len(policies) > 1 and sharded:
+        raise UserError("Several policies cannot be sharded. Launch with configs/ddp.yaml and set lora_rank.")
+    if len(policies) > 1 and not settings.lora_rank and processes > 1:
+        raise UserError("A full model per policy runs on one process. Set lora_rank to train an adapter for each.")

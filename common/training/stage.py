@@ -1,0 +1,126 @@
+"""What every trained stage shares: trainer arguments, the log, and running to the end or from a checkpoint."""
+
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, TrainerCallback
+
+from .. import world
+from ..errors import RunError, log
+from ..files import replacing_folder
+from ..model.chat import Chat
+from ..model.loading import load_model, save_merged, uses_bfloat16
+from ..recipe import Recipe
+from ..runs.display import Display
+from ..runs.folder import RunFolder
+from .checkpoints import Checkpoints, step_of
+
+_PASSED_ON = {
+    "logging_steps",
+    "optim",
+    "optim_args",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "weight_decay",
+    "max_grad_norm",
+    "gradient_checkpointing",
+    "tf32",
+    "run_name",
+}
+
+
+@dataclass
+class Job:
+    """One stage of one run."""
+
+    name: str
+    recipe: Recipe
+    run: RunFolder
+    chat: Chat
+    start: str
+    """The model that the stage starts from."""
+
+    def arguments(self) -> dict[str, Any]:
+        settings = self.recipe.settings
+        return settings.trl.model_dump(include=_PASSED_ON) | {
+            "output_dir": str(self.run.checkpoints / self.name),
+            "seed": settings.seed,
+            "use_cpu": not torch.cuda.is_available(),
+            "bf16": uses_bfloat16(settings),
+            "report_to": settings.report_to or "none",
+            "save_strategy": "no",  # `Checkpoints` decides.
+            "disable_tqdm": True,
+            "dataloader_pin_memory": False,
+            "logging_nan_inf_filter": False,
+            "ddp_timeout": 6 * 3600,  # Processes wait for the slowest rollout.
+        }
+
+    def store_model(self, source: str, target: Path) -> None:
+        """Write `source` as merged weights."""
+        with replacing_folder(target) as folder:
+            save_merged(load_model(source, self.recipe.settings), self.chat, folder)
+
+    def train(self, trainer: Any, period: int = 1) -> None:
+        """Run the trainer to its last step, from the latest whole checkpoint if there is one."""
+        if world.sharded():  # Only decoder layers, so that a pack's number of images needs no agreement.
+            layer = type(trainer.model.get_decoder().layers[0]).__name__
+            trainer.accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = [layer]
+        checkpoints = Checkpoints(self.run.checkpoints / self.name, self.recipe, period)
+        latest = checkpoints.latest()
+        done = step_of(latest) if latest else 0
+        world.on_main(lambda: self.run.forget_after(self.name, done))
+        if latest:
+            log.info(f"Resuming {self.name} after step {done}.")
+        trainer.remove_callback(PrinterCallback)
+        with (
+            Display(self.name, trainer.args.max_steps, done, world.is_main()) as display,
+            checkpoints.guarding(),
+        ):
+            trainer.add_callback(_Log(self, display))
+            trainer.add_callback(checkpoints)
+            trainer.train(resume_from_checkpoint=latest and str(latest))
+
+
+class _Log(TrainerCallback):
+    def __init__(self, job: Job, display: Display) -> None:
+        self.job, self.display = job, display
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.began = time.perf_counter()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.stepping = time.perf_counter()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        now = time.perf_counter()
+        self.seconds.append(now - self.began)
+        self.optimizer_seconds = now - self.stepping
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        if "loss" not in logs or not world.is_main():
+            return
+        record = {name: value for name, value in logs.items() if isinstance(value, int | float)}
+        record["seconds/step"] = sum(self.seconds) / len(self.seconds)
+        record["seconds/optimizer"] = self.optimizer_seconds
+        record.pop("epoch", None)
+        self.seconds.clear()
+        self.job.run.log({"stage": self.job.name, "step": state.global_step, **record})
+        self.display.update(state.global_step, record)
+
+
+class FiniteGradients(TrainerCallback):
+    """Stops a supervised or preference stage before a non-finite gradient reaches the weights."""
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+        if not all(world.gather(math.isfinite(norm.item()))):
+            raise RunError(
+                f"The gradient of step {state.global_step + 1} is not finite, so the step was not taken and the "
+                "last checkpoint is unharmed. Start again with a lower learning rate."
+            )

@@ -1,0 +1,140 @@
+"""Supervised and preference stages, on TRL's `SFTTrainer` and `DPOTrainer`."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import get_peft_model
+from trl import DPOConfig, SFTConfig, SFTTrainer
+
+from .. import world
+from ..errors import UserError, log
+from ..files import read_jsonl, write_jsonl
+from ..model.chat import Chat
+from ..model.engines import open_engine
+from ..model.loading import load_model, lora_config
+from ..model.network import padded_inputs
+from ..model.policies import Policies
+from ..model.sampler import Sampler, Sampling
+from ..samples import Sample
+from ..seeds import derive
+from ..settings import StageSettings
+from ..stages import Preference, Supervised
+from .stage import FiniteGradients, Job
+from .trainer import TokenisedDPOTrainer
+
+IGNORED = -100
+
+
+def supervised_batch(model: Any, chat: Chat, samples: list[Sample], whole_sequence: bool) -> dict[str, Any]:
+    """Inputs and labels. Visual tokens are attended to, and never predicted."""
+    batch = padded_inputs(model, chat, [(sample.prompt, sample.ids) for sample in samples])
+    trained = batch["attention_mask"].bool()
+    if not whole_sequence:
+        for row, sample in enumerate(samples):
+            mask = [False] * len(sample.prompt.ids) + sample.mask
+            trained[row, : len(mask)] = torch.tensor(mask)
+    visual = torch.isin(batch["input_ids"], torch.tensor(sorted(chat.visual_ids), dtype=torch.long))
+    return batch | {"labels": batch["input_ids"].masked_fill(~trained | visual, IGNORED)}
+
+
+def _arguments(job: Job, stage: StageSettings, examples: int) -> dict[str, Any]:
+    share = stage.batch_size // world.size()
+    micro = max(size for size in range(1, stage.micro_batch_size + 1) if share % size == 0)
+    return job.arguments() | {
+        "max_steps": stage.step_count(examples),
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": share // micro,
+        "learning_rate": stage.learning_rate,
+        "lr_scheduler_type": stage.schedule,
+        "warmup_steps": stage.warmup,
+        "max_length": None,
+    }
+
+
+def _trainable(job: Job, stage: StageSettings) -> Any:
+    settings = job.recipe.settings
+    model = load_model(job.start, settings, frozen=stage.lora_rank > 0)
+    torch.manual_seed(settings.seed)
+    return get_peft_model(model, lora_config(model, stage.lora_rank, None)) if stage.lora_rank else model
+
+
+def _finish(job: Job, trainer: Any, folder: Path) -> None:
+    """Train, then leave merged weights: the next stage's reference and vLLM load by path."""
+    job.train(trainer)
+    unmerged = folder / "unmerged"
+    trainer.save_model(str(unmerged))
+    world.on_main(lambda: job.store_model(str(unmerged), folder / "model"))
+    world.on_main(lambda: shutil.rmtree(unmerged))
+
+
+def run_supervised(job: Job, stage: Supervised) -> None:
+    conversations = stage.examples(job.run.stages)
+    if not conversations:
+        raise UserError(f"The {stage.name} stage has no examples. Check the data, or set its steps to 0.")
+    model = _trainable(job, stage.settings)
+    base = model.get_base_model() if stage.settings.lora_rank else model
+    batch = partial(supervised_batch, base, job.chat, whole_sequence=stage.whole_sequence)
+    trainer = SFTTrainer(
+        model,
+        SFTConfig(
+            **_arguments(job, stage.settings, len(conversations)),
+            dataset_kwargs={"skip_prepare_dataset": True},
+            remove_unused_columns=False,
+        ),
+        data_collator=lambda rows: batch([job.chat.demonstration(conversations[row["index"]]) for row in rows]),
+        train_dataset=Dataset.from_dict({"index": range(len(conversations))}),
+        processing_class=job.chat.processor,
+        callbacks=[FiniteGradients()],
+    )
+    _finish(job, trainer, job.run.stages / stage.name)
+
+
+def run_preference(job: Job, stage: Preference, reference: str) -> None:
+    folder = job.run.stages / stage.name
+    file = folder / "pairs.jsonl"
+    if not world.on_main(file.exists):
+        pairs = _sample_pairs(job, stage)
+        world.on_main(lambda: write_jsonl(file, pairs))
+    rows = [{k: v for k, v in pair.items() if k.endswith("_ids")} for pair in read_jsonl(file)]
+    log.info(f"{stage.name}: {len(rows):,} pairs from {len(stage.problems):,} problems.")
+    if not rows:
+        log.warning(f"{stage.name} has no pairs to learn from, so the model stays as it is.")
+        world.on_main(lambda: job.store_model(job.start, folder / "model"))
+        return
+    adapter_only = stage.settings.lora_rank and reference == job.start
+    trainer = TokenisedDPOTrainer(
+        _trainable(job, stage.settings),
+        ref_model=None if adapter_only else load_model(reference, job.recipe.settings, frozen=True),
+        args=DPOConfig(**_arguments(job, stage.settings, len(rows)), beta=stage.beta),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=job.chat.processor,
+        callbacks=[FiniteGradients()],
+    )
+    _finish(job, trainer, folder)
+
+
+def _sample_pairs(job: Job, stage: Preference) -> list[dict[str, Any]]:
+    recipe, settings = job.recipe, job.recipe.settings
+    policies = Policies.load(job.start, job.chat, settings, recipe.policies())
+    engine = open_engine(policies, recipe)
+    seed = derive(settings.seed, stage.name, world.rank())
+    sampler = Sampler(engine, job.chat, Sampling.for_training(settings), seed)
+
+    def records(problems: list[Any]) -> list[dict[str, Any]]:
+        return [
+            {
+                "prompt_ids": list(chosen.prompt.ids),
+                "chosen_ids": chosen.ids,
+                "rejected_ids": rejected.ids,
+                "chosen": chosen.text,
+                "rejected": rejected.text,
+            }
+            for chosen, rejected in stage.pairs(problems, sampler)
+        ]
+
+    with engine.session():
+        return world.split_work(stage.problems, records)

@@ -1,0 +1,118 @@
+"""The only module that touches TRL's and transformers' private trainer methods.
+
+`tests/common/test_trl_contract.py` names each one.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch.utils.data import DataLoader
+from trl import DPOTrainer, GRPOConfig, GRPOTrainer
+
+from .loop import Loop
+
+
+class RecipeTrainer(GRPOTrainer):
+    """`GRPOTrainer` with its batch replaced by a `Loop` step, which takes any number of packs.
+
+    TRL and Accelerate keep the optimiser, the schedule, the reference model, sharding, checkpoints and
+    trackers.
+    """
+
+    def __init__(self, loop: Loop, arguments: dict[str, Any], callbacks: list[Any]) -> None:
+        self.loop, self.policies, settings = loop, loop.policies, loop.settings
+        network = self.policies.first
+        config = GRPOConfig(
+            **arguments
+            | {
+                "max_steps": loop.total,
+                "learning_rate": settings.learning_rate,
+                "lr_scheduler_type": settings.trl.lr_scheduler_type,
+                "lr_scheduler_kwargs": settings.trl.lr_scheduler_kwargs,
+                "warmup_steps": settings.trl.warmup_steps,
+                # With adapters the reference is the base model, and TRL would add a needless third adapter.
+                "beta": 0.0 if self.policies.adapters else settings.kl_weight,
+                "max_grad_norm": 0.0,  # The loop clips, per policy.
+                "per_device_train_batch_size": 2,
+                "num_generations": 2,
+                "ignore_data_skip": True,  # Problems and seeds follow from the step number.
+                "disable_dropout": True,
+                "trust_remote_code": settings.trl.trust_remote_code,
+            }
+        )
+        super().__init__(
+            network.module,
+            reward_funcs=_recipe_rewards,
+            args=config,
+            train_dataset=Dataset.from_dict({"prompt": [""]}),
+            processing_class=network.chat.processor,
+            callbacks=callbacks,
+        )
+        if self.ref_model is not None:
+            self.policies.set_reference(self.ref_model)
+        for peer in self.policies.distinct[1:] if config.gradient_checkpointing else ():
+            peer.module.train().gradient_checkpointing_enable()
+        self._grad_norm = 0.0
+
+    def get_train_dataloader(self) -> DataLoader:
+        return DataLoader([{}] * self.args.max_steps, batch_size=None)  # type: ignore[arg-type]
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        model.train()
+        self.optimizer.zero_grad()
+        loss, self._grad_norm, metrics = self.loop.step(self.state.global_step)
+        self.add_metrics(metrics)
+        return torch.tensor(loss, device=self.args.device)
+
+    def add_metrics(self, metrics: dict[str, float]) -> None:
+        """Add to the next line of the log, which trackers get too."""
+        for name, value in metrics.items():
+            self._metrics["train"][name].append(value)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> float:
+        return self._grad_norm
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        for peer in self.policies.distinct[1:]:
+            decayed = set(self.get_decay_parameter_names(peer.module))
+            trained = [(name, p) for name, p in peer.module.named_parameters() if p.requires_grad]
+            for decays, weight_decay in ((True, self.args.weight_decay), (False, 0.0)):
+                if chosen := [p for name, p in trained if (name in decayed) == decays]:
+                    optimizer.add_param_group({"params": chosen, "weight_decay": weight_decay})
+        return optimizer
+
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        if len(self.policies.networks) == 1:
+            super().save_model(output_dir, _internal_call)
+        elif self.args.should_save:
+            self.policies.save(Path(output_dir))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """transformers reloads only some of several adapters, and freezes the rest."""
+        if len(self.policies.networks) == 1:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            self.policies.restore(Path(resume_from_checkpoint), self.loop.settings)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """There is none to keep, and each process would write its own file."""
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """See `_save_rng_state`."""
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL's card would credit its own method and settings."""
+
+
+def _recipe_rewards(**_: Any) -> list[float]:
+    raise AssertionError("rewards come from the recipe's rollout; TRL only insists on having a function")
+
+
+class TokenisedDPOTrainer(DPOTrainer):
+    """Takes `prompt_ids`, `chosen_ids` and `rejected_ids` as they were sampled."""
+
+    def _prepare_dataset(self, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
+        return dataset

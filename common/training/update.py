@@ -1,0 +1,145 @@
+"""Packs → scores → loss → gradient, for one optimiser step.
+
+Denominators are summed over all processes before any backward pass, so the gradient does not depend on
+packing or on the number of processes.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from .. import world
+from ..errors import RunError
+from ..loss import Need, Scores, Term
+from ..metrics import Tally
+from ..model.packing import Pack, make_packs, tokens_in
+from ..model.policies import Policies, reshard
+from ..model.scoring import score
+from ..samples import Prompt, Sample
+from ..settings import Settings
+
+
+class Updater:
+    def __init__(self, policies: Policies, settings: Settings, correct_sampler: bool = False) -> None:
+        self.policies, self.settings = policies, settings
+        self.correct_sampler = correct_sampler and settings.trl.vllm_importance_sampling_correction
+
+    def is_scored(self, sample: Sample, terms: list[Term]) -> bool:
+        """False when every term is zero on the sample, as in a tied group without KL."""
+        return sample.policy in self.policies.trained and any(
+            term.weight and term.share(sample)[0].any() for term in terms
+        )
+
+    @torch.no_grad()
+    def prescore(self, samples: list[Sample], entropy: bool = False) -> None:
+        """Fill `values["logprobs"]`, and `values["entropy"]` if asked, under the current weights."""
+        for policy in self.policies.networks:
+            for pack in self._packs([sample for sample in samples if sample.policy == policy]):
+                scored = score(self.policies.use(policy), pack, entropy=entropy)
+                ends = np.cumsum([sample.length for sample in pack])[:-1]
+                for name, values in (("logprobs", scored.logprobs), ("entropy", scored.entropy)):
+                    if values is not None:
+                        for sample, own in zip(pack, np.split(values.cpu().numpy(), ends), strict=True):
+                            sample.values[name] = own
+
+    def backward(self, samples: list[Sample], terms: list[Term], tally: Tally) -> tuple[float, float]:
+        """Leave the step's clipped gradient on the weights. Returns the global loss and gradient norm."""
+        terms = [term for term in terms if term.weight]
+        losses, norms = [0.0], [0.0]
+        for policy in self.policies.trained:
+            own = [sample for sample in samples if sample.policy == policy]
+            counts = [len(own), *(sum(term.share(sample)[1] for sample in own) for term in terms)]
+            present, *denominators = np.sum(world.gather(counts), axis=0).tolist()
+            if not present:
+                continue  # No gradient at all, so that neither momentum nor decay moves this policy.
+            for pack in self._packs([sample for sample in own if self.is_scored(sample, terms)]):
+                loss = self._loss(policy, pack, terms, denominators, tally)
+                # FSDP averages gradients over processes; the reduction below adds them.
+                (loss * (world.size() if self.policies.first.sharded else 1)).backward()
+                losses.append(loss.item())
+            norms.append(self._reduce_and_clip(policy))
+        total, norm = sum(world.gather(sum(losses))), float(np.linalg.norm(norms))
+        if not np.isfinite([total, norm]).all():
+            raise RunError(
+                f"The loss ({total}) or its gradient norm ({norm}) is not finite, so the step was not taken and "
+                "the last checkpoint is unharmed. Check the rewards, or start again with a lower learning_rate."
+            )
+        for network in self.policies.distinct:
+            network.weights_changed()
+        return total, norm
+
+    def _packs(self, samples: list[Sample]) -> list[Pack]:
+        network = self.policies.first
+        packs = make_packs(samples, self.settings.pack_tokens, network.shares)
+        if network.sharded:  # Every pass gathers weights, so all processes must make equally many.
+            packs += [[_filler(network.chat.end_id)]] * (max(world.gather(len(packs))) - len(packs))
+        return packs
+
+    def _loss(self, policy: str, pack: Pack, terms: list[Term], denominators: list[float], tally: Tally) -> Tensor:
+        scores = self._scores(policy, pack, {need for term in terms for need in term.needs}, tally)
+        loss = 0 * scores.logprobs.sum()
+        if pack[0].label == _FILLER:
+            return loss
+        for term, denominator in zip(terms, denominators, strict=True):
+            weights = scores.gather(lambda sample, term=term: term.share(sample)[0])  # type: ignore[misc]
+            if weights.any():
+                part = (term.value(scores).where(weights != 0, 0.0) * weights).sum() / denominator
+                tally.add(f"loss/{term.name}", part.item(), None)
+                loss = loss + term.weight * part
+        tally.add("tokens/trained", tokens_in(pack, self.policies.first.shares), None)
+        return loss
+
+    def _scores(self, policy: str, pack: Pack, needs: set[Need], tally: Tally) -> Scores:
+        reference = None
+        if needs & {"reference", "divergence"}:
+            with torch.no_grad(), self.policies.reference() as network:
+                reference = score(network, pack, keep="divergence" in needs)
+                if network.sharded:
+                    reshard(network)
+        against = reference if "divergence" in needs else None
+        scored = score(self.policies.use(policy), pack, entropy="entropy" in needs, against=against)
+        extras: dict[Need, Any] = {
+            "entropy": scored.entropy,
+            "divergence": scored.divergence,
+            "reference": reference and reference.logprobs,
+        }
+        scores = Scores(pack, scored.logprobs, scored.logprobs.detach(), 1.0, {n: extras[n] for n in needs}, tally)
+        if self.settings.steps_per_rollout > 1:
+            scores.old_logprobs = scores["logprobs"]
+
+        drawn = scores.gather(lambda s: None if s.sampler_logprobs is None else np.ones(s.length)).bool()
+        gap = (scores.old_logprobs - scores.gather(lambda sample: sample.sampler_logprobs)).where(drawn, 0.0)
+        scores.track("sampler_gap", gap[drawn].abs())
+        if self.correct_sampler:
+            cap = self.settings.trl.vllm_importance_sampling_clip_max
+            scores.correction = gap.exp().clamp(max=cap)
+            scores.track("sampler_capped", gap[drawn].exp() > cap)
+        return scores
+
+    def _reduce_and_clip(self, policy: str) -> float:
+        network = self.policies.networks[policy]
+        if network.sharded:
+            reshard(network)
+        parameters = self.policies.parameters(policy)
+        for parameter in parameters:
+            if parameter.grad is None:  # A tied step still advances AdamW, as it does in TRL.
+                parameter.grad = torch.zeros_like(parameter)
+        if world.size() > 1 and not network.sharded:
+            for request in [dist.all_reduce(parameter.grad, async_op=True) for parameter in parameters]:
+                request.wait()
+        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        total = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
+        if 0 < self.settings.trl.max_grad_norm < total:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.settings.trl.max_grad_norm, norm)
+        return total
+
+
+_FILLER = "filler"
+
+
+def _filler(token: int) -> Sample:
+    return Sample(Prompt((token,)), [token], [True], compared=False, label=_FILLER)

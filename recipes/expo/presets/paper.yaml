@@ -1,0 +1,22 @@
+# "paper" marks a value reported for the paper, and "ours" one that it leaves open.
+model: Qwen/Qwen2.5-3B-Instruct  # paper
+data: DigitalLearningGmbH/MATH-lighteval@train  # paper: MATH; this copy of it is our choice
+eval_data: DigitalLearningGmbH/MATH-lighteval@test  # paper
+bad_rows: skip  # ours: a few MATH solutions have an empty box
+explanation_weight: 0.04  # paper
+average: sequence  # paper: 1/G over samples, 1/|o| within each
+kl_weight: 0  # paper: the objective has no KL term
+epochs: 1  # paper, for its ablations
+problems: 16  # ours
+group_size: 8  # ours
+learning_rate: 3.0e-6  # ours
+max_prompt_tokens: 2048  # ours
+max_new_tokens: 1024  # ours
+answer_format: boxed  # ours
+pack_tokens: 8192  # ours
+sample_rows: 256  # ours
+dpo: {beta: 0.1, learning_rate: 5.0e-7}  # ours
+eval:
+  samples: 4  # paper: pass@4
+  temperature: 0.7  # paper
+trl: {lr_scheduler_type: cosine, gradient_checkpointing: true, vllm_enable_sleep_mode: true}  # ours

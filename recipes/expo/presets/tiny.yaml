@@ -1,0 +1,17 @@
+# A 0.35M-parameter model on table look-ups. It shows the mechanism, and says nothing about reasoning.
+model: tiny
+data: builtin:lookup/train
+eval_data: builtin:lookup/test
+prompt: "{question}"
+hint_prompt: "{question} gives {answer}"
+answer_template: "\n\\boxed{{answer}}"
+steps: 150
+problems: 12
+group_size: 4
+learning_rate: 5.0e-4
+explanation_weight: 1.0
+max_new_tokens: 20
+sample_rows: 512
+pack_tokens: 4096
+dpo: {learning_rate: 5.0e-5}
+eval: {samples: 4, temperature: 0.7}

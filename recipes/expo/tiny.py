@@ -1,0 +1,49 @@
+"""The tiny task: look up four digit pairs in a secret table and write the four results.
+
+The warm-up shows only some of the table. A question's level is one more than its number of unseen pairs,
+so sampling almost never solves a high level, while the answer, once shown, gives every look-up away.
+"""
+
+import random
+from typing import Any
+
+from ...common.samples import Conversation, assistant
+from ...common.seeds import derive, rng
+from ...common.settings import fill
+from .config import ExpoSettings
+from .data import Question, explaining, solving
+
+SIZES = {"lookup/train": 4000, "lookup/validation": 1000, "lookup/test": 1000}
+_PAIRS = rng("lookup pairs").sample([f"{n:02d}" for n in range(100)], 60)
+SEEN, UNSEEN = _PAIRS[:36], _PAIRS[36:]
+TABLE = {pair: str(1 + derive("lookup", pair) % 9) for pair in _PAIRS}
+
+
+def _question(draw: random.Random, split: str, unseen: int) -> list[str]:
+    """Each combination of pairs belongs to one split. The warm-up draws from the training split."""
+    while True:
+        pairs = draw.sample(draw.sample(UNSEEN, unseen) + draw.sample(SEEN, 4 - unseen), 4)
+        if ("train", "train", "validation", "test")[derive(pairs) % 4] == split:
+            return pairs
+
+
+def _row(pairs: list[str], results: list[str]) -> dict[str, Any]:
+    return {"question": " ".join(pairs), "answer": "".join(results), "solution": f"{','.join(results)}."}
+
+
+def rows(name: str) -> list[dict[str, Any]] | None:
+    if name not in SIZES:
+        return None
+    draw = rng(name)
+    questions = [_question(draw, name.partition("/")[2], unseen=i % 5) for i in range(SIZES[name])]
+    return [_row(pairs, [TABLE[p] for p in pairs]) | {"level": 1 + i % 5} for i, pairs in enumerate(questions)]
+
+
+def warm_up_conversation(number: int, settings: ExpoSettings) -> Conversation:
+    """Half are hinted, and half of those carry random results, or the model would learn to ignore the hint."""
+    draw = rng("lookup warm-up", number)
+    invented = number % 4 == 3
+    pairs = _question(draw, "train", unseen=draw.randint(0, 4) if invented else 0)
+    row = _row(pairs, [str(draw.randint(1, 9)) if invented else TABLE[pair] for pair in pairs])
+    prompt = (explaining if number % 2 else solving)(Question(id="", **row), settings)
+    return [*prompt, assistant(row["solution"] + fill(settings.answer_template, answer=row["answer"]))]
