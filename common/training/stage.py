@@ -108,7 +108,8 @@ class _Log(TrainerCallback):
         record = {name: value for name, value in logs.items() if isinstance(value, int | float)}
         record["seconds/step"] = sum(self.seconds) / len(self.seconds)
         record["seconds/optimizer"] = self.optimizer_seconds
-        record.pop("epoch", None)
+        for running_total in ("epoch", "num_tokens"):  # They start again from zero on resuming.
+            record.pop(running_total, None)
         self.seconds.clear()
         self.job.run.log({"stage": self.job.name, "step": state.global_step, **record})
         self.display.update(state.global_step, record)

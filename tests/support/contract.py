@@ -1,0 +1,84 @@
+"""What must hold for every recipe. Each recipe's tests call these with a small run of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import kit
+import pytest
+from grpo_recipes.common.training import checkpoints
+
+
+class Killed(BaseException):
+    """Stands in for `kill -9`."""
+
+
+def history(run):
+    return [
+        {name: value for name, value in record.items() if not name.startswith("seconds/")}
+        for record in kit.read_jsonl(Path(run) / "metrics.jsonl")
+    ]
+
+
+def assert_same_run(first, second):
+    assert kit.same_weights(Path(first) / "model", Path(second) / "model")
+    assert history(first) == history(second)
+    assert (Path(first) / "evals/after.jsonl").read_text() == (Path(second) / "evals/after.jsonl").read_text()
+
+
+def check_resume(cli, *train):
+    """Dies while writing every second checkpoint of every stage, and must still end as an unbroken run.
+
+    `train` is the command without `--out`. Give each stage at least two steps.
+    """
+    train = (*train, "--set", "trl.save_steps=1")
+    cli(*train, "--out", "whole")
+    assert any(record["grad_norm"] > 0 for record in history("whole")), "nothing was trained"
+    sync, seen = checkpoints.sync_folder, []
+
+    def dying(folder):
+        if folder not in seen:
+            seen.append(folder)
+            if sum(other.parent == folder.parent for other in seen) == 2:
+                raise Killed
+        sync(folder)
+
+    deaths = 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints, "sync_folder", dying)
+        while True:
+            try:
+                cli(*train, "--out", "broken", "--resume")
+                break
+            except Killed:
+                deaths += 1
+    assert deaths > 0
+    assert_same_run("whole", "broken")
+
+
+def check_run_folder(cli, method, run):
+    """`eval --run` repeats the run's last evaluation, and `predict` and `export` work on it."""
+    after = json.loads((Path(run) / "evals/after.json").read_text())
+    again = json.loads(cli("eval", method, "--run", run, "--json").out)
+    assert again["metrics"] == after["metrics"]
+    saved = ("--data", Path(run) / "evals/rows.jsonl")
+    cli("predict", method, "--run", run, *saved, "--out", "predicted.jsonl")
+    assert len(kit.read_jsonl("predicted.jsonl")) == after["n"]
+    cli("export", run, "--out", "exported")
+    assert kit.weights("exported")
+    assert (Path(run) / "report.html").exists()
+
+
+def launch(*arguments, processes=2, timeout=240):
+    """Runs Python with these arguments under `torchrun`, on loopback."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parent)}
+    return subprocess.run(
+        [*command, f"--nproc-per-node={processes}", *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )

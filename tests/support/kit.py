@@ -1,0 +1,238 @@
+"""Small random models, scripted samplers, and other helpers for tests."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as tf
+from grpo_recipes import recipes
+from grpo_recipes.common.data.images import Picture
+from grpo_recipes.common.layers import Choice, resolve
+from grpo_recipes.common.metrics import Tally
+from grpo_recipes.common.model import tiny
+from grpo_recipes.common.model.chat import Chat
+from grpo_recipes.common.model.loading import load_chat
+from grpo_recipes.common.model.policies import Policies
+from grpo_recipes.common.model.sampler import Completion, Engine, Sampler, Sampling
+from grpo_recipes.common.recipe import Step
+from grpo_recipes.common.settings import Settings
+from grpo_recipes.common.stages import TinyModel
+from grpo_recipes.common.training.update import Updater
+from PIL import Image
+from safetensors.torch import load_file
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "idefics3", "qwen2_5_vl", "llava")
+TEXT = ["The answer is the sum of the numbers.\nStep by step (1999)\nthen give the final result"] * 3
+SPEC = TinyModel(list, 0, hidden=32, layers=2, vocabulary=290)
+
+
+def build_tokenizer():
+    return tiny.build_processor(TEXT, SPEC)
+
+
+class QwenProcessor(tf.Qwen2_5_VLProcessor):
+    """Qwen's processor without its video part, which needs torchvision."""
+
+    def __init__(self, image_processor=None, tokenizer=None, chat_template=None, **kwargs):
+        self.image_token, self.video_token = "<image>", "<video>"
+        self.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
+        self.video_token_id = -1
+        tf.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+def build(name):
+    """A processor and a random model whose weights are large enough for mistakes to show."""
+    tokenizer = processor = build_tokenizer()
+    torch.manual_seed(0)
+    if name == "idefics3":
+        images = tf.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        processor = tf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=tiny.TEMPLATE)
+    image = tokenizer.convert_tokens_to_ids("<image>")
+    text = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "initializer_range": 0.1,
+        "max_position_embeddings": 16384,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    vision = {"hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.3}
+    if name == "llava":
+        processor = tiny.build_processor(
+            TEXT, spec := TinyModel(list, 0, vocabulary=290, hidden=64, layers=2, image_size=32)
+        )
+        model = tiny.build_model(processor, spec)
+    elif name == "idefics3":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+        config = tf.Idefics3Config(
+            text_config=text, vision_config=vision, image_token_id=image, scale_factor=2, pad_token_id=0
+        )
+        model = tf.Idefics3ForConditionalGeneration(config)
+    elif name == "qwen2_5_vl":
+        images = tf.Qwen2VLImageProcessorPil(min_pixels=56 * 56, max_pixels=112 * 112)
+        processor = QwenProcessor(images, tokenizer, tiny.TEMPLATE.replace("<image>", "<|system|><image><|system|>"))
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "fullatt_block_indexes": [0]}
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
+        config = tf.Qwen2_5_VLConfig(
+            text_config=text | {"rope_parameters": rope}, vision_config=vision, image_token_id=image
+        )
+        model = tf.Qwen2_5_VLForConditionalGeneration(config)
+    else:
+        special = {"llama": {"tie_word_embeddings": True}, "mistral": {"sliding_window": 6}}.get(name, {})
+        if name == "granite":
+            special = {"logits_scaling": 4.0}
+        model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(name, **text, **special))
+    return processor, model.eval()
+
+
+def model_folder(root, name):
+    folder = root / name
+    if not folder.exists():
+        for part in build(name):
+            part.save_pretrained(folder)
+    return str(folder)
+
+
+def noise(seed, size=(40, 40)):
+    pixels = np.random.default_rng(seed).integers(0, 255, (*size[::-1], 3), dtype=np.uint8)
+    return Picture(f"noise-{seed}-{size}", lambda: Image.fromarray(pixels))
+
+
+def make_recipe(method, preset="tiny", variant=None, **settings):
+    return resolve(recipes.find(method), Choice(preset, variant, flags=settings))
+
+
+def load_policies(folder, settings=None, wanted=None):
+    settings = settings or Settings()
+    return Policies.load(folder, load_chat(folder, settings), settings, wanted or {"default": True}, training=True)
+
+
+def shake_adapters(policies):
+    """LoRA starts as the identity, which hides half of its gradient."""
+    torch.manual_seed(1)
+    for name, parameter in policies.first.module.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05)
+
+
+class Scripted(Engine):
+    """Answers with `reply(prompt_text, policy)`: a string, or the strings of an iterator in turn."""
+
+    def __init__(self, chat, reply):
+        self.chat, self.reply, self.requests = chat, reply, []
+
+    def generate(self, requests, sampling, policy):
+        self.requests += requests
+        completions = []
+        for request in requests:
+            prompt = self.chat.decode(request.prompt.ids, control=True)
+            text = self.reply(prompt, policy) if callable(self.reply) else next(self.reply)
+            stops = [text.index(stop) + len(stop) for stop in sampling.stop if stop in text]
+            ids = self.chat.encode(text[: min(stops)]) if stops else [*self.chat.encode(text), self.chat.end_id]
+            kept = ids[: sampling.max_new_tokens]
+            completions.append(Completion(kept, [-1.0] * len(kept), len(kept) < len(ids)))
+        return completions
+
+
+def scripted(reply, chat=None, max_new_tokens=1000):
+    """A sampler with no model behind it."""
+    chat = chat or Chat(build_tokenizer())
+    return Sampler(Scripted(chat, reply), chat, Sampling(max_new_tokens))
+
+
+def gradient(policies):
+    """Every trained weight's gradient as one vector, which is then cleared."""
+    parameters = [p for name in policies.trained for p in policies.parameters(name)]
+    flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
+    for parameter in parameters:
+        parameter.grad = None
+    return flat
+
+
+def recipe_gradient(recipe, policies, groups):
+    """The loss and unclipped gradient that the recipe's credit and loss give on these groups."""
+    settings = recipe.settings.model_copy(deep=True)
+    settings.trl.max_grad_norm = 0
+    updater, samples = Updater(policies, settings), [s for group in groups for s in group.samples]
+    updater.prescore([s for s in samples if s.prescore or settings.steps_per_rollout > 1], entropy=True)
+    for group in groups:
+        recipe.credit(group)
+    loss, _ = updater.backward(samples, recipe.loss(Step()), Tally())
+    return loss, gradient(policies)
+
+
+def stock_gradient(folder, groups, scratch, **config):
+    """The loss and gradient of stock `GRPOTrainer` on the same rollouts. Groups must be equally large."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    members = [sample for group in groups for sample in group.members]
+    shift = config.pop("shift", None)
+    rollouts = {
+        "prompt_ids": [list(sample.prompt.ids) for sample in members],
+        "completion_ids": [sample.ids for sample in members],
+        "env_mask": [[int(own) for own in sample.mask] for sample in members],
+        "logprobs": None,
+    }
+    arguments = GRPOConfig(
+        str(scratch),
+        **{"loss_type": "dapo", "use_bias_correction_kl": False, "gradient_checkpointing": False} | config,
+        per_device_train_batch_size=len(members),
+        num_generations=len(groups[0].members),
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+    )
+    trainer = GRPOTrainer(
+        folder,
+        reward_funcs=lambda **_: [sample.reward for sample in members],
+        args=arguments,
+        train_dataset=Dataset.from_dict({"prompt": ["a"] * len(groups)}),
+        rollout_func=lambda *_: dict(rollouts),
+    )
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    inputs = trainer._generate_and_score_completions([{"prompt": "a"} for _ in members])
+    if shift:
+        shift(trainer.model)
+    loss = trainer.compute_loss(trainer.model, inputs)
+    loss.backward()
+    return loss.item(), torch.cat([p.grad.flatten() for p in trainer.model.parameters()])
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Equal in relative norm, and not trivially so."""
+    assert expected.norm() > 0
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+def weights(folder):
+    files = sorted(Path(folder).rglob("*.safetensors"))
+    assert files
+    return {f"{file.relative_to(folder)}:{name}": value for file in files for name, value in load_file(file).items()}
+
+
+def same_weights(first, second):
+    first, second = weights(first), weights(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def sets(**settings):
+    """`--set` flags. Two underscores in a name stand for a dot."""
+    return [word for name, value in settings.items() for word in ("--set", f"{name.replace('__', '.')}={value}")]
