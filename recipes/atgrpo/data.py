@@ -1,0 +1,46 @@
+"""Tasks as problems, and the rows that an environment generates."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...common.errors import UserError
+from ...common.recipe import Problem
+from ...common.seeds import derive, rng
+from .envs import Environment, Task
+
+SPLITS = ("train", "train", "validation", "test")
+"""An instance belongs to the entry that its hash picks."""
+MAX_MISSES = 1000
+
+
+@dataclass(kw_only=True)
+class Instance(Problem):
+    task: Task
+    public: Task
+    """The task without its secret fields."""
+
+    def record(self) -> dict[str, Any]:
+        return {"id": self.id, **self.task}
+
+    def identity(self) -> str:
+        return json.dumps(self.public, sort_keys=True)
+
+
+def instance(env: Environment, task: Task, name: str = "") -> Instance:
+    return Instance(id=name, task=task, public={key: value for key, value in task.items() if key not in env.secret})
+
+
+def generated(env: Environment, split: str) -> Iterator[dict[str, Any]]:
+    """A split's rows. What a task shows decides its split, so splits are disjoint at any size and seed."""
+    draw = rng("atgrpo instances", split)
+    for number in range(getattr(env.settings.instances, split)):
+        for misses in range(MAX_MISSES + 1):
+            if (task := env.generate(draw)) is None:
+                raise UserError(f"env={env.settings.env} generates no rows. Give it some with --data.")
+            if misses == MAX_MISSES:
+                raise UserError(f"env={env.settings.env} generates too few distinct tasks to split. Vary them more.")
+            if SPLITS[derive(instance(env, task).identity()) % len(SPLITS)] == split:
+                yield {"id": f"{split}-{number}", **task}
+                break

@@ -1,0 +1,123 @@
+"""What an environment is."""
+
+import random
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from ....common.data.rows import Row
+from ....common.grading.answers import after_thinking
+from ....common.sandbox import Sandbox
+from ..config import AtgrpoSettings
+
+Task = dict[str, Any]
+"""One problem, as JSON."""
+
+
+class Reward(NamedTuple):
+    team: float
+    local: float
+
+
+class Environment(ABC):
+    """The rules of a task. All that changes lives in a state, which is deep-copied for every candidate.
+
+    `start` never gets the `secret` fields, so no gold answer can reach a prompt or end an episode.
+    """
+
+    roles: ClassVar[tuple[str, ...]]
+    """In the order in which they act."""
+    answerer: ClassVar[int] = -1
+    """The position of the role that gives the answer. It is the single agent."""
+    fields: ClassVar[dict[str, tuple[str, ...]]]
+    """A task's fields, each with the other names that its column may have."""
+    secret: ClassVar[tuple[str, ...]] = ()
+    """The fields that only `reward` and `success` see."""
+    incremental: ClassVar[bool] = False
+    """Rewards measure progress, so that a return is their sum. Otherwise it is the last one."""
+    solo_turns: ClassVar[int | None] = None
+    """Most turns of a single agent, where it has no partner to learn anything from."""
+    runs_code: bool = False
+    """It uses `self.sandbox`. Candidates are then played on several threads."""
+
+    def __init__(self, settings: AtgrpoSettings) -> None:
+        self.settings = settings
+        self.sandbox = Sandbox(settings.sandbox)
+
+    def read(self, row: Row, labelled: bool) -> Task:
+        """A row as a task. By default every field is text. Raises `row.error(...)`."""
+        return {name: row.text(name) for name in self.fields if labelled or name not in self.secret}
+
+    def generate(self, draw: random.Random) -> Task | None:
+        """A random row for `builtin:generated/SPLIT`, if the environment can make its own."""
+        return None
+
+    def review(self, tasks: Sequence[Task]) -> str | None:
+        """A warning about the training tasks."""
+        return None
+
+    @abstractmethod
+    def start(self, task: Task) -> Any:
+        """The first state."""
+
+    @abstractmethod
+    def prompt(self, state: Any, role: str) -> str | None:
+        """What the role is asked. None skips its turn."""
+
+    @abstractmethod
+    def act(self, state: Any, role: str, reply: str) -> bool:
+        """Change the state by the reply. Returns whether that was a valid action."""
+
+    @abstractmethod
+    def done(self, state: Any) -> bool:
+        """Called after a turn's last role. May leave feedback in the state for the next turn."""
+
+    @abstractmethod
+    def result(self, state: Any) -> Any:
+        """The team's answer so far, as JSON."""
+
+    @abstractmethod
+    def success(self, result: Any, task: Task) -> bool: ...
+
+    def reward(self, state: Any, role: str, task: Task) -> Reward:
+        """For the action that `role` just took. Called in training only."""
+        return Reward(float(self.success(self.result(state), task)), 0.0)
+
+    def baselines(self, task: Task, draw: random.Random) -> dict[str, float]:
+        """Scores in [0, 1] of players that need no model."""
+        return {}
+
+    def history(self, notes: Iterable[str]) -> str:
+        """The latest notes that fit into `history_bytes`, each after a line break."""
+        budget = self.settings.history_bytes
+        kept: list[str] = []
+        for note in reversed(list(notes)):
+            text = "\n" + shortened(note, self.settings.history_bytes // 2 - 1)
+            if (budget := budget - len(text.encode())) < 0:
+                break
+            kept.insert(0, text)
+        return "".join(kept)
+
+
+def shortened(text: str, most: int) -> str:
+    """At most `most` bytes, and so at most as many tokens. The middle goes, because answers come last."""
+    data, half = text.encode(errors="replace"), (most - 3) // 2
+    return (data if len(data) <= most else data[:half] + b"..." + data[-half:]).decode(errors="ignore")
+
+
+def fenced(reply: str, *languages: str) -> str | None:
+    """The last code block in one of these languages. One that the reply's end cut short counts."""
+    blocks = re.findall(r"```[ \t]*(\w*)[ \t]*\n(.*?)(?:```|\Z)", after_thinking(reply), re.DOTALL)
+    return next((body for language, body in reversed(blocks) if language.lower() in languages), None)
+
+
+def program_in(reply: str) -> str | None:
+    """The reply's last Python block, or the whole of a reply that has no block."""
+    program = fenced(reply, "python", "python3", "py") or fenced(reply, "")
+    program = after_thinking(reply) if program is None else program
+    return program.rstrip() or None
+
+
+def last_line(text: str) -> str:
+    return (text.strip().splitlines() or [""])[-1].strip()

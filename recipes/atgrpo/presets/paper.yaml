@@ -1,0 +1,34 @@
+# "paper" marks a value reported for the paper or set in its authors' code, and "ours" one that they leave open.
+model: Qwen/Qwen3-1.7B  # paper
+chat_template_kwargs: {enable_thinking: false}  # paper
+env: plan-path  # paper
+data: builtin:generated/train  # ours: the paper's kind of board, from our generator
+eval_data: builtin:generated/test  # ours
+instances:
+  train: 12800  # ours
+  test: 100  # paper
+game:
+  walls: 0.22  # paper
+  discount: 1.0  # ours: the authors' 0.99 pays for wasted moves
+turns: 4  # paper
+group_size: 4  # paper
+team_weight: 1.0  # paper
+problems: 128  # paper
+minibatches: 2  # paper: 64 problems each
+steps: 400  # paper: 200 rollouts, of two optimiser steps here
+learning_rate: 1.0e-6  # paper
+average: token  # paper: as in its code
+kl_weight: 0  # paper
+temperature: 1.0  # paper; its game configurations use 1.5
+format_credit: true  # paper, for code and math
+max_new_tokens: 4096  # paper
+max_prompt_tokens: 4096  # ours
+history_bytes: 8000  # ours
+pack_tokens: 16384  # ours
+sample_rows: 512  # ours
+sandbox: {seconds: 20}  # paper
+eval: {temperature: 0}  # paper, for games; 0.6 for code and math
+trl:
+  weight_decay: 0.01  # paper
+  gradient_checkpointing: true  # ours
+  vllm_enable_sleep_mode: true  # ours

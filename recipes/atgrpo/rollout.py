@@ -1,0 +1,142 @@
+"""Tree sampling, and the two baselines that sample whole episodes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...common.credit import estimate
+from ...common.metrics import Tally
+from ...common.samples import Group, Sample
+from .config import AtgrpoSettings
+from .data import Instance
+from .envs import Reward
+from .team import Episode, Team
+
+if TYPE_CHECKING:
+    from ...common.model.sampler import Sampler
+
+CHOSEN = "chosen"
+
+
+def mixed_reward(reward: Reward, team_weight: float) -> float:
+    """r = α·r_team + r_local."""
+    return team_weight * reward.team + reward.local
+
+
+def best(rewards: Sequence[float]) -> int:
+    """The candidate that continues: the highest reward, and the first of those that differ only by rounding."""
+    return int(np.argmax(np.round(rewards, 9)))
+
+
+def episode_return(team: Sequence[float], local: Sequence[float], team_weight: float, incremental: bool) -> float:
+    """A role's reward for a whole episode, from the team's reward in each turn and its own for each action."""
+    total = Reward(sum(team), sum(local)) if incremental else Reward(team[-1], local[-1])
+    return mixed_reward(total, team_weight)
+
+
+@dataclass
+class Action:
+    turn: int
+    role: str
+    samples: list[Sample]
+    reward: Reward
+    """Of the candidate that continued."""
+
+    @property
+    def name(self) -> str:
+        return f"turn {self.turn}, {self.role}"
+
+
+def roll_out(team: Team, problems: Sequence[Instance], sampler: Sampler, tally: Tally) -> list[Group]:
+    settings = team.settings
+    copies, candidates = (1, settings.group_size) if settings.sampling == "tree" else (settings.group_size, 1)
+    episodes = [[team.begin(problem) for _ in range(copies)] for problem in problems]
+    everyone = [episode for own in episodes for episode in own]
+    for role, replies in team.play(everyone, sampler, candidates):
+        _advance(team, role, replies, tally)
+    for episode, won in zip(everyone, team.map(lambda e: _won(team, e.state, e), everyone), strict=True):
+        tally.add("episode/success", won)
+        tally.add("episode/turns", episode.turns)
+    grouped = {"tree": _tree, "parallel": _by_turn, "trajectory": _by_return}[settings.sampling]
+    return [group for own in episodes for group in grouped(team, own)]
+
+
+def _won(team: Team, state: Any, episode: Episode) -> bool:
+    return bool(team.env.success(team.env.result(state), episode.problem.task))
+
+
+def _advance(team: Team, role: str, replies: list[tuple[Episode, list[Sample]]], tally: Tally) -> None:
+    """Score each candidate on its own copy of the state. The chosen copy becomes the episode's state."""
+    env, settings = team.env, team.settings
+
+    def attempt(job: tuple[Episode, str]) -> tuple[Any, bool, Reward]:
+        episode, text = job
+        state = copy.deepcopy(episode.state)
+        valid = bool(env.act(state, role, text))
+        if settings.rewards == "outcome":
+            return state, valid, Reward(float(_won(team, state, episode)), valid - 1.0)
+        return state, valid, Reward(*map(float, env.reward(state, role, episode.problem.task)))
+
+    jobs = list(dict.fromkeys((episode, sample.text) for episode, samples in replies for sample in samples))
+    tried = dict(zip(jobs, team.map(attempt, jobs), strict=True))
+    for episode, samples in replies:
+        for sample in samples:
+            _, valid, reward = tried[episode, sample.text]
+            sample.reward = mixed_reward(reward, settings.team_weight)
+            sample.compared = not settings.role(role).frozen
+            sample.info = {"valid": valid, "team": round(reward.team, 6), "local": round(reward.local, 6)}
+            tally.add(f"{role}/reward", sample.reward)
+            tally.add(f"{role}/invalid", not valid)
+        chosen = samples[best([s.reward or 0.0 for s in samples]) if settings.continuation == "best" else 0]
+        chosen.label = CHOSEN
+        episode.state, _, reward = tried[episode, chosen.text]
+        episode.actions.append(Action(episode.turns, role, samples, reward))
+
+
+def _tree(team: Team, episodes: list[Episode]) -> list[Group]:
+    """A group for each (problem, agent, turn). Its samples share one prompt."""
+    (episode,) = episodes
+    parents = [None, *(action.name for action in episode.actions)]
+    return [
+        Group(episode.problem.id, action.samples, action.name, parent, {"turn": action.turn, "role": action.role})
+        for action, parent in zip(episode.actions, parents, strict=False)
+    ]
+
+
+def _by_turn(team: Team, episodes: list[Episode]) -> list[Group]:
+    """The same keys over separate episodes, whose prompts drift apart."""
+    groups: dict[str, Group] = {}
+    for number, episode in enumerate(episodes, 1):
+        for action in episode.actions:
+            action.samples[0].label = f"episode {number}"
+            empty = Group(episode.problem.id, [], action.name, info={"turn": action.turn, "role": action.role})
+            groups.setdefault(action.name, empty).samples += action.samples
+    return list(groups.values())
+
+
+def _by_return(team: Team, episodes: list[Episode]) -> list[Group]:
+    """A group for each (problem, agent). Every reply carries its episode's return."""
+    groups = {role: Group(episodes[0].problem.id, [], role, info={"role": role}) for role in team.roles}
+    for number, episode in enumerate(episodes, 1):
+        at_turn_ends = list({action.turn: action.reward.team for action in episode.actions}.values())
+        for action in episode.actions:
+            local = [other.reward.local for other in episode.actions if other.role == action.role]
+            (sample,) = action.samples
+            sample.reward = episode_return(at_turn_ends, local, team.settings.team_weight, team.env.incremental)
+            sample.label, sample.info["episode"] = f"episode {number}, turn {action.turn}", number
+            groups[action.role].samples.append(sample)
+    return [group for group in groups.values() if group.samples]
+
+
+def assign_by_episode(group: Group, settings: AtgrpoSettings) -> None:
+    """Trajectory-level GRPO: returns are compared with each episode counted once, however many turns it took."""
+    returns = {sample.info["episode"]: sample.reward for sample in group.members}
+    values = estimate(np.array(list(returns.values()), dtype=float), settings.advantage, settings.advantage_epsilon)
+    advantages = dict(zip(returns, values, strict=True))
+    for sample in group.members:
+        sample.advantages = np.full(sample.length, advantages[sample.info["episode"]])
