@@ -1,0 +1,87 @@
+"""SPINE's settings."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from ...common.grading.answers import AnswerFormat
+from ...common.settings import Fraction, Section, Settings, Source, template
+
+Quantile = Annotated[float, Field(ge=0, le=1)]
+_OFF = BeforeValidator(lambda value: "off" if value is False else value)  # YAML reads a bare `off` as false.
+
+
+class CollapseSettings(Section):
+    """The collapse warning compares the latest rollouts with the first ones."""
+
+    window: NonNegativeInt = 5
+    """Rollouts averaged on each side. 0 turns the warning off."""
+    change: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """How far a signal must move: this share of the way from its first value to its worst."""
+
+
+class SpineSettings(Settings):
+    votes: PositiveInt | None = None
+    """Responses that vote on each question. The first `group_size` are trained on. Unset: `group_size`."""
+    leave_one_out: bool = False
+    """Judge each response against the vote of the others."""
+    advantage_epsilon: NonNegativeFloat = 1e-4
+    """Added to the standard deviation of a group's rewards."""
+
+    selection: Annotated[Literal["top_fraction", "otsu", "off"], _OFF] = "top_fraction"
+    """How each response's forking tokens are found. `off` takes every token."""
+    top_fraction: Fraction = 0.2
+    """Share of a response's tokens that `top_fraction` keeps, rounded up."""
+    otsu_bins: Annotated[int, Field(ge=2, le=10_000)] = 100
+    """Bins of the entropy histogram that `otsu` splits."""
+    policy_tokens: Literal["forking", "all"] = "forking"
+    """The tokens that get the policy gradient. The band and the KL anchor stay on the forking ones."""
+
+    band: Annotated[Literal["quantile", "mad", "off"], _OFF] = "quantile"
+    """How the entropy band is set from a response's forking tokens."""
+    band_low_quantile: Quantile = 0.1
+    """H_low of the `quantile` band."""
+    band_high_quantile: Quantile = 0.5
+    """H_high of the `quantile` band."""
+    band_low_weight: NonNegativeFloat = 0.01
+    """β_low, the penalty per nat below the band."""
+    band_high_weight: NonNegativeFloat = 0.01
+    """β_high, the penalty per nat above the band."""
+
+    prompt: Annotated[str, template("question")] = (
+        "{question}\n\nReason step by step, and end with the final answer in \\boxed{}."
+    )
+    """For free-form questions. Images go before it."""
+    choice_prompt: Annotated[str, template("question", "choices")] = (
+        "{question}\n\n{choices}\n\nReason step by step, and end with the letter of your choice in \\boxed{}."
+    )
+    """For multiple-choice questions."""
+    answer_format: AnswerFormat = "marked"
+    """What counts as a free-form answer: a box; also `####` or "answer is"; or also the last number."""
+    image_folder: Source = ""
+    """The folder that image paths are relative to. Empty: the data file's own."""
+    language: str = "en"
+    """Keep the rows of this language, in data with a `q_lang` column (SLAKE). Empty keeps all."""
+    eval_votes: NonNegativeInt = 8
+    """Responses drawn as in training for the majority vote of `eval` and `predict`. 0 draws none."""
+    collapse: CollapseSettings = CollapseSettings()
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.vote_count < self.group_size:
+            raise ValueError(
+                f"votes ({self.votes}) is below group_size ({self.group_size}), and every trained response votes. "
+                "Raise votes or lower group_size"
+            )
+        if self.band_low_quantile > self.band_high_quantile:
+            raise ValueError("band_low_quantile must not exceed band_high_quantile")
+        return self
+
+    @property
+    def vote_count(self) -> int:
+        return self.votes or self.group_size
+
+    @property
+    def reads_entropy(self) -> bool:
+        """False for TTRL, which needs no extra pass over the responses."""
+        return self.selection != "off" or self.band != "off"

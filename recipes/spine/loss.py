@@ -1,0 +1,63 @@
+"""L = L_pg + L_band + λ·L_kl. The core sums the denominators T and M over the whole optimiser step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...common.loss import AVERAGES, Scores, Share, Term, kl_term, masked, policy_term
+from ...common.samples import Sample
+from .config import SpineSettings
+from .forking import FORKING, band_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def band_penalty(entropy: Tensor, low: Tensor, high: Tensor, low_weight: float, high_weight: float) -> Tensor:
+    """β_low·max(0, H_low − H) + β_high·max(0, H − H_high). The gradient flows through H alone."""
+    return low_weight * (low - entropy).relu() + high_weight * (entropy - high).relu()
+
+
+def _mask(sample: Sample) -> np.ndarray:
+    return sample.values[FORKING]
+
+
+def band_term(settings: SpineSettings, share: Share) -> Term:
+    """L_band = (1/T) Σ m_t · penalty_t.
+
+    The edges come from this very pass. An edge is often one token's own entropy, and against an edge from
+    another pass, rounding would decide whether that token is pushed.
+    """
+
+    def value(scores: Scores) -> Tensor:
+        entropy, lengths = scores.extras["entropy"], [sample.length for sample in scores.samples]
+        responses = np.split(entropy.detach().cpu().numpy(), np.cumsum(lengths)[:-1])
+        bands = [band_of(own[_mask(sample)], settings) for sample, own in zip(scores.samples, responses, strict=True)]
+        low, high = entropy.new_tensor(np.repeat(bands, lengths, axis=0)).unbind(1)
+        return band_penalty(entropy, low, high, settings.band_low_weight, settings.band_high_weight)
+
+    acts = settings.band != "off" and settings.band_low_weight + settings.band_high_weight > 0
+    return Term("band", value, masked(share, _mask), float(acts), needs=("entropy",))
+
+
+def anchor_term(weight: float) -> Term:
+    """L_kl = Σ m_t · KL(π ‖ π_ref)_t / M, over the whole vocabulary."""
+    return Term(
+        "kl",
+        lambda scores: scores.extras["divergence"],
+        lambda sample: (_mask(sample).astype(float), float(_mask(sample).sum())),
+        weight,
+        needs=("divergence",),
+    )
+
+
+def terms(settings: SpineSettings) -> list[Term]:
+    """L_pg is GRPO's clipped term times m_t, still over T. Without selection, the KL term is GRPO's too."""
+    share, selects = AVERAGES[settings.average], settings.selection != "off"
+    return [
+        policy_term(settings, masked(share, _mask) if selects and settings.policy_tokens == "forking" else share),
+        band_term(settings, share),
+        anchor_term(settings.kl_weight) if selects else kl_term(settings.kl_weight, share),
+    ]

@@ -1,0 +1,74 @@
+"""Answers, their vote, and the reward for agreeing with it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ...common.data.choices import chosen_letter
+from ...common.grading.answers import final_answer
+from ...common.grading.grader import MAX_ANSWER_CHARS, math_grader
+from .config import SpineSettings
+from .data import Question
+
+Ballots = Sequence[str | None]
+"""One answer per response, with equivalent answers spelled alike. None is an unparsed response."""
+
+
+def answer_in(text: str, problem: Question, settings: SpineSettings) -> str | None:
+    if problem.choices:
+        return chosen_letter(text, problem.choices)
+    answer = final_answer(text, settings.answer_format)
+    # An empty `\text{}` or a lone full stop is no answer, and so must not be able to win.
+    return answer if answer and len(answer) <= MAX_ANSWER_CHARS and re.search(r"\w", spelling(answer)) else None
+
+
+def spelling(answer: str) -> str:
+    """Without letter case, text commands, a closing full stop, or the brackets of `(A)`."""
+    text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", answer).casefold().strip(" $").removesuffix(".")
+    return re.sub(r"^\(([a-z])\)$", r"\1", " ".join(text.split()))
+
+
+def same_answer(first: str, second: str | None) -> bool:
+    """A comparison that had to be killed counts as different."""
+    if second is None:
+        return False
+    one, other = spelling(first), spelling(second)
+    if one == other or (re.fullmatch("[a-z]", one) and re.fullmatch("[a-z]", other)):
+        return one == other
+    return bool(math_grader().equal(first, second))
+
+
+def pool(answers: Sequence[str | None]) -> list[str | None]:
+    """Replace each answer by the first one that means the same, so that `0.5` and `1/2` share their votes."""
+    leaders: list[str] = []
+    pooled: dict[str | None, str | None] = {None: None}
+    for answer in answers:
+        if answer is not None and answer not in pooled:
+            pooled[answer] = next((leader for leader in leaders if same_answer(leader, answer)), answer)
+            if pooled[answer] == answer:
+                leaders.append(answer)
+    return [pooled[answer] for answer in answers]
+
+
+def ballots_of(texts: Sequence[str], problem: Question, settings: SpineSettings) -> list[str | None]:
+    return pool([answer_in(text, problem, settings) for text in texts])
+
+
+def count(ballots: Ballots) -> dict[str, int]:
+    """Votes per answer, most first. Ties go to the answer that came first."""
+    return dict(Counter(ballot for ballot in ballots if ballot is not None).most_common())
+
+
+def majority(ballots: Ballots) -> tuple[str | None, float]:
+    """y*, and its share of all responses, parsed or not. None when nothing parsed."""
+    winner, votes = next(iter(count(ballots).items()), (None, 0))
+    return winner, votes / len(ballots)
+
+
+def vote_rewards(ballots: Ballots, leave_one_out: bool = False) -> list[float]:
+    """r_i = 1 if answer i is y*, else 0. With `leave_one_out`, y* is the vote of the other responses."""
+    if leave_one_out:
+        winners = [majority([*ballots[:i], *ballots[i + 1 :]])[0] for i in range(len(ballots))]
+    else:
+        winners = [majority(ballots)[0]] * len(ballots)
+    return [float(ballot is not None and ballot == winner) for ballot, winner in zip(ballots, winners, strict=True)]
