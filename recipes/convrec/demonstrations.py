@@ -1,0 +1,191 @@
+"""Stage 1: a teacher's zero-shot lists → Remap → Reflect → Adjust → the lists that SFT clones."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...common.errors import UserError, log, some
+from ...common.files import read_jsonl, write_json, write_jsonl
+from ...common.samples import Conversation, assistant, user
+from ...common.seeds import rng
+from ...common.settings import fill
+from .catalog import Catalog
+from .config import ConvRecSettings
+from .data import Dialogue, recommending
+from .embeddings import Embed, load_embedder
+from .items import Item
+from .lists import Lines, judge
+
+if TYPE_CHECKING:
+    from .grounding import Scores
+
+Ask = Callable[[Sequence[Conversation]], list[str]]
+STAGE = "demonstrations"
+FILE = "demonstrations.jsonl"
+_RATING = re.compile(r"\W*(\d{1,6})\b.*?[\s:=]\(?([+-]?[0-2])\W*")
+
+
+def uses_given(problems: Sequence[Dialogue], settings: ConvRecSettings) -> bool:
+    return settings.demonstrations.use_given and any(problem.demonstration for problem in problems)
+
+
+def chosen(problems: Sequence[Dialogue], settings: ConvRecSettings) -> list[Dialogue]:
+    """The training rows that get a demonstration. Every seed takes the same, so the teacher is paid once."""
+    own, given = settings.demonstrations, uses_given(problems, settings)
+    pool = [problem for problem in problems if problem.demonstration or not given]
+    count = min(len(pool) if given else math.ceil(own.share * len(pool)), own.limit or len(pool))
+    return [pool[i] for i in sorted(rng(STAGE).sample(range(len(pool)), len(pool))[:count])]
+
+
+def parse_ratings(reply: str, count: int) -> dict[int, float]:
+    """Lines such as `3: -1` or `3. Heat (1995): 2` → candidate (from 0) → rating. Others are passed over."""
+    ratings: dict[int, float] = {}
+    for line in Lines.of(reply.replace("−", "-").replace("*", "")).items:
+        if (match := _RATING.fullmatch(line[:500])) and 1 <= int(match[1]) <= count:
+            ratings.setdefault(int(match[1]) - 1, float(match[2]))
+    return ratings
+
+
+@dataclass
+class Writer:
+    """Writes demonstrations for `rows`, which must be training rows: Adjust reads their targets."""
+
+    rows: list[Dialogue]
+    catalog: Catalog
+    settings: ConvRecSettings
+    ask: Ask
+    embed: Embed | None = None
+    """Unset: the embedder that the settings name."""
+    summary: dict[str, float] = field(default_factory=dict)
+    """How each step went. Recalls are at N, on `rows`."""
+
+    def write(self) -> list[Dialogue]:
+        from . import grounding
+
+        own, catalog, length = self.settings.demonstrations, self.catalog, self.settings.list_length
+        if own.remap:  # Before the teacher is paid, in case it cannot be loaded.
+            self.embed = self.embed or load_embedder(own)
+        seen = [
+            [i for item in row.seen if self.settings.exclude_seen for i in catalog.matching(item)] for row in self.rows
+        ]
+        floor = -np.inf if own.remap else 0.0  # Without Remap, an item that the teacher left out has no score.
+
+        def best(scores: Scores, step: str, floor: float) -> list[list[str]]:
+            lists = [[catalog[i].label for i in row] for row in grounding.top(scores, length, seen, floor)]
+            self._measure(step, lists)
+            return lists
+
+        suggestions = self._suggestions()
+        self._measure("teacher", suggestions)
+        scores = self._remap(suggestions)
+        lists = best(scores, "remap" if own.remap else "exact_matches", floor)
+        if own.reflect:
+            ratings = self._ratings(grounding.top(scores, own.candidates, seen, floor))
+            scores = grounding.reflect(scores, grounding.matrix(ratings, len(catalog)), own.rating_weight)
+            lists = best(scores, "reflect", floor)
+        if own.adjust:
+            found = [{i: 1.0 for i in map(catalog.find, row.targets) if i is not None} for row in self.rows]
+            targets = grounding.matrix(found, len(catalog))
+            scores = grounding.adjust(scores, targets, own.weight_penalty, own.bias_penalty, own.adjust_iterations)
+            lists = best(scores, "adjust", -np.inf)
+        return [
+            replace(row, suggestions=suggested, demonstration=lines)
+            for row, suggested, lines in zip(self.rows, suggestions, lists, strict=True)
+        ]
+
+    def _question(self, prompt: str, **slots: str) -> Conversation:
+        return [user(fill(prompt, count=self.settings.list_length, things=self.settings.things, **slots))]
+
+    def _measure(self, step: str, lists: list[list[str]]) -> None:
+        self.summary[f"recall/{step}"] = fmean(
+            sum(own.verdict == "hit" for own in judge(lines, row, self.catalog, self.settings.exclude_seen))
+            / len(row.targets)
+            for row, lines in zip(self.rows, lists, strict=True)
+        )
+
+    def _suggestions(self) -> list[list[str]]:
+        """The teacher's lists, where rows do not bring one."""
+        prompt = self.settings.demonstrations.list_prompt
+        questions = [self._question(prompt, dialogue=row.dialogue) for row in self.rows if not row.suggestions]
+        replies = iter(self.ask(questions) if questions else [])
+        lists = [row.suggestions or Lines.of(next(replies)).items for row in self.rows]
+        if not any(lists):
+            raise UserError("The teacher wrote no list at all. Check teacher.model, or raise teacher.max_new_tokens.")
+        # An opening such as "Here are my picks:" is no item, and would take the heaviest place.
+        return [[line for line in lines if not line.endswith(":")][: self.settings.list_length] for lines in lists]
+
+    def _remap(self, suggestions: list[list[str]]) -> Scores:
+        from . import grounding
+
+        own, catalog = self.settings.demonstrations, self.catalog
+        outside: dict[Item, int] = {}  # The teacher's other items are numbered after the catalog's.
+
+        def number(line: str) -> int:
+            item, index = catalog.read(line)
+            return outside.setdefault(item, len(catalog) + len(outside)) if index is None else index
+
+        lists = [list(map(number, lines)) for lines in suggestions]
+        self.summary["teacher_in_catalog"] = fmean([i < len(catalog) for row in lists for i in row] or [0])
+        p = grounding.positions(lists, len(catalog) + len(outside))
+        identity = grounding.matrix([{i: 1.0} for i in range(len(catalog))] + [{}] * len(outside), len(catalog))
+        if not own.remap:
+            return grounding.exact_matches(p, identity)
+        assert self.embed is not None
+        named = [(entry.item, entry.description) for entry in catalog.entries] + [(item, "") for item in outside]
+        items, dialogues = self.embed(self._described(named)), self.embed([row.dialogue for row in self.rows])
+        return grounding.remap(p, identity, items, dialogues, items[: len(catalog)], own.context_weight)
+
+    def _described(self, named: list[tuple[Item, str]]) -> list[str]:
+        own = self.settings.demonstrations
+        bare = [item for item, description in named if own.describe and not description]
+        replies = self.ask([self._question(own.describe_prompt, item=item.label) for item in bare]) if bare else []
+        written = dict(zip(bare, replies, strict=True))
+        return [f"{item.label}\n{description or written.get(item, '')}".strip() for item, description in named]
+
+    def _ratings(self, candidates: list[list[int]]) -> list[dict[int, float]]:
+        def question(row: Dialogue, items: list[int]) -> Conversation:
+            listed = "\n".join(f"{k}. {self.catalog[i].label}" for k, i in enumerate(items, 1))
+            return self._question(self.settings.demonstrations.rating_prompt, dialogue=row.dialogue, candidates=listed)
+
+        replies = iter(self.ask([question(row, own) for row, own in zip(self.rows, candidates, strict=True) if own]))
+        ratings = [
+            {own[k]: rating for k, rating in parse_ratings(next(replies), len(own)).items()} if own else {}
+            for own in candidates
+        ]
+        rated = self.summary["rated"] = sum(map(len, ratings)) / (sum(map(len, candidates)) or 1)
+        if rated < 0.9:
+            log.warning(
+                f"The teacher rated {rated:.0%} of the candidates, and the rest count as 0. Raise "
+                "teacher.max_new_tokens, lower demonstrations.candidates, or choose a stronger teacher."
+            )
+        return ratings
+
+
+def prepare(folder: Path, problems: Sequence[Dialogue], catalog: Catalog, settings: ConvRecSettings, ask: Ask) -> None:
+    """The file holds whole rows, so that another run can take it as `--data` and ask no teacher."""
+    rows = chosen(problems, settings)
+    if uses_given(problems, settings):
+        log.info(f"{len(rows):,} of {len(problems):,} rows bring a demonstration, so no teacher is asked.")
+    else:
+        writer = Writer(rows, catalog, settings, ask)
+        rows = writer.write()
+        write_json(folder / "summary.json", writer.summary)
+        log.info(f"{len(rows):,} demonstrations: " + ", ".join(f"{k} {v:.1%}" for k, v in writer.summary.items()))
+    if empty := [row.id for row in rows if not row.demonstration]:
+        log.warning(f"{len(empty):,} rows get no demonstration, as the teacher named no catalog item: {some(empty)}")
+    write_jsonl(folder / FILE, (row.record() for row in rows if row.demonstration))
+
+
+def conversations(stages: Path, settings: ConvRecSettings) -> list[Conversation]:
+    rows = (Dialogue(**record) for record in read_jsonl(stages / STAGE / FILE))
+    return [
+        [*recommending(row, settings), assistant("\n".join(row.demonstration[: settings.list_length]))] for row in rows
+    ]

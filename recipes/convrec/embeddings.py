@@ -1,0 +1,62 @@
+"""Texts → vectors of unit length, for Remap."""
+
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+
+import numpy as np
+
+from ...common.errors import UserError, first_line, require
+from ...common.runs.display import counting
+from .config import DemonstrationSettings
+
+Embed = Callable[[Sequence[str]], np.ndarray]
+NGRAMS = "builtin:ngrams"
+DIMENSIONS = 1024
+_CHUNK = 2048
+_NEEDS = ("sentence_transformers", "embeddings", f"demonstrations.embedder, unless it is {NGRAMS},")
+
+
+def ngram_vectors(texts: Sequence[str]) -> np.ndarray:
+    """Hashed sets of four-letter pieces of words. Texts are close when they share words or stems."""
+    vectors = np.zeros((len(texts), DIMENSIONS), np.float32)
+    for vector, text in zip(vectors, texts, strict=True):
+        words = [f" {word} " for word in re.findall(r"\w+", text.casefold())]
+        for piece in {word[i : i + 4] for word in words for i in range(max(1, len(word) - 3))}:
+            code = zlib.crc32(piece.encode())
+            vector[code % DIMENSIONS] += 1 if code >> 31 else -1
+        vector /= np.linalg.norm(vector) or 1
+    return vectors
+
+
+def check_embedder(settings: DemonstrationSettings) -> None:
+    if settings.embedder != NGRAMS and find_spec(_NEEDS[0]) is None:
+        require(*_NEEDS)
+
+
+def load_embedder(settings: DemonstrationSettings) -> Embed:
+    if settings.embedder == NGRAMS:
+        return ngram_vectors
+    library = require(*_NEEDS)
+    try:
+        model = library.SentenceTransformer(
+            settings.embedder, trust_remote_code=settings.embedder_remote_code, model_kwargs={"use_safetensors": True}
+        )
+    except Exception as error:  # The Hub client's errors share no base class.
+        raise UserError(
+            f"Cannot load the embedder '{settings.embedder}' ({first_line(error)}). Set demonstrations.embedder "
+            f"to a sentence-transformers model with safetensors that you can reach, or to {NGRAMS}."
+        ) from error
+
+    def embed(texts: Sequence[str]) -> np.ndarray:
+        places = {text: i for i, text in enumerate(dict.fromkeys(texts))}
+        distinct, parts = list(places), []
+        with counting("embedding", len(distinct)) as advance:
+            for start in range(0, len(distinct), _CHUNK):
+                chunk = distinct[start : start + _CHUNK]
+                parts.append(model.encode(chunk, normalize_embeddings=True, show_progress_bar=False))
+                advance(_CHUNK)
+        return np.concatenate(parts, dtype=np.float32)[[places[text] for text in texts]]
+
+    return embed

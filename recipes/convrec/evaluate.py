@@ -1,0 +1,91 @@
+"""Recall and NDCG under both conventions, the health of the lists, and the popularity baseline."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ...common.metrics import Metrics, fraction, quantity
+from ...common.recipe import Output, truncation_rate
+from .catalog import Catalog
+from .config import ConvRecSettings
+from .data import Dialogue
+from .lists import Judged, Lines, judge, list_rates, relevance
+from .loss import dcg
+
+CUTOFFS = (5, 10, 15, 20)
+
+
+def recall(hits: np.ndarray, targets: int) -> float:
+    """Hits over the number of targets."""
+    return float(hits.sum()) / targets
+
+
+def ndcg(hits: np.ndarray, targets: int) -> float:
+    """DCG over that of a list as long as `hits` with the targets first; 0 for an empty list."""
+    ideal = min(targets, len(hits))
+    return min(1.0, dcg(hits) / dcg(np.ones(ideal))) if ideal else 0.0
+
+
+def in_place(judged: Sequence[Judged], targets: int, prefix: str = "") -> dict[str, float]:
+    """A bad item keeps its place, and a short list is measured against a full one."""
+    hits = relevance(judged, CUTOFFS[-1])
+    return {f"{prefix}{metric.__name__}@{k}": metric(hits[:k], targets) for metric in (recall, ndcg) for k in CUTOFFS}
+
+
+def filter_first(judged: Sequence[Judged], targets: int) -> dict[str, float]:
+    """The authors' convention: seen and unknown items go before the cut, and the ideal list is no longer than this."""
+    kept = [own for own in judged if own.verdict not in ("seen", "unknown")]
+    hits = relevance(kept, len(kept))
+    return {f"filtered_{metric.__name__}@{k}": metric(hits[:k], targets) for metric in (recall, ndcg) for k in CUTOFFS}
+
+
+def most_popular(training: Iterable[Dialogue], catalog: Catalog) -> list[str]:
+    """Catalog items by how often they are a training row's target."""
+    counts = Counter(catalog.find(target) for problem in training for target in problem.targets)
+    return [catalog[index].label for index, _ in counts.most_common() if index is not None]
+
+
+def _figures(text: str, problem: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> dict[str, float]:
+    judged = judge(Lines.of(text).items, problem, catalog, settings.exclude_seen)
+    targets, depth = len(problem.targets), max(settings.list_length, min(len(judged), CUTOFFS[-1]))
+    return {
+        **in_place(judged, targets),
+        **filter_first(judged, targets),
+        **list_rates(judged[:depth]),
+        "mean_items": len(judged),
+        **{f"hit_rate/rank_{k:02d}": hit for k, hit in enumerate(relevance(judged, CUTOFFS[-1]), 1)},
+    }
+
+
+def score(
+    problems: Sequence[Dialogue],
+    outputs: Sequence[Output],
+    catalog: Catalog,
+    settings: ConvRecSettings,
+    popular: Sequence[str] = (),
+) -> Metrics:
+    scores = defaultdict(list)
+    for problem, output in zip(problems, outputs, strict=True):
+        figures = [_figures(text, problem, catalog, settings) for text in output["outputs"]]
+        for name in figures[0]:
+            scores[name].append(fmean(own[name] for own in figures))
+        if popular:
+            judged = judge(popular[: CUTOFFS[-1] + len(problem.seen)], problem, catalog, settings.exclude_seen)
+            unseen = [own for own in judged if own.verdict != "seen"]
+            for name, value in in_place(unseen, len(problem.targets), "popularity_").items():
+                scores[name].append(value)
+    metrics = {name: (quantity if name.startswith("mean_") else fraction)(own) for name, own in scores.items()}
+    return metrics | truncation_rate(outputs)
+
+
+def recommendations(text: str, problem: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> list[dict[str, Any]]:
+    """The reply's catalog items in its order, without seen ones and repeats."""
+    judged = judge(Lines.of(text).items, problem, catalog, settings.exclude_seen)
+    entries = [catalog.entries[i] for verdict, i in judged if i is not None and verdict in ("hit", "miss")]
+    return [
+        {"rank": rank, **entry.item._asdict(), **({"id": entry.id} if entry.id else {})}
+        for rank, entry in enumerate(entries[: settings.list_length], 1)
+    ]

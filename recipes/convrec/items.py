@@ -1,0 +1,73 @@
+"""An item's name, and the ways in which a line of text can spell it."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+LONGEST_LINE = 500
+"""Characters of a line that are searched for a name."""
+_YEAR = re.compile(r"\( ?(\d{4})\b[^()]*\)")
+_NUMBERING = re.compile(r"^[#*_ ]*(\(?\d{1,3}[.):][*_]*(?!\d)|\d{1,3} -|[-*+•–] ) ?")
+_QUOTED = re.compile(r"[\"“'\u2018](.+)[\"”'’]")
+
+
+class Item(NamedTuple):
+    title: str
+    year: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.title if self.year is None else f"{self.title} ({self.year})"
+
+    @property
+    def key(self) -> str:
+        return self.title.casefold().replace("’", "'")
+
+    def years_from(self, other: "Item") -> int:
+        """0 when either has no year."""
+        return 0 if self.year is None or other.year is None else abs(self.year - other.year)
+
+    def matches(self, other: "Item", tolerance: int) -> bool:
+        return self.key == other.key and self.years_from(other) <= tolerance
+
+
+def squeeze(text: str) -> str:
+    return " ".join(text.split())
+
+
+def named(text: str, year: object = None) -> Item:
+    """An item of a data file: `Title (1999)`, or a title and a year of any type. Raises `ValueError`."""
+    text, written = squeeze(text), str("" if year is None else year).strip()
+    if not text:
+        raise ValueError("an item has no title. Fill it in.")
+    if written.lower() in ("", "nan", "n/a", "none", "null", "\\n"):
+        match = re.fullmatch(r"(.+?) ?\((\d{4})\)", text)
+        return Item(match[1], int(match[2])) if match else Item(text)
+    if not (match := re.fullmatch(r"(\d{1,4})(\.0*|-\d\d-\d\d.*)?", written)):
+        raise ValueError(f"the year of '{text[:60]}' is '{written[:30]}'. Write a whole number, or leave it empty.")
+    return Item(text.removesuffix(f" ({match[1]})"), int(match[1]))
+
+
+def _unquoted(text: str) -> str:
+    match = _QUOTED.fullmatch(text := text.strip(" *_"))
+    return match[1].strip() if match else text
+
+
+def readings(line: str) -> Iterator[Item]:
+    """What a line may name, from the most literal reading to the most cleaned.
+
+    Titles such as `11.22.63`, `B*A*P*S` and `'71` look like numbering or marks, so only a catalog can choose.
+    """
+    line = squeeze(line)[:LONGEST_LINE]
+    for text in dict.fromkeys([line, _NUMBERING.sub("", line)]):
+        plain = _unquoted(re.sub(r"\*\*|__|`", "", text))
+        for spelling in dict.fromkeys([text, plain]):
+            yield Item(spelling)
+            dated = _YEAR.search(spelling, 1)
+            title, year = (spelling[: dated.start()].strip(), int(dated[1])) if dated else (spelling, None)
+            yield Item(title, year)
+            yield Item(_unquoted(title), year)
+            if not dated:
+                title = re.split(r" [-–—] ", title)[0]
+                yield Item(_unquoted(title))
+            yield Item(_unquoted(squeeze(re.sub(r"\([^()]*\)", " ", title))), year)

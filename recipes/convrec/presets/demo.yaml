@@ -1,0 +1,25 @@
+# A real pretrained model on a laptop CPU. It is its own teacher, and is too small to describe or rate films.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: builtin:films/train
+eval_data: builtin:films/test
+catalog: builtin:films
+list_length: 5
+prompt: "{dialogue}\nList {count} {things}."
+teacher: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_new_tokens: 32, concurrency: 48}
+demonstrations:
+  limit: 96
+  embedder: builtin:ngrams
+  describe: false
+  reflect: false
+  # A hundred rows cannot fit two numbers per item under the paper's weak penalties.
+  weight_penalty: 10
+  bias_penalty: 10
+sft: {steps: 24, batch_size: 4, learning_rate: 1.5e-3, lora_rank: 16}
+steps: 4
+problems: 3
+group_size: 4
+learning_rate: 1.0e-4
+lora_rank: 16
+max_new_tokens: 56
+pack_tokens: 1024
+eval: {limit: 40}

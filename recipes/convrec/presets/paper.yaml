@@ -1,0 +1,42 @@
+# "paper" marks a value from the paper or its code, and "ours" one that they leave open.
+# Reddit-v2 is an archive that the authors link, so name its folders: --data, --eval-data and --set catalog=FILE.
+model: Qwen/Qwen2.5-0.5B-Instruct  # paper
+keep_instruction: true  # paper: the prompts as released
+bad_rows: skip  # ours
+list_length: 20  # paper
+teacher:
+  model: gpt-4o  # paper
+  base_url: https://api.openai.com/v1  # ours
+  max_new_tokens: 1024  # ours
+demonstrations:
+  share: 0.25  # paper
+  embedder: NovaSearch/stella_en_400M_v5  # paper
+  embedder_remote_code: true  # ours: that model does not load without
+  context_weight: 1  # paper
+  candidates: 100  # paper
+  rating_weight: 0.5  # paper
+  weight_penalty: 0.01  # paper
+  bias_penalty: 0.01  # paper
+sft:
+  steps: 1500  # paper: the checkpoint that RL starts from; its schedule there runs on to 10 epochs
+  batch_size: 192  # paper
+  learning_rate: 5.0e-5  # paper
+  schedule: cosine  # paper
+  warmup: 0.05  # paper
+epochs: 2  # paper
+problems: 48  # ours: the paper's batch of 384, read as lists
+group_size: 8  # paper
+learning_rate: 1.0e-6  # paper
+kl_weight: 1.0e-3  # paper
+clip_low: 0.06  # paper
+clip_high: 0.08  # paper
+temperature: 1  # paper
+max_prompt_tokens: 2048  # paper
+max_new_tokens: 1024  # paper
+pack_tokens: 8192  # ours
+sample_rows: 384  # ours
+trl:
+  adam_beta2: 0.99  # paper
+  gradient_checkpointing: true  # ours
+  vllm_enable_sleep_mode: true  # ours
+  save_steps: 500  # ours

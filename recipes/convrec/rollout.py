@@ -1,0 +1,61 @@
+"""Sampling lists, judging each line, and tying each token to its rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...common.metrics import Tally
+from ...common.samples import Group, Sample
+from .catalog import Catalog
+from .config import ConvRecSettings
+from .data import Dialogue, recommending
+from .lists import Lines, judge, list_rates, relevance
+from .loss import dcg
+
+if TYPE_CHECKING:
+    from ...common.model.chat import Chat
+    from ...common.model.sampler import Sampler
+
+
+def segments(sample: Sample, lines: Lines, chat: Chat, length: int) -> np.ndarray:
+    """Ranks, then one overflow segment. The end token has its own, so that it dilutes no item's ratio."""
+    ranks = np.minimum(lines.token_ranks([chat.piece(token) for token in sample.ids]), length)
+    if not sample.truncated and len(lines.items) <= length:
+        ranks[-1] = length + 1
+    return ranks
+
+
+def grade(
+    sample: Sample, problem: Dialogue, chat: Chat, catalog: Catalog, settings: ConvRecSettings, tally: Tally
+) -> None:
+    length, lines = settings.list_length, Lines.of(sample.text)
+    judged = judge(lines.items[:length], problem, catalog, settings.exclude_seen, settings.exact_rewards)
+    hits = relevance(judged, length)
+    sample.reward, sample.segments = dcg(hits), segments(sample, lines, chat, length)
+    sample.label = f"{hits.sum():.0f} of {len(problem.targets)} targets"
+    sample.info = {
+        "items": len(lines.items),
+        "relevance": hits.astype(int).tolist(),
+        "verdicts": [own.verdict for own in judged],
+    }
+    for name, rate in list_rates(judged).items():
+        tally.add(f"list/{name}", rate)
+    tally.add("list/recall", hits.sum() / len(problem.targets))
+    tally.add("list/items", len(lines.items))
+    tally.add("list/right_length", len(lines.items) == length and not sample.truncated)
+
+
+def roll_out(
+    problems: Sequence[Dialogue], sampler: Sampler, catalog: Catalog, settings: ConvRecSettings, tally: Tally
+) -> list[Group]:
+    prompts = [sampler.chat.prompt(recommending(problem, settings)) for problem in problems]
+    groups = []
+    for problem, samples in zip(problems, sampler.sample(prompts, settings.group_size), strict=True):
+        for sample in samples:
+            grade(sample, problem, sampler.chat, catalog, settings, tally)
+        info = {"targets": [item.label for item in problem.targets], "seen": [item.label for item in problem.seen]}
+        groups.append(Group(problem.id, samples, info=info))
+    return groups

@@ -1,0 +1,42 @@
+convrec:
+  about: Demonstrations, SFT, then Rank-GRPO with the exp_inf reward
+grpo:
+  about: The same SFT, then plain GRPO on the whole list's DCG
+  set: {credit: list, ratio: token, average: sequence, clip_low: 0.2, clip_high: 0.26, length_penalty: 0, stop_bonus: 0}
+gspo:
+  about: The same SFT, then GSPO, which differs from GRPO only with several updates per rollout
+  set:
+    {credit: list, ratio: sequence, average: sequence, clip_low: 3.0e-4, clip_high: 4.0e-4, length_penalty: 0, stop_bonus: 0}
+log-decay:
+  about: Rank-GRPO whose reward is the DCG from each rank on
+  set: {reward: log_decay}
+exp-decay:
+  about: Rank-GRPO with later hits halved at each rank
+  set: {reward: exp_decay}
+off-policy:
+  about: Rank-GRPO with two updates per rollout
+  set: {updates_per_rollout: 2}
+token-average:
+  about: Rank-GRPO averaged over tokens, as the authors' code is, so that long titles weigh more
+  set: {average: token}
+no-length:
+  about: Rank-GRPO without length shaping
+  set: {length_penalty: 0, stop_bonus: 0}
+sft-only:
+  about: Demonstrations and SFT, with no RL
+  set: {steps: 0}
+no-sft:
+  about: Rank-GRPO straight from the starting model
+  set: {sft: {steps: 0}}
+zero-shot:
+  about: The starting model, only evaluated
+  set: {steps: 0, sft: {steps: 0}}
+no-remap:
+  about: Demonstrations from the teacher's exact matches, without embeddings
+  set: {demonstrations: {remap: false, use_given: false}}
+no-reflect:
+  about: Demonstrations without the teacher's ratings
+  set: {demonstrations: {reflect: false, use_given: false}}
+no-adjust:
+  about: Demonstrations without the fit to the training targets
+  set: {demonstrations: {adjust: false, use_given: false}}
