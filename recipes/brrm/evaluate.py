@@ -1,0 +1,117 @@
+"""Judging every pair in both orders, and turning verdicts into scores and winners."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...common.errors import UserError
+from ...common.metrics import Metrics, by_key, fraction, weighted
+from ...common.recipe import Output, truncation_rate
+from .benchmarks import AGGREGATES, Scored
+from .config import BrrmSettings
+from .data import Comparison
+from .protocol import TURNS, Reading, read_trace
+from .rollout import judge
+
+if TYPE_CHECKING:
+    from ...common.model.sampler import Sampler
+
+
+def solve(problems: Sequence[Comparison], sampler: Sampler, settings: BrrmSettings) -> list[Output]:
+    """Per row, lists that follow `Comparison.orders`. `outputs` holds the last turn, `first_turns` the one before."""
+    cases = [problem.case(order) for problem in problems for order in problem.orders()]
+    traces = (trace for (trace,) in judge(cases, 1, sampler, settings, settings.eval_history == "rendered"))
+    outputs = []
+    for problem in problems:
+        own = list(islice(traces, len(problem.orders())))
+        output: Output = {"outputs": [t.replies[-1] for t in own], "truncated": [t.sample.truncated for t in own]}
+        if len(TURNS[settings.procedure]) > 1:
+            output["first_turns"] = [trace.replies[0] for trace in own]
+        outputs.append(output)
+    return outputs
+
+
+def readings(problem: Comparison, output: Output, settings: BrrmSettings) -> list[Reading]:
+    count, turns = len(problem.orders()), len(TURNS[settings.procedure])
+    for name, kind in (("outputs", str), ("first_turns", str), ("truncated", bool)):
+        if name in output and not (isinstance(own := output[name], list) and list(map(type, own)) == [kind] * count):
+            raise UserError(
+                f"The predictions for id {problem.id} need {count} {'texts' if kind is str else 'booleans'} in "
+                f"'{name}'. Give two for each pair: in the row's order, and then swapped."
+            )
+    earlier, cut = output.get("first_turns", [None] * count), output.get("truncated", [False] * count)
+    return [
+        read_trace([first, last][-turns:], truncated, settings)
+        for first, last, truncated in zip(earlier, output["outputs"], cut, strict=True)
+    ]
+
+
+def winners(problem: Comparison, read: Sequence[Reading]) -> np.ndarray:
+    """[pair, order] → the number of the response that won, or 0 where there is no valid verdict."""
+    picks = [order[r.verdict - 1] if r.verdict else 0 for order, r in zip(problem.orders(), read, strict=True)]
+    return np.reshape(picks, (-1, 2))
+
+
+def row_score(pairs: np.ndarray, best_of_n: bool) -> float:
+    """The mean over pairs; or for best-of-N, the chance of winning them all with each shown in a random order."""
+    return float(pairs.prod() if best_of_n else pairs.mean())
+
+
+def accuracy(problems: Sequence[Comparison], won: Sequence[np.ndarray]) -> Metrics:
+    """Each benchmark by its own rule. `accuracy` is their mean, with all other rows as one more part."""
+    parts: dict[str | None, list[Scored]] = {}
+    for problem, picks in zip(problems, won, strict=True):
+        pairs = np.isin(picks, problem.preferred).mean(axis=1)
+        scored = Scored(problem.subset or "", pairs, row_score(pairs, best_of_n=len(problem.preferred) == 1))
+        parts.setdefault(problem.benchmark, []).append(scored)
+
+    totals, details = [], {}
+    for name, rows in parts.items():
+        if name is None:
+            total = fraction(row.score for row in rows)
+            sections = by_key((row.subset or None for row in rows), (row.score for row in rows))
+        else:
+            total, sections = AGGREGATES[name](rows)
+            details[name] = total
+        totals.append(total)
+        details |= {f"{name or 'accuracy'}/{section}": metric for section, metric in sections.items()}
+    return {"accuracy": totals[0] if len(totals) == 1 else weighted(totals), **details}
+
+
+def score(problems: Sequence[Comparison], outputs: Sequence[Output], settings: BrrmSettings) -> Metrics:
+    read = [readings(problem, output, settings) for problem, output in zip(problems, outputs, strict=True)]
+    won = [winners(problem, own) for problem, own in zip(problems, read, strict=True)]
+    return {
+        **accuracy(problems, won),
+        "order_consistency": fraction(((w[:, 0] == w[:, 1]) & (w[:, 0] > 0)).mean() for w in won),
+        "format_failure_rate": fraction((w == 0).mean() for w in won),
+        "picks_first_rate": fraction(fmean(reading.verdict == 1 for reading in own) for own in read),
+        **truncation_rate(outputs),
+    }
+
+
+def win_shares(problem: Comparison, read: Sequence[Reading]) -> list[float]:
+    """For each response of an unlabelled row, the share of its judgements that it won."""
+    count = len(problem.responses)
+    wins = np.bincount(winners(problem, read).ravel(), minlength=count + 1)[1:]
+    return (wins / (2 * (count - 1))).tolist()
+
+
+def answer(problem: Comparison, output: Output, settings: BrrmSettings) -> dict[str, Any]:
+    """The winner is the response with the most wins. A tie has none."""
+    read = readings(problem, output, settings)
+    shares, picks = win_shares(problem, read), winners(problem, read).ravel().tolist()
+    turns = zip(*(output[name] for name in ("first_turns", "outputs") if name in output), strict=True)
+    return {
+        "winner": shares.index(max(shares)) + 1 if shares.count(max(shares)) == 1 else None,
+        "scores": shares,
+        "judgements": [
+            {"order": order, "winner": pick or None, "failure": reading.failure, "turns": texts}
+            for order, pick, reading, texts in zip(problem.orders(), picks, read, turns, strict=True)
+        ],
+    }

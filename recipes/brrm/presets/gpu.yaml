@@ -1,0 +1,16 @@
+# One GPU: LoRA and colocated vLLM. Every value is our choice, and none has been tuned.
+model: Qwen/Qwen3-4B-Instruct-2507
+data: nvidia/HelpSteer3@train
+eval_data: allenai/reward-bench@filtered
+bad_rows: skip  # Some conversations are longer than max_prompt_tokens.
+steps: 300
+problems: 8
+group_size: 8
+learning_rate: 1.0e-5
+lora_rank: 32
+kl_weight: 0.001
+max_prompt_tokens: 4096
+max_new_tokens: 1024
+pack_tokens: 8192
+sample_rows: 128
+trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true, warmup_steps: 10}

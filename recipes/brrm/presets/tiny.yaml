@@ -1,0 +1,30 @@
+# A small model on pairs with one planted fault. It shows the mechanism, and says nothing about judging real text.
+model: tiny
+data: builtin:faults/train
+eval_data: builtin:faults/test
+criteria: [facts, logic, tone, clarity]
+max_criteria: 1
+prompts:
+  branch: "{request} {response_1} {response_2} branch"
+  rethink: rethink
+  direct: "{request} {response_1} {response_2} judge"
+  branch_only: "{request} {response_1} {response_2} branch+decide"
+  no_branching: "{request} {response_1} {response_2} note"
+  one_turn: "{request} {response_1} {response_2} branch+rethink"
+markers:  # Without digits, so that the tokenizer can make each block one token.
+  request: [<q>, </q>]
+  response_1: [<a>, </a>]
+  response_2: [<b>, </b>]
+  criteria: [<c>, </c>]
+  notes_1: [<na>, </na>]
+  notes_2: [<nb>, </nb>]
+  check_1: [<ca>, </ca>]
+  check_2: [<cb>, </cb>]
+  verdict: [<v>, </v>]
+steps: 80
+problems: 6
+group_size: 8
+learning_rate: 3.0e-4
+max_new_tokens: 12
+sample_rows: 512
+pack_tokens: 4096

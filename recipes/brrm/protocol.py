@@ -1,0 +1,157 @@
+"""The turns of a judgement: writing their prompts, and reading the replies."""
+
+import random
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...common.grading.answers import after_thinking
+from ...common.samples import Conversation, Message, assistant, user
+from ...common.settings import fill
+from .config import BrrmSettings, Procedure
+from .wording import HINTS, Markers
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: str
+    """Its name under `prompts`."""
+    blocks: tuple[str, ...]
+
+
+_NOTES, _CHECKS = ("notes_1", "notes_2"), ("check_1", "check_2")
+_RETHINK = Turn("rethink", (*_CHECKS, "verdict"))
+TURNS: dict[Procedure, tuple[Turn, ...]] = {
+    "two_turns": (Turn("branch", ("criteria", *_NOTES)), _RETHINK),
+    "direct": (Turn("direct", (*_CHECKS, "verdict")),),
+    "branch_only": (Turn("branch_only", ("criteria", *_NOTES, "verdict")),),
+    "no_branching": (Turn("no_branching", _NOTES), _RETHINK),
+    "one_turn": (Turn("one_turn", ("criteria", *_NOTES, *_CHECKS, "verdict")),),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A request and two responses, in the order in which the judge sees them."""
+
+    request: str
+    response_1: str
+    response_2: str
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a trace says: a verdict of 1 or 2, or else why it is malformed."""
+
+    verdict: int | None = None
+    failure: str | None = None
+    criteria: tuple[str, ...] = ()
+
+
+class Malformed(Exception):
+    """A reply breaks the format."""
+
+
+def defuse(text: str, markers: Markers) -> str:
+    """Break markers and thinking tags with a zero-width space, so that even a quotation of them stays text."""
+    starts = "|".join(map(re.escape, [*markers.texts(), "<think>", "</think>"]))
+    return re.sub(f"(?={starts})(.)", "\\1\u200b", text, flags=re.IGNORECASE)
+
+
+def write_blocks(turn: Turn, bodies: Mapping[str, str], markers: Markers, between: str = "\n") -> str:
+    return between.join(bodies[name].join(getattr(markers, name)) for name in turn.blocks)
+
+
+def message(turn: Turn, case: Case, settings: BrrmSettings) -> Message:
+    """The user's message that opens a turn."""
+    markers = settings.markers
+    judged = {name: f"\n{defuse(text, markers)}\n".join(getattr(markers, name)) for name, text in vars(case).items()}
+    return user(
+        fill(
+            getattr(settings.prompts, turn.prompt),
+            **judged,
+            criteria=", ".join(settings.criteria),
+            max_criteria=settings.max_criteria,
+            format=write_blocks(turn, HINTS, markers),
+        )
+    )
+
+
+def dialogue(case: Case, replies: Sequence[str], settings: BrrmSettings) -> Conversation:
+    """The conversation through these replies, and the message of the next turn if there is one."""
+    conversation = []
+    for number, turn in enumerate(TURNS[settings.procedure][: len(replies) + 1]):
+        conversation += [message(turn, case, settings), *map(assistant, replies[number : number + 1])]
+    return conversation
+
+
+def demonstration(case: Case, bodies: Mapping[str, str], settings: BrrmSettings, between: str = "\n") -> Conversation:
+    """A whole judgement whose blocks hold `bodies`."""
+    replies = [write_blocks(turn, bodies, settings.markers, between) for turn in TURNS[settings.procedure]]
+    return dialogue(case, replies, settings)
+
+
+def templated_trace(case: Case, draw: random.Random, settings: BrrmSettings) -> Conversation:
+    """A warm-start example. Its criteria and verdict are random, so it teaches the format and nothing else."""
+    count = draw.randint(1, min(2, settings.max_criteria, len(settings.criteria)))
+    criteria, verdict = draw.sample(settings.criteria, count), draw.randint(1, 2)
+    bodies = {"criteria": ", ".join(criteria), "verdict": f"\\boxed{{{verdict}}}"}
+    for number in (1, 2):
+        bodies[f"notes_{number}"] = f"Check {criteria[0]}"
+        bodies[f"check_{number}"] = "Stronger" if number == verdict else "Weaker"
+    return demonstration(case, bodies, settings)
+
+
+def read_blocks(text: str, names: Sequence[str], markers: Markers) -> dict[str, str]:
+    """Each block's content. A block comes once, in its place, and is not empty; prose may surround it."""
+    bodies, position = {}, 0
+    for name in names:
+        opening, closing = getattr(markers, name)
+        counts = text.count(opening), text.count(closing)
+        if counts != (1, 1):
+            raise Malformed(f"the {name} block is {'repeated' if max(counts) > 1 else 'missing'}")
+        start, end = text.index(opening), text.index(closing)
+        if not position <= start < end:
+            raise Malformed(f"the {name} block is out of order")
+        bodies[name], position = text[start + len(opening) : end].strip(), end
+        if not bodies[name]:
+            raise Malformed(f"the {name} block is empty")
+    return bodies
+
+
+def read_criteria(body: str, settings: BrrmSettings) -> tuple[str, ...]:
+    """Names between commas or on lines of their own, with or without bullets."""
+    known = {name.casefold().strip(" ."): name for name in settings.criteria}
+    items = (re.sub(r"^[\W\d]+", "", item).strip(" .*\t\r").casefold() for item in re.split(r"[,;\n]", body))
+    named = [item for item in items if item]
+    if any(item not in known for item in named):
+        raise Malformed("a criterion is not on the list")
+    if not 1 <= len(named) <= settings.max_criteria or len(set(named)) < len(named):
+        raise Malformed(f"it must name 1 to {settings.max_criteria} different criteria")
+    return tuple(known[item] for item in named)
+
+
+def read_verdict(body: str) -> int:
+    if not (box := re.fullmatch(r"\\boxed\{\s*([12])\s*\}", body)):
+        raise Malformed("the verdict is not \\boxed{1} or \\boxed{2}")
+    return int(box[1])
+
+
+def read_trace(replies: Sequence[str | None], truncated: bool, settings: BrrmSettings) -> Reading:
+    """The format check. `replies` has one text per turn; an earlier turn that was not kept is None."""
+    if truncated:
+        return Reading(failure="it ran out of tokens")
+    bodies: dict[str, str] = {}
+    try:
+        for turn, reply in zip(TURNS[settings.procedure], replies, strict=True):
+            if reply is None:
+                continue
+            text = after_thinking(reply)
+            required = [name for name in turn.blocks if settings.strict or name == "verdict"]
+            bodies |= read_blocks(text, required, settings.markers)
+            if settings.strict and "verdict" not in required and settings.markers.verdict[0] in text:
+                raise Malformed("turn 1 gives a verdict")
+        criteria = read_criteria(bodies["criteria"], settings) if "criteria" in bodies else ()
+        return Reading(read_verdict(bodies["verdict"]), criteria=criteria)
+    except Malformed as error:
+        return Reading(failure=str(error))

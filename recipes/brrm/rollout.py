@@ -1,0 +1,105 @@
+"""Branch, then rethink, in one token sequence; and the outcome reward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...common.metrics import Tally
+from ...common.recipe import Step
+from ...common.samples import Group, Sample
+from ...common.seeds import rng
+from .config import BrrmSettings, Rewards
+from .data import Comparison, Order
+from .protocol import TURNS, Case, Reading, dialogue, message, read_trace
+
+if TYPE_CHECKING:
+    from ...common.model.sampler import Sampler
+
+
+@dataclass
+class Trace:
+    sample: Sample
+    replies: list[str]
+    """Each turn's text, with the `<think>` that a template wrote for it. A turn that never ran is empty."""
+
+
+def outcome_reward(verdict: int | None, label: int, rewards: Rewards) -> float:
+    """R, for the whole trace. A malformed trace has no verdict."""
+    if verdict is None and rewards.malformed is not None:
+        return rewards.malformed
+    return rewards.correct if verdict == label else rewards.wrong
+
+
+def judge(
+    cases: Sequence[Case], n: int, sampler: Sampler, settings: BrrmSettings, rendered: bool = False
+) -> list[list[Trace]]:
+    """`n` traces of each case. Each first turn gets one second turn, unless it ran out of tokens.
+
+    With `rendered`, turn 2 is sampled under the template's own history, so the samples are not fit for training.
+    """
+    chat, (_, *later) = sampler.chat, TURNS[settings.procedure]
+    opened = "<think>" if chat.opens_thinking() else ""
+    stop = (settings.markers.verdict[1],) if settings.stop_at_verdict else ()
+    prompts = [chat.prompt(dialogue(case, [], settings)) for case in cases]
+    groups = [
+        [Trace(sample, [opened + sample.text] + [""] * len(later)) for sample in samples]
+        for samples in sampler.sample(prompts, n, stop=() if later else stop)
+    ]
+    if not later:
+        return groups
+
+    alive = [(case, t) for case, group in zip(cases, groups, strict=True) for t in group if not t.sample.truncated]
+    inserted = [chat.next_turn(trace.sample, message(later[0], case, settings)) for case, trace in alive]
+    contexts = [
+        chat.prompt(dialogue(case, trace.replies[:1], settings)) if rendered else trace.sample.context(ids)
+        for (case, trace), ids in zip(alive, inserted, strict=True)
+    ]
+    for (_, trace), ids, (second,) in zip(alive, inserted, sampler.sample(contexts, stop=stop), strict=True):
+        lengths = [trace.sample.length, second.length]
+        trace.sample, trace.replies[1] = trace.sample.then(ids, second), opened + second.text
+        trace.sample.segments = np.repeat([0, 1], lengths)
+    return groups
+
+
+def training_orders(problem: Comparison, step: int, settings: BrrmSettings) -> list[Order]:
+    """One of the row's pairs, in both orders or in a random one."""
+    a, b = rng(settings.seed, "order", step, problem.identity()).choice(problem.orders())
+    return [(a, b), (b, a)] if settings.both_orders else [(a, b)]
+
+
+def roll_out(
+    problems: Sequence[Comparison], sampler: Sampler, step: Step[Comparison], settings: BrrmSettings
+) -> list[Group]:
+    """A group is G whole traces of one ordered pair."""
+    shown = [(problem, order) for problem in problems for order in training_orders(problem, step.number, settings)]
+    traces = judge([problem.case(order) for problem, order in shown], settings.group_size, sampler, settings)
+    groups = []
+    for (problem, order), own in zip(shown, traces, strict=True):
+        label = 1 if order[0] in problem.preferred else 2
+        for trace in own:
+            reading = read_trace(trace.replies, trace.sample.truncated, settings)
+            trace.sample.reward = outcome_reward(reading.verdict, label, settings.rewards)
+            _describe(trace.sample, reading, label, step.tally, settings)
+        name = f"better response {'first' if label == 1 else 'second'}"
+        info = {"right verdict": label} | ({"subset": problem.subset} if problem.subset else {})
+        groups.append(Group(problem.id, [trace.sample for trace in own], name, info=info))
+    return groups
+
+
+def _describe(sample: Sample, reading: Reading, label: int, tally: Tally, settings: BrrmSettings) -> None:
+    sample.label = "malformed" if reading.failure else "correct" if reading.verdict == label else "wrong"
+    sample.info = {name: value for name, value in vars(reading).items() if value}
+    tally.add("accuracy", reading.verdict == label)
+    tally.add("format_failures", reading.verdict is None)
+    if reading.verdict:
+        tally.add("picks_first", reading.verdict == 1)
+    if reading.criteria:
+        for name in settings.criteria:
+            tally.add(f"criteria/{name}", name in reading.criteria)
+    if sample.segments is not None:
+        for number, length in enumerate(np.bincount(sample.segments), 1):
+            tally.add(f"length/turn_{number}", length)

@@ -1,0 +1,17 @@
+brrm:
+  about: Branch, then rethink, in two turns
+grpo:
+  about: Plain GRPO on a one-turn judge, with no criteria and standard advantages
+  set: {procedure: direct, advantage: standard}
+branch-only:
+  about: Turn 1 gives the verdict, and there is no second turn
+  set: {procedure: branch_only}
+no-branching:
+  about: Two turns over all criteria, with none picked
+  set: {procedure: no_branching}
+one-turn:
+  about: Both steps in one turn
+  set: {procedure: one_turn}
+no-format-penalty:
+  about: A malformed trace costs the same as a wrong verdict
+  set: {rewards: {malformed: null}}
