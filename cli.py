@@ -1,11 +1,11 @@
 """The `grpo-recipes` command. It parses, dispatches and prints."""
 
 import json
-import os
 import shlex
 import signal
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,9 +18,12 @@ from .common.errors import Interrupted, UserError
 from .common.layers import Choice, resolve
 from .common.recipe import Recipe
 from .common.runs import listing
-from .common.runs.display import metrics_table, say, stdout, take_over_output
+from .common.runs.compare import planned_runs
+from .common.runs.display import is_first_process, metrics_table, say, stdout, take_over_output, text_table
 from .common.runs.faults import explain
 from .common.runs.folder import Mode, RunFolder, as_yaml, config_of
+from .common.runs.report import write_report
+from .common.runs.tables import comparison_tables
 
 app = typer.Typer(
     help="Six GRPO papers on one training core. Start with: grpo-recipes list",
@@ -50,12 +53,20 @@ def _choice(
     return Choice(preset, variant, config, given, assignments or [])
 
 
-def _is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def _command(*words: object) -> str:
     return shlex.join(["grpo-recipes", *map(str, words)])
+
+
+@contextmanager
+def _resumable(advice: str, begun: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Around training: keeps standard output for results, and adds `advice` to whatever stops it."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except BaseException as error:
+        if begun() and not isinstance(error, UserError):
+            error.add_note(advice)
+        raise
 
 
 @app.callback()
@@ -123,16 +134,11 @@ def train(
     if dry_run:
         print(as_yaml({"settings": config_of(recipe), "plan": plan.summary()}), end="")
         return
-    if _is_first_process():
+    if is_first_process():
         say(as_yaml({"run": str(out), "model": recipe.settings.model} | plan.summary()).rstrip(), "dim")
-    try:
-        with redirect_stdout(sys.stderr):
-            commands.train(plan, run, mode)
-    except BaseException as error:
-        if run.exists() and not isinstance(error, UserError):
-            error.add_note(f"To continue, run: {_command('train', method, '--out', out, '--resume')}")
-        raise
-    if _is_first_process():
+    with _resumable(f"To continue, run: {_command('train', method, '--out', out, '--resume')}", run.exists):
+        commands.train(plan, run, mode)
+    if is_first_process():
         _show_result(recipe, run, out)
 
 
@@ -184,7 +190,7 @@ def eval_(
             own_limit = any(text.startswith("eval.limit=") for text in assignments or [])
             limit = limit or (recipe.settings.eval.limit if own_limit or not data else None)
             evaluation = commands.evaluate(recipe, subset(problems, limit), source)
-    if not _is_first_process():
+    if not is_first_process():
         return
     if as_json:
         print(json.dumps(evaluation.summary(), indent=2))
@@ -211,6 +217,45 @@ def predict(
     recipe = _open(method, folder, _choice(preset, variant, config, assignments, model=model))
     source = str(folder.trained_model()) if folder else recipe.settings.model
     say(f"Wrote {commands.predict(recipe, source, data, out):,} rows to {out}.")
+
+
+@app.command()
+def compare(
+    method: Method,
+    preset: Preset = None,
+    variants: Annotated[str | None, typer.Option(metavar="A,B", help="The first is set against the others.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs per variant, seeded from 0.")] = 3,
+    out: Annotated[Path | None, typer.Option(help="Default: runs/compare-METHOD-PRESET.")] = None,
+    model: Model = None,
+    data: Data = None,
+    eval_data: Data = None,
+    steps: Steps = None,
+    config: Config = None,
+    assignments: Set = None,
+) -> None:
+    """Train a method and its baselines over several seeds, and say which is better."""
+    kind = recipes.find(method)
+    choice = _choice(preset, None, config, assignments, model=model, data=data, eval_data=eval_data, steps=steps)
+    out = out or Path("runs") / f"compare-{method}-{resolve(kind, choice).preset}"
+    names = [name.strip() for name in variants.split(",")] if variants else None
+    runs = planned_runs(kind, choice, names, seeds, out)
+    with _resumable("To continue, run the same command again."):
+        summary = commands.compare(runs, out)
+    if is_first_process():
+        for table in comparison_tables(summary):
+            stdout.print(text_table(table))
+        say(f"Wrote compare.json, compare.md and report.html to {out}.")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or a comparison's folder.")],
+    out: Annotated[Path | None, typer.Option(help="Default: report.html, in the folder if there is one.")] = None,
+) -> None:
+    """Write one self-contained HTML page about runs, finished or not."""
+    out = out or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    write_report(runs, out)
+    say(f"Wrote {out}.")
 
 
 @app.command()

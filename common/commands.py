@@ -8,11 +8,15 @@ from typing import Any
 from .data.problems import load, load_splits, stream, subset, write_problems
 from .data.sources import Unreachable
 from .errors import UserError, log
-from .files import write_jsonl
+from .files import write_json, write_jsonl, write_text
 from .layers import Choice, resolve
 from .recipe import Purpose, Recipe
 from .results import Evaluation, read_predictions
+from .runs.compare import summarise
+from .runs.display import is_first_process
 from .runs.folder import Mode, RunFolder
+from .runs.report import write_report
+from .runs.tables import comparison_tables, markdown
 from .training.plan import Plan
 
 
@@ -61,6 +65,24 @@ def train(planned: Plan, run: RunFolder, mode: Mode) -> None:
 
     assert planned.splits is not None
     pipeline.train(planned.recipe, planned.splits, run, mode)
+
+
+def compare(runs: list[tuple[Recipe, RunFolder]], out: Path) -> dict[str, Any]:
+    """Train what is not finished yet, then write the comparison into `out`."""
+    for number, (recipe, run) in enumerate(runs, 1):
+        finished = run.exists() and run.record()["status"] == "finished"
+        state = "already finished" if finished else "training"
+        log.info(f"[{number}/{len(runs)}] {recipe.variant}, seed {recipe.settings.seed}: {state}")
+        if finished:
+            run.check(recipe, {"data_hash": load_splits(recipe).fingerprint(recipe.side_files())}, "resume")
+        else:
+            train(plan(recipe), run, "resume")
+    summary = summarise(runs, out)
+    if is_first_process():
+        write_json(out / "compare.json", summary)
+        write_text(out / "compare.md", markdown(comparison_tables(summary)))
+        write_report([out], out / "report.html")
+    return summary
 
 
 def evaluation_rows(recipe: Recipe, data: list[str], run: RunFolder | None) -> list[Any]:

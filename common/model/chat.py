@@ -46,6 +46,7 @@ class Chat:
         self.end_id: int = closing[0] if closing else self.tokenizer.eos_token_id
         """The token that ends an assistant's turn."""
         self.stop_ids = {self.end_id, self.tokenizer.eos_token_id, *stop_ids} - {None}
+        self._opens_thinking = self._render([user("a")], open_turn=True).rstrip().endswith("<think>")
         self.piece = lru_cache(maxsize=None)(lambda token: self.tokenizer.decode([token]))
         """One token's own text."""
 
@@ -84,7 +85,7 @@ class Chat:
 
     def opens_thinking(self) -> bool:
         """Whether the template itself writes `<think>`, so that a reply starts inside the block."""
-        return self._render([user("a")], open_turn=True).rstrip().endswith("<think>")
+        return self._opens_thinking
 
     def next_turn(self, sample: Sample, message: Message) -> list[int]:
         """The ids that close `sample`'s turn, add `message` and open the reply.
@@ -102,9 +103,15 @@ class Chat:
     def demonstration(self, conversation: Conversation) -> Sample:
         """A whole conversation as one sequence, with the assistant's turns marked."""
         first = next(i for i, message in enumerate(conversation) if message.role == "assistant")
-        sample = self.reply(self.prompt(conversation[:first]), conversation[first].text)
+
+        def written(prompt: Prompt, text: str) -> Sample:
+            if self.opens_thinking():  # The reply starts inside the template's own block, which it must close.
+                text = text.removeprefix("<think>") if "</think>" in text else f"</think>\n\n{text}"
+            return self.reply(prompt, text)
+
+        sample = written(self.prompt(conversation[:first]), conversation[first].text)
         for message, answer in zip(conversation[first + 1 :: 2], conversation[first + 2 :: 2], strict=True):
-            sample = sample.then(self.next_turn(sample, message), self.reply(sample.prompt, answer.text))
+            sample = sample.then(self.next_turn(sample, message), written(sample.prompt, answer.text))
         return sample
 
     def _after_reply(self, following: Conversation) -> str:

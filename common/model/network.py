@@ -47,6 +47,12 @@ def as_input(chat: Chat, ids: list[int]) -> list[int]:
     return [chat.pad_id if token in chat.visual_ids else token for token in ids] if chat.visual_ids else ids
 
 
+def _patches(config: Any) -> int:
+    vision = getattr(config, "vision_config", None)
+    side, patch = getattr(vision, "image_size", None), getattr(vision, "patch_size", None)
+    return (side // patch) ** 2 if side and patch else 1024
+
+
 class Network:
     def __init__(self, module: Any, chat: Chat, bfloat16: bool = False) -> None:
         self.module, self.chat, self.bfloat16 = module, chat, bfloat16
@@ -55,6 +61,8 @@ class Network:
         self.shares = False
         """Whether prompts are computed once. `probe.enable_sharing` decides."""
         self.trains_vision = any(p.requires_grad for p in vision_parameters(self.base))
+        self.image_cost = _patches(self.base.config) if self.trains_vision else 0
+        """What an image adds to a pack, in tokens: a trained tower keeps activations for every patch."""
         self._features: dict[Picture, tuple[Tensor, Tensor | None]] = {}
 
     @property

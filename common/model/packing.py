@@ -15,14 +15,16 @@ def by_prompt(samples: Sequence[Sample]) -> dict[Prompt, list[Sample]]:
     return blocks
 
 
-def tokens_in(pack: Pack, shared: bool) -> int:
+def tokens_in(pack: Pack, shared: bool, image_cost: int = 0) -> int:
     """The tokens that a forward pass over the pack holds."""
     if shared:
-        return sum(len(p.ids) + sum(len(s.ids) - 1 for s in block) for p, block in by_prompt(pack).items())
-    return len(pack) * max((len(sample.prompt.ids) + len(sample.ids) for sample in pack), default=0)
+        prompts = sum(len(prompt.ids) + image_cost * len(prompt.pictures) for prompt in by_prompt(pack))
+        return prompts + sum(len(sample.ids) - 1 for sample in pack)
+    longest = max((len(sample.prompt.ids) + len(sample.ids) for sample in pack), default=0)
+    return sum(longest + image_cost * len(sample.prompt.pictures) for sample in pack)
 
 
-def make_packs(samples: Sequence[Sample], budget: int, shared: bool) -> list[Pack]:
+def make_packs(samples: Sequence[Sample], budget: int, shared: bool, image_cost: int = 0) -> list[Pack]:
     """Packs within `budget`, except that no sample is ever cut.
 
     A prompt's samples stay in one pack whenever they fit in one, so that the prompt is computed once.
@@ -33,9 +35,10 @@ def make_packs(samples: Sequence[Sample], budget: int, shared: bool) -> list[Pac
         used = 0
         for block in by_prompt([s for s in samples if s.temperature == temperature]).values():
             for piece in _pieces(block, budget, shared):
-                size = used + tokens_in(piece, shared) if shared else tokens_in(pack + piece, shared)
+                alone = tokens_in(piece, shared, image_cost)
+                size = used + alone if shared else tokens_in(pack + piece, shared, image_cost)
                 if not pack or size > budget:
-                    pack, size = [], tokens_in(piece, shared)
+                    pack, size = [], alone
                     packs.append(pack)
                 pack += piece
                 used = size

@@ -16,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from ..errors import log
+from .tables import TextTable
 
 # Markup is off, so that text from a user or a model is printed as it is.
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -28,6 +29,11 @@ _SHOWN = {
     "length": "length {:.0f}",
     "entropy": "entropy {:.2f}",
 }
+
+
+def is_first_process() -> bool:
+    """Known from the launcher's variables, before torch is imported."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def printable(text: str) -> str:
@@ -48,7 +54,7 @@ class _Notices(logging.Handler):
 def take_over_output(verbose: bool) -> None:
     """Show our notices, from the first process only, and the libraries' only when asked."""
     log.handlers, log.propagate = [_Notices()], False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    log.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if verbose:
         return
@@ -126,6 +132,13 @@ def interval(name: str, metric: dict[str, float] | None) -> str:
     if name.startswith("mean_"):
         return "{value:.3g} [{low:.3g}, {high:.3g}]".format(**metric)
     return "{:.1%} [{:.1f}, {:.1f}]".format(metric["value"], 100 * metric["low"], 100 * metric["high"])
+
+
+def text_table(table: TextTable) -> Table:
+    drawn = Table(*map(printable, table.header), caption=table.caption, caption_justify="left")
+    for row in table.rows:
+        drawn.add_row(*map(printable, row))
+    return drawn
 
 
 def metrics_table(columns: dict[str, dict[str, Any]]) -> Table:

@@ -130,7 +130,7 @@ class RunFolder:
             for name in old | new
             if old.get(name) != new.get(name) and not name.startswith(MAY_CHANGE_ON_RESUME)
         ]
-        if record["processes"] != provenance["processes"]:
+        if record["processes"] != provenance.get("processes", record["processes"]):
             changes.append(f"the number of processes ({record['processes']} → {provenance['processes']})")
         if not changes and record["data_hash"] != provenance["data_hash"]:
             sources = [*recipe.settings.data, *recipe.settings.eval_data, *map(str, recipe.side_files())]

@@ -74,7 +74,7 @@ class Updater:
 
     def _packs(self, samples: list[Sample]) -> list[Pack]:
         network = self.policies.first
-        packs = make_packs(samples, self.settings.pack_tokens, network.shares)
+        packs = make_packs(samples, self.settings.pack_tokens, network.shares, network.image_cost)
         if network.sharded:  # Every pass gathers weights, so all processes must make equally many.
             packs += [[_filler(network.chat.end_id)]] * (max(world.gather(len(packs))) - len(packs))
         return packs

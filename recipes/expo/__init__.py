@@ -44,7 +44,9 @@ class ExPO(Recipe[ExpoSettings, Question]):
         return tiny.rows(name) or word_problems.rows(name)
 
     def tiny_model(self) -> TinyModel:
-        return TinyModel(partial(tiny.warm_up_conversation, settings=self.settings), steps=700, vocabulary=300)
+        return TinyModel(
+            partial(tiny.warm_up_conversation, settings=self.settings), steps=500, learning_rate=2e-3, vocabulary=270
+        )
 
     def conversation(self, problem: Question) -> Conversation:
         return data.solving(problem, self.settings)

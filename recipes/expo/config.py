@@ -36,6 +36,8 @@ class ExpoSettings(Settings):
     """Mean over all target tokens, mean within each target first, or sum within each."""
     truncated_explanations: Literal["drop", "trim"] = "drop"
     """An explanation that runs out of tokens is left out, or cut to its whole sentences."""
+    filter_explanations: bool = False
+    """Leave out explanations that mention the hint, or that do not arrive at the answer."""
     likelihood_every: NonNegativeInt = 10
     """Steps between logs of the explanations' and the worked solutions' likelihood."""
     levels: list[int] = []

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ...common.grading.answers import before_answer, whole_sentences
+from ...common.grading.answers import before_answer, final_answer, whole_sentences
+from ...common.grading.grader import math_grader
 from ...common.metrics import Tally
 from ...common.recipe import Step
 from ...common.samples import Group, Sample
@@ -30,15 +31,23 @@ MENTIONS_HINT = re.compile(
 )
 
 
-def reasoning_ids(explanation: Sample, chat: Chat, settings: ExpoSettings, tally: Tally) -> list[int] | None:
-    """c̃: the sampled ids, up to where the explanation states an answer of its own. None if it is dropped."""
-    tally.add("explanation/mentions_hint", bool(MENTIONS_HINT.search(explanation.text)))
+def reasoning_ids(
+    problem: Question, explanation: Sample, chat: Chat, settings: ExpoSettings, tally: Tally
+) -> list[int] | None:
+    """c̃: the sampled ids, up to where the explanation states an answer of its own. None if it is left out."""
+    text = whole_sentences(explanation.text) if explanation.truncated else explanation.text
+    reasoning, mentions = before_answer(text), bool(MENTIONS_HINT.search(explanation.text))
+    used = not (explanation.truncated and settings.truncated_explanations == "drop")
+    if used and settings.filter_explanations:
+        arrives = math_grader().equal(problem.answer or "", final_answer(text, "any"))
+        used = bool(reasoning and arrives and not mentions)
+    tally.add("explanation/mentions_hint", mentions)
     tally.add("explanation/truncated", explanation.truncated)
-    if explanation.truncated and settings.truncated_explanations == "drop":
+    tally.add("explanation/used", used)
+    if not used:
         return None
-    kept = before_answer(whole_sentences(explanation.text) if explanation.truncated else explanation.text)
     ids = explanation.ids
-    return ids[: bisect_left(range(len(ids)), len(kept), key=lambda n: len(chat.decode(ids[:n]).strip()))]
+    return ids[: bisect_left(range(len(ids)), len(reasoning), key=lambda n: len(chat.decode(ids[:n]).strip()))]
 
 
 def with_answer(problem: Question, reasoning: list[int], chat: Chat, settings: ExpoSettings) -> Sample:
@@ -64,7 +73,8 @@ def explain(
     problems: Sequence[Question], sampler: Sampler, settings: ExpoSettings, tally: Tally
 ) -> list[list[int] | None]:
     prompts = [sampler.chat.prompt(explaining(problem, settings)) for problem in problems]
-    return [reasoning_ids(sample, sampler.chat, settings, tally) for (sample,) in sampler.sample(prompts)]
+    drawn = zip(problems, sampler.sample(prompts), strict=True)
+    return [reasoning_ids(problem, sample, sampler.chat, settings, tally) for problem, (sample,) in drawn]
 
 
 def explanation_target(

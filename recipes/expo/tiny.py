@@ -1,10 +1,11 @@
-"""The tiny task: look up four digit pairs in a secret table and write the four results.
+"""The tiny task: look up four letters in a secret table and write their four digits.
 
-The warm-up shows only some of the table. A question's level is one more than its number of unseen pairs,
-so sampling almost never solves a high level, while the answer, once shown, gives every look-up away.
+The warm-up shows only the lower-case half of the table. A question's level is one more than its number of unseen
+letters, so sampling almost never solves a high level, while the answer, once shown, gives every look-up away.
 """
 
 import random
+import string
 from typing import Any
 
 from ...common.samples import Conversation, assistant
@@ -14,21 +15,20 @@ from .config import ExpoSettings
 from .data import Question, explaining, solving
 
 SIZES = {"lookup/train": 4000, "lookup/validation": 1000, "lookup/test": 1000}
-_PAIRS = rng("lookup pairs").sample([f"{n:02d}" for n in range(100)], 60)
-SEEN, UNSEEN = _PAIRS[:36], _PAIRS[36:]
-TABLE = {pair: str(1 + derive("lookup", pair) % 9) for pair in _PAIRS}
+SEEN, UNSEEN = string.ascii_lowercase, string.ascii_uppercase
+TABLE = {letter: str(1 + derive("lookup", letter) % 9) for letter in SEEN + UNSEEN}
 
 
 def _question(draw: random.Random, split: str, unseen: int) -> list[str]:
-    """Each combination of pairs belongs to one split. The warm-up draws from the training split."""
+    """Each combination of letters belongs to one split. The warm-up draws from the training split."""
     while True:
-        pairs = draw.sample(draw.sample(UNSEEN, unseen) + draw.sample(SEEN, 4 - unseen), 4)
-        if ("train", "train", "validation", "test")[derive(pairs) % 4] == split:
-            return pairs
+        letters = draw.sample(draw.sample(UNSEEN, unseen) + draw.sample(SEEN, 4 - unseen), 4)
+        if ("train", "train", "validation", "test")[derive(letters) % 4] == split:
+            return letters
 
 
-def _row(pairs: list[str], results: list[str]) -> dict[str, Any]:
-    return {"question": " ".join(pairs), "answer": "".join(results), "solution": f"{','.join(results)}."}
+def _row(letters: list[str], results: list[str]) -> dict[str, Any]:
+    return {"question": "".join(letters), "answer": "".join(results), "solution": f"{''.join(results)}."}
 
 
 def rows(name: str) -> list[dict[str, Any]] | None:
@@ -36,14 +36,14 @@ def rows(name: str) -> list[dict[str, Any]] | None:
         return None
     draw = rng(name)
     questions = [_question(draw, name.partition("/")[2], unseen=i % 5) for i in range(SIZES[name])]
-    return [_row(pairs, [TABLE[p] for p in pairs]) | {"level": 1 + i % 5} for i, pairs in enumerate(questions)]
+    return [_row(letters, [TABLE[p] for p in letters]) | {"level": 1 + i % 5} for i, letters in enumerate(questions)]
 
 
 def warm_up_conversation(number: int, settings: ExpoSettings) -> Conversation:
     """Half are hinted, and half of those carry random results, or the model would learn to ignore the hint."""
     draw = rng("lookup warm-up", number)
     invented = number % 4 == 3
-    pairs = _question(draw, "train", unseen=draw.randint(0, 4) if invented else 0)
-    row = _row(pairs, [str(draw.randint(1, 9)) if invented else TABLE[pair] for pair in pairs])
+    letters = _question(draw, "train", unseen=draw.randint(0, 4) if invented else 0)
+    row = _row(letters, [str(draw.randint(1, 9)) if invented else TABLE[letter] for letter in letters])
     prompt = (explaining if number % 2 else solving)(Question(id="", **row), settings)
     return [*prompt, assistant(row["solution"] + fill(settings.answer_template, answer=row["answer"]))]

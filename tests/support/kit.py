@@ -16,6 +16,7 @@ from grpo_recipes.common.model.loading import load_chat
 from grpo_recipes.common.model.policies import Policies
 from grpo_recipes.common.model.sampler import Completion, Engine, Sampler, Sampling
 from grpo_recipes.common.recipe import Step
+from grpo_recipes.common.samples import Group, Sample, user
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.training.update import Updater
@@ -236,3 +237,23 @@ def read_jsonl(path):
 def sets(**settings):
     """`--set` flags. Two underscores in a name stand for a dot."""
     return [word for name, value in settings.items() for word in ("--set", f"{name.replace('__', '.')}={value}")]
+
+
+def rollouts(chat, rewards=((1, 0, 0, 1), (0, 0, 0, 0), (0.5, 0, 1, 0)), temperature=1.0):
+    """Fixed groups of finished samples with unequal lengths."""
+    draw, groups = np.random.default_rng(0), []
+    for number, own in enumerate(rewards):
+        prompt = chat.prompt([user("The sum " * (number + 1))])
+        drawn = [[*draw.integers(10, 280, draw.integers(1, 9)).tolist(), chat.end_id] for _ in own]
+        samples = [
+            Sample(prompt, ids, [True] * len(ids), reward=float(reward), temperature=temperature)
+            for ids, reward in zip(drawn, own, strict=True)
+        ]
+        groups.append(Group(str(number), samples))
+    return groups
+
+
+def small_config(method):
+    """A configuration that runs all of a recipe's stages in seconds, and the kind of model that it needs."""
+    path = Path(__file__).parents[1] / "recipes" / method / "small.yaml"
+    return path, path.read_text().splitlines()[0].removeprefix("# model:").strip()

@@ -2,13 +2,14 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:word-problems/train
 eval_data: builtin:word-problems/test
-prompt: "{question} Show the calculation in one line, then give the answer in \\boxed{}."
-hint_prompt: "{question} The result is {answer}. Show the calculation in one line, then give the answer in \\boxed{}."
+prompt: "{question} Show the calculation in one line."
+hint_prompt: "{question} Show in one line the calculation that gives {answer}."
 truncated_explanations: trim
+filter_explanations: true  # Unfiltered, a model this small learns to state a result with no working.
 steps: 16
-problems: 6
-group_size: 4
-learning_rate: 5.0e-4
+problems: 8
+group_size: 3
+learning_rate: 4.0e-4
 lora_rank: 16
 explanation_weight: 0.5
 temperature: 0.7

@@ -3,14 +3,14 @@ model: tiny
 data: builtin:lookup/train
 eval_data: builtin:lookup/test
 prompt: "{question}"
-hint_prompt: "{question} gives {answer}"
+hint_prompt: "{question}={answer}"
 answer_template: "\n\\boxed{{answer}}"
-steps: 150
+steps: 120
 problems: 12
 group_size: 4
 learning_rate: 5.0e-4
 explanation_weight: 1.0
-max_new_tokens: 20
+max_new_tokens: 14
 sample_rows: 512
 pack_tokens: 4096
 dpo: {learning_rate: 5.0e-5}

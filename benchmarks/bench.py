@@ -1,0 +1,92 @@
+"""`make bench`: stock `GRPOTrainer` and ours on the same work, each in a process of its own."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from grpo_recipes.common.files import write_json
+from grpo_recipes.common.runs.provenance import hardware, versions
+
+from .shapes import Shape, shapes
+
+GROUP_SIZES = (8, 24, 80)
+PHASES = ("rollout", "update", "optimizer")
+
+
+def peak_flops() -> float:
+    """The machine's best rate on a large matrix product, in the precision that training uses."""
+    gpu = torch.cuda.is_available()
+    size = 8192 if gpu else 1536
+    x = torch.randn(size, size, device="cuda" if gpu else "cpu", dtype=torch.bfloat16 if gpu else torch.float32)
+    seconds = []
+    for _ in range(20):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def measure(trainer: str, shape: Shape, steps: int, train_vision: bool, **options: Any) -> dict[str, Any]:
+    """Medians over the steps after the first, which pays for allocating the optimiser's state."""
+    job = {"trainer": trainer, "shape": asdict(shape), "steps": steps, "train_vision": train_vision, "options": options}
+    done = subprocess.run([sys.executable, "-m", "benchmarks.worker", json.dumps(job)], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{trainer} failed on {shape}:\n{done.stderr[-3000:]}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    if result["completion_tokens"] != shape.completion_tokens:
+        raise SystemExit(f"{trainer} wrote {result['completion_tokens']} tokens, not {shape.completion_tokens}.")
+    return result | {name: round(median(s[name] for s in result["steps"][1:]), 2) for name in ("step", *PHASES)}
+
+
+def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[str, Any]:
+    vision = not arguments.freeze_vision
+    # Few enough rows that a CPU's activations stay small, and no recomputation while memory allows.
+    micro_batch = arguments.stock_micro_batch or (8 if shape.prompt_tokens < 200 and not shape.image else 2)
+    options = {"micro_batch": micro_batch, "gradient_checkpointing": arguments.stock_checkpointing}
+    sides = {
+        "stock": measure("stock", shape, arguments.steps, vision, **options),
+        "ours": measure("ours", shape, arguments.steps, vision),
+    }
+    entry: dict[str, Any] = {"speedup": round(sides["stock"]["step"] / sides["ours"]["step"], 2)}
+    for name, side in sides.items():
+        entry[f"{name}_seconds"] = side["step"]
+        entry[f"{name}_phases"] = {phase: side[phase] for phase in PHASES}
+        entry[f"{name}_peak_gb"] = round(side["peak_gb"], 2)
+    work = asdict(shape) | {"prompt_tokens": sides["ours"]["prompt_tokens"], "train_vision": vision}
+    return entry | {"floor_seconds": round(sides["ours"]["flop"] / flops, 2), "stock_settings": options, "work": work}
+
+
+def main() -> None:
+    known = shapes(torch.cuda.is_available())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=[*known, "scaling"], default=[*known, "scaling"])
+    parser.add_argument("--steps", type=int, default=2, choices=range(2, 100), metavar="N", help="the first is untimed")
+    parser.add_argument("--freeze-vision", action="store_true", help="for both trainers")
+    parser.add_argument("--stock-micro-batch", type=int)
+    parser.add_argument("--stock-checkpointing", action="store_true")
+    arguments = parser.parse_args()
+
+    flops = peak_flops()
+    report: dict[str, Any] = {"hardware": hardware(), "versions": versions(), "gflops": round(flops / 1e9)}
+    report |= {"shapes": {}, "scaling": {}}
+    for name in (name for name in known if name in arguments.only):
+        entry = report["shapes"][name] = compare(known[name], flops, arguments)
+        print(f"{name}: stock {entry['stock_seconds']} s, ours {entry['ours_seconds']} s, {entry['speedup']}×")
+        write_json(arguments.out, report)
+    for size in GROUP_SIZES if "scaling" in arguments.only else ():
+        ours = measure("ours", replace(known["long"], problems=1, group_size=size), arguments.steps, True)
+        report["scaling"][size] = {"seconds": ours["step"], "peak_gb": round(ours["peak_gb"], 2)}
+        print(f"G = {size}: {ours['step']} s, {ours['peak_gb']:.2f} GB")
+        write_json(arguments.out, report)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The work that both trainers are given."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+WORDS = "the a one two red blue box cat tree road water light small large runs finds takes gives near under".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Shape:
+    model: str
+    prompt_tokens: int
+    """With an image: of the text beside it."""
+    completion_tokens: int
+    problems: int = 2
+    group_size: int = 8
+    tied: bool = False
+    """Every second group has equal rewards."""
+    image: bool = False
+
+
+def shapes(gpu: bool) -> dict[str, Shape]:
+    if gpu:
+        short = Shape("Qwen/Qwen2.5-1.5B-Instruct", 256, 512, problems=8)
+        long = replace(short, prompt_tokens=2048, completion_tokens=128)
+    else:
+        short = Shape("HuggingFaceTB/SmolLM2-135M-Instruct", 107, 64)
+        long = replace(short, prompt_tokens=538, completion_tokens=16)
+    image = replace(long, model="HuggingFaceTB/SmolVLM-256M-Instruct", prompt_tokens=24, image=True)
+    return {"short": short, "long": long, "tied": replace(short, tied=True), "image": image}
+
+
+def text_of(number: int, tokens: int) -> str:
+    """Distinct text for each problem. Each word is one token."""
+    return " ".join(random.Random(number).choices(WORDS, k=tokens))
+
+
+def image_of(number: int) -> Image.Image:
+    """A new image for each problem, so that no step profits from an earlier one."""
+    return Image.fromarray(np.random.default_rng(number).integers(0, 255, (512, 512, 3), dtype=np.uint8))
+
+
+def words_for(shape: Shape, tokenizer: Any) -> int:
+    """How many words make a prompt of the shape's length, once the chat template is around them."""
+    if shape.image:
+        return shape.prompt_tokens
+    message = [{"role": "user", "content": text_of(0, 10)}]
+    rendered = tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True)
+    return shape.prompt_tokens - len(tokenizer(rendered, add_special_tokens=False)["input_ids"]) + 10
+
+
+def reward_of(shape: Shape, position: int) -> float:
+    """The reward of a step's n-th sample."""
+    group, member = divmod(position, shape.group_size)
+    return 0.0 if shape.tied and group % 2 else float(member % 2)

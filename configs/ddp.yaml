@@ -1,0 +1,6 @@
+# A whole model on each GPU. Pass --num_processes N for the number of GPUs.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8

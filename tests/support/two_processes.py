@@ -1,0 +1,76 @@
+"""Run by `test_distributed.py` under torchrun: gradients of fixed rollouts, replicated and sharded."""
+
+import sys
+
+import kit
+import torch
+from grpo_recipes.common import world
+from grpo_recipes.common.metrics import Tally
+from grpo_recipes.common.model.decoding import LocalEngine
+from grpo_recipes.common.model.loading import load_model
+from grpo_recipes.common.model.sampler import Request, Sampling
+from grpo_recipes.common.recipe import Step
+from grpo_recipes.common.samples import user
+from grpo_recipes.common.training.update import Updater
+from torch.distributed.fsdp import fully_shard
+
+UNEVEN = ((1, 0, 0, 1), (0, 1, 0, 0), (0.5, 0, 1, 0), (1, 0))
+TIED = (*UNEVEN[:3], (1, 1))
+"""The first process gets three groups and the second gets the last."""
+CASES = {
+    "uneven": ("llama", UNEVEN, {"kl_weight": 0.1, "updates_per_rollout": 2}),
+    "tied process": ("qwen2", TIED, {}),
+    "lora": ("llama", UNEVEN, {"kl_weight": 0.1, "lora_rank": 2}),
+    "image on one process": ("llava", UNEVEN, {"train_vision": True}),
+}
+
+
+def shard(network):
+    """The units that Accelerate makes: each layer, the embeddings, the norm with the head, and the rest."""
+    for layer in network.decoder.layers:
+        fully_shard(layer)
+    embed, head = network.base.get_input_embeddings(), network.base.get_output_embeddings()
+    tied = embed.weight is head.weight
+    if not tied:
+        fully_shard(embed)
+    fully_shard([network.decoder.norm, *[embed] * tied, head], reshard_after_forward=False)
+    fully_shard(network.module)
+
+
+def run(case, folders, sharded=False):
+    """Two optimiser steps, then a sample. Returns the last gradient and the sample's log-probabilities."""
+    model, rewards, settings = CASES[case]
+    recipe = kit.make_recipe("expo", variant="grpo", pack_tokens=20, **settings)
+    policies = kit.load_policies(folders[model], recipe.settings)
+    kit.shake_adapters(policies)
+    if recipe.settings.kl_weight and not policies.adapters:
+        policies.set_reference(load_model(folders[model], recipe.settings))
+    engine, chat = LocalEngine(policies, 4, copy=sharded), policies.first.chat
+    for network in filter(None, (policies.first, policies.reference_network)) if sharded else ():
+        shard(network)
+
+    groups = kit.rollouts(chat, rewards)
+    for sample in groups[0].samples if chat.sees_images else ():
+        sample.prompt = chat.prompt([user(kit.noise(0), "?")])
+    groups = groups if world.size() == 1 else (groups[:3], groups[3:])[world.rank()]
+    for group in groups:
+        recipe.credit(group)
+    updater, samples = Updater(policies, recipe.settings), [s for group in groups for s in group.samples]
+    updater.prescore(samples)
+    optimizer = torch.optim.SGD(policies.parameters("default"), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        updater.backward(samples, recipe.loss(Step()), Tally())
+        optimizer.step()
+    parts = [p.grad.full_tensor() if sharded else p.grad for p in policies.parameters("default")]
+    with engine.session():
+        for _ in range(1 + 2 * (world.size() - 1 - world.rank())):  # Processes sample at their own pace.
+            (drawn,) = engine.generate([Request(chat.prompt([user("The")]), 0)], Sampling(4), "default")
+    return torch.cat([part.flatten() for part in parts]), torch.tensor(drawn.logprobs)
+
+
+if __name__ == "__main__":
+    world.start()
+    folders = dict(argument.split("=") for argument in sys.argv[2:])
+    results = {(case, sharded): run(case, folders, sharded) for case in CASES for sharded in (False, True)}
+    torch.save(results, f"{sys.argv[1]}/{world.rank()}.pt")
