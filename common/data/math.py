@@ -5,6 +5,7 @@ import re
 from ..grading.answers import last_box
 from ..grading.grader import math_grader
 from .rows import Row
+from .sources import suffix_of
 
 MATH_FIELDS = {
     "question": ("problem", "prompt", "input", "query"),
@@ -35,6 +36,14 @@ def answer_and_solution(row: Row) -> tuple[str | None, str | None]:
         solution, answer = solution or answer, boxed
     if row.has("body"):  # ASDiv writes `9 (apples)`.
         answer = re.sub(r"(?<=\S) \([^\d()][^()]*\)$", "", answer)
+    if (
+        row.path
+        and suffix_of(row.path) in (".csv", ".tsv")
+        and re.fullmatch(r"-?[\d.]+,(\d\d?|\d{4,})|-?0,\d+", answer)
+    ):
+        raise row.error(
+            f"'{answer}' could be a decimal or two numbers. Write a decimal with a point, and a list with spaces."
+        )
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", answer):
         answer = answer.replace(",", "")
     return answer, solution

@@ -1,0 +1,121 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import kit
+import pytest
+from grpo_recipes.common.grading.answers import before_answer, final_answer
+from grpo_recipes.common.grading.grader import MathGrader, math_grader
+from grpo_recipes.common.metrics import fraction, pass_at_k, weighted
+
+SAME = [
+    ("0.5", r"\frac{1}{2}"),
+    ("1450000", "1,450,000"),
+    ("025", "25"),
+    ("142.0", "142"),
+    ("0.3333333333", "1/3"),
+    ("18", "$18.00"),
+    ("9", "9 apples"),
+    (r"2\sqrt{113}", r"\sqrt{452}"),
+    (r"\left( 3, \frac{\pi}{2} \right)", r"(3, \pi/2)"),
+    (r"\text{Evelyn}", "evelyn"),
+    ("3:30 p.m.", "3:30 pm"),
+    ("x=5", "5"),
+]
+DIFFERENT = [
+    (r"2\sqrt{113}", "2"),
+    (r"\frac{9}{100}", "0.35"),
+    ("(1, 2)", "(2, 1)"),
+    ("y = 2x + 3", "y = 2x + 4"),
+    ("3", "3 or 4"),
+    ("3", "3, 4"),
+    ("3", "3 million"),
+    ("No", "on"),
+    ("3:30", "1:10"),
+    ("12", "-12"),
+    ("5", None),
+    ("5", "9" * 5000),
+]
+
+
+@pytest.mark.parametrize(("gold", "answer"), SAME)
+def test_equivalent_answers_match(gold, answer):
+    assert math_grader().equal(gold, answer) is True
+
+
+@pytest.mark.parametrize(("gold", "answer"), DIFFERENT, ids=lambda value: str(value)[:20])
+def test_near_misses_and_hedges_fail(gold, answer):
+    assert math_grader().equal(gold, answer) is False
+
+
+@pytest.mark.parametrize(
+    ("text", "boxed", "marked", "anything"),
+    [
+        (r"\boxed{3} or rather \boxed{\frac{1}{2}} and 7", *[r"\frac{1}{2}"] * 3),
+        (r"\boxed{\{1, 2\}}", *[r"\{1, 2\}"] * 3),
+        (r"so $\boxed 2$.", "2", "2", "2"),
+        (r"\boxed{3} then \boxed{4", None, None, None),
+        (r"\boxed{}", None, None, None),
+        ("2 + 2\n#### 1,000", None, "1,000", "1,000"),
+        ("The answer is 4.5. Then we have 7.", None, "4.5", "4.5"),
+        ("She has 44 - 26 = 18 books.", None, None, "18"),
+        (r"<think>\boxed{1}</think> I give up", None, None, None),
+    ],
+)
+def test_the_final_answer(text, boxed, marked, anything):
+    assert [final_answer(text, accept) for accept in ("boxed", "marked", "any")] == [boxed, marked, anything]
+
+
+def test_reasoning_ends_before_the_sentence_with_the_answer():
+    assert before_answer(r"Add 2.5 and 1. So we get $\boxed{3.5}$. Done.") == "Add 2.5 and 1."
+
+
+def test_threads_score_identically():
+    grader = MathGrader()
+    with ThreadPoolExecutor(4) as pool:
+        verdicts = list(pool.map(lambda pair: grader.equal(*pair), SAME + DIFFERENT))
+    assert verdicts == [True] * len(SAME) + [False] * len(DIFFERENT)
+
+
+def test_a_stuck_comparison_is_killed_and_counted():
+    grader = MathGrader(seconds=0.5)
+    assert grader.equal("x + 1", r"9^{9^{9^{9}}} + (x+1)^{99999}") is None
+    grader.seconds = 30
+    assert grader.equal("x + 1", "1 + x") is True
+    assert grader.timeouts == 1
+
+
+def test_unreadable_gold_answers():
+    assert [math_grader().readable(gold) for gold in (r"\frac{1}{2}", "Purple", r"\frac{1", "???")] == [1, 1, 0, 0]
+
+
+def test_agreement_with_qwens_published_verdicts(samples):
+    rows = kit.read_jsonl(samples / "math_qwen_samples/math_cot_100.jsonl")
+    agreed = [
+        math_grader().equal(row["answer"], final_answer(text)) == verdict
+        for row in rows
+        for text, verdict in zip(row["response"], row["score"], strict=True)
+    ]
+    assert len(agreed) == 440 and sum(agreed) >= 439
+
+
+def test_agreement_with_gsm8ks_published_verdicts(samples):
+    agreed = [
+        math_grader().equal(final_answer(row["ground_truth"]), final_answer(own["solution"])) == own["is_correct"]
+        for row in kit.read_jsonl(samples / "gsm8k_model_solutions/example_model_solutions.jsonl")
+        for own in row.values()
+        if isinstance(own, dict)
+    ]
+    assert len(agreed) == sum(agreed) == 1200
+
+
+def test_every_math500_solution_matches_its_answer(samples):
+    for row in kit.read_jsonl(samples / "math500/test.jsonl"):
+        assert math_grader().equal(row["answer"], final_answer(row["solution"])), row["unique_id"]
+
+
+def test_metrics_by_hand():
+    assert (pass_at_k(8, 2, 1), pass_at_k(4, 1, 4), pass_at_k(4, 0, 4)) == (0.25, 1, 0)
+    half = fraction([0, 1] * 50)
+    assert (half.value, half.low, half.high) == pytest.approx((0.5, 0.4038, 0.5962), abs=1e-4)
+    assert fraction([0] * 100).high == pytest.approx(0.037, abs=1e-3)
+    assert fraction([0.25, 0.75] * 50).high == pytest.approx(0.5 + 1.96 * 0.25126 / 10, abs=1e-4)
+    assert weighted([half, half]).high == pytest.approx(0.5 + 0.0962 / 2**0.5, abs=1e-4)
