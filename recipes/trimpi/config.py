@@ -1,0 +1,131 @@
+"""TriMPI's settings."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from ...common.errors import suggest
+from ...common.settings import Section, Settings, Source, StageSettings, template
+from ...common.teacher import TeacherSettings
+
+ATTRIBUTES = {
+    "shape": ("cube", "sphere", "cylinder"),
+    "size": ("small", "large"),
+    "material": ("rubber", "metal"),
+    "color": ("gray", "red", "blue", "green", "brown", "purple", "cyan", "yellow"),
+}
+ATTRIBUTE_OF = {value: attribute for attribute, values in ATTRIBUTES.items() for value in values}
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class ClevrSettings(Section):
+    depth: Annotated[int, Field(ge=1, le=10)] = 2
+    """Depth of each decision tree. 2, 4 and 6 give 4, 16 and 55 outcomes."""
+    policies: Annotated[int, Field(ge=1, le=1000)] = 10
+    """How many trees. A scene that names none is asked under each."""
+    seed: NonNegativeInt = 0
+    """Seeds the trees and the drawn scenes. The run's seed does not."""
+    values: list[str] = list(ATTRIBUTE_OF)
+    """The attribute values that trees test and drawn objects take."""
+    pictured: Share = 0.0
+    """Share of tests that show their value as an image crop. 0 is ClevrPolicy-T, and above it -M."""
+    crops_from: Source = ""
+    """A CLEVR scene file whose images supply those crops. Empty: they are drawn."""
+    style: Literal["prose", "terse"] = "prose"
+    """Numbered sections and sentences, or one word per test for the tiny model."""
+    images: Source = ""
+    """The folder of a scene file's images. Empty: look beside the file, and draw those not found."""
+    max_scenes: PositiveInt | None = None
+    """Read only this many unlabelled scenes of a file."""
+    drawn_train: PositiveInt = 2000
+    """Scenes in `builtin:clevr/train`."""
+    drawn_test: PositiveInt = 200
+    """Scenes in `builtin:clevr/validation`, and in `builtin:clevr/test`."""
+    balanced: bool = False
+    """Ask each drawn scene under one policy, and make that policy's outcomes equally common."""
+    objects: tuple[PositiveInt, PositiveInt] = (3, 10)
+    """Fewest and most objects in a drawn scene."""
+    grid: Annotated[int, Field(ge=2, le=16)] = 4
+    """Drawn objects stand in the cells of a grid with this many columns and rows."""
+    side: Annotated[int, Field(ge=16, le=2048)] = 336
+    """Side of a drawn scene, in pixels."""
+
+    @field_validator("values")
+    @classmethod
+    def _known(cls, values: list[str]) -> list[str]:
+        for value in values:
+            if value not in ATTRIBUTE_OF:
+                raise ValueError(f"'{value}' is not a CLEVR value. {suggest(value, ATTRIBUTE_OF)[:-1]}")
+        if not values:
+            raise ValueError("name at least one value")
+        return list(dict.fromkeys(values))
+
+    @model_validator(mode="after")
+    def _objects_fit(self) -> Self:
+        if not self.objects[0] <= self.objects[1] <= self.grid**2:
+            raise ValueError(f"objects must be [fewest, most], and at most the grid's {self.grid**2} cells")
+        return self
+
+
+class TraceSettings(Section):
+    rows: PositiveInt | None = None
+    """Training rows that get a trace, for both supervised stages. Unset: all."""
+    show_answer: bool | None = None
+    """Tell the teacher the answer and keep all it writes, instead of filtering. Unset: for GTAPolicy only."""
+
+
+class CheckSettings(Section):
+    """What an evaluation measures besides accuracy."""
+
+    with_policy: bool = False
+    """Keep the policy in the prompt: the in-context baseline, or the policy restored after training."""
+    override: bool = False
+    """Also answer with a changed policy in the prompt, against that policy's answers."""
+    override_policy: Source = ""
+    """The changed Markdown file, for your own policy. Rows then need an `override_answer`."""
+    blank_images: bool = False
+    """Also answer with every image of the query blanked."""
+    prefill_rows: NonNegativeInt = 0
+    """Rows on which the time to the first token is measured, with and without the policy."""
+    referral_rows: PositiveInt = 100
+    """Responses that `judge` rates."""
+
+
+class TrimpiSettings(Settings):
+    policy: Source = ""
+    """Your own policy: a Markdown file, with or without images. Empty: ClevrPolicy or GTAPolicy, by the rows."""
+    policy_rollout: bool = True
+    """Add `group_size` samples drawn with the policy in the prompt to each group."""
+    equal_samples: bool = False
+    """Without PolicyRollout, draw twice `group_size`, so that baselines sample as much as the method."""
+    reasoning: bool = True
+    """Train and ask for a trace before the answer. Off: the answer alone, which needs no teacher."""
+    format_weight: Share = 0.1
+    """The format's share of the reward. Accuracy has the rest."""
+    prompt: Annotated[str, template("query")] = (
+        "{query}\n\nReason inside <think> </think>, then give the answer in \\boxed{}."
+    )
+    """Q as the model reads it."""
+    direct_prompt: Annotated[str, template("query")] = "{query}\n\nGive only the answer, in \\boxed{}."
+    """Replaces `prompt` when `reasoning` is off."""
+    similarity_model: Source = ""
+    """An encoder for BERTScore on a tool call's free-text arguments. Empty: word-overlap F1."""
+    similarity_layer: int = -1
+    """The encoder's layer that BERTScore compares."""
+
+    pretrain: StageSettings = StageSettings(epochs=5, learning_rate=1e-5)
+    sft: StageSettings = StageSettings(epochs=5, learning_rate=1e-4, lora_rank=8)
+    traces: TraceSettings = TraceSettings()
+    teacher: TeacherSettings = TeacherSettings()
+    judge: TeacherSettings = TeacherSettings()
+    clevr: ClevrSettings = ClevrSettings()
+    checks: CheckSettings = CheckSettings()
+
+    @property
+    def supervised(self) -> bool:
+        return self.pretrain.enabled or self.sft.enabled
+
+    @property
+    def trains_with_policy(self) -> bool:
+        """Whether some stage puts the policy in a prompt of the trained model."""
+        return self.pretrain.enabled or (self.policy_rollout and self.steps != 0)

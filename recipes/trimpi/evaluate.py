@@ -1,0 +1,155 @@
+"""Accuracy without the policy, override, referral, forgetting, and what dropping the policy saves."""
+
+from __future__ import annotations
+
+import re
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from ...common.data.choices import chosen_letter
+from ...common.data.problems import subset
+from ...common.metrics import Metrics, by_key, fraction, quantity
+from ...common.recipe import Output, output_of, truncation_rate
+from ...common.samples import Conversation, Prompt, user
+from ...common.teacher import ask
+from .calls import call_scores, parse_call
+from .data import Query
+from .prompts import Prompts
+from .reward import accuracy, boxed_answer, normalised, similarity_of
+
+if TYPE_CHECKING:
+    from ...common.model.sampler import Sampler
+
+Pairs = Sequence[tuple[Query, Output]]
+REFERRAL = (
+    "\n\nThe text above is a policy. A model that could not see it wrote this response:\n\n"
+    "<response>\n{}\n</response>\n\n"
+    "Rate how faithfully the response cites the policy's rules, from 0 (it cites none, or invents them) to 10 "
+    "(every rule that it relies on is cited correctly). Ignore whether its answer is right. "
+    "End with the rating as a whole number in \\boxed{{}}."
+)
+
+
+def context(query: Query, prompts: Prompts, blank: bool = False) -> Conversation:
+    return prompts.context(query, prompts.policy(query) if prompts.settings.checks.with_policy else (), blank)
+
+
+def overrides(query: Query, prompts: Prompts) -> bool:
+    checks = prompts.settings.checks
+    return bool((checks.override or checks.override_policy) and prompts.policy(query, changed=True))
+
+
+def _prefill_seconds(prompt: Prompt, sampler: Sampler) -> float:
+    """Time to the first token. The pictures get new keys, so that they are encoded and not looked up."""
+    fresh = replace(prompt, pictures=tuple(replace(picture, key=uuid.uuid4().hex) for picture in prompt.pictures))
+    start = time.perf_counter()
+    sampler.sample([fresh], max_new_tokens=1)
+    return time.perf_counter() - start
+
+
+def solve(queries: Sequence[Query], sampler: Sampler, prompts: Prompts) -> list[Output]:
+    checks, chat, n = prompts.settings.checks, sampler.chat, prompts.settings.eval.samples
+    asked = [chat.prompt(context(query, prompts)) for query in queries]
+    outputs = [output_of(samples) for samples in sampler.sample(asked, n)]
+    pairs = list(zip(queries, outputs, strict=True))
+
+    def also(name: str, chosen: Pairs, build: Callable[[Query], Conversation]) -> None:
+        drawn = sampler.sample([chat.prompt(build(query)) for query, _ in chosen], n)
+        for (_, output), samples in zip(chosen, drawn, strict=True):
+            output[name] = [sample.text for sample in samples]
+
+    changed = [(query, output) for query, output in pairs if overrides(query, prompts)]
+    also("override_outputs", changed, lambda query: prompts.with_policy(query, changed=True))
+    if checks.blank_images:
+        pictured = [(query, output) for query, output in pairs if prompts.pictures(query)]
+        also("blank_outputs", pictured, lambda query: context(query, prompts, blank=True))
+    for number, ((query, output), prompt) in enumerate(zip(pairs, asked, strict=True)):
+        if prompts.policy(query):
+            full = prompt if checks.with_policy else chat.prompt(prompts.with_policy(query))
+            output["prompt_tokens"] = [len(prompt.ids), len(full.ids)]
+            if number < checks.prefill_rows:
+                output["prefill_seconds"] = [_prefill_seconds(each, sampler) for each in (prompt, full)]
+    return outputs
+
+
+def answer_of(query: Query, text: str) -> str | None:
+    return chosen_letter(text, query.choices) if query.choices else boxed_answer(text)
+
+
+def blind_guess(queries: Sequence[Query]) -> list[bool]:
+    """Whether each answer is the commonest one for its policy: the most that ignoring the image can score."""
+    counts: dict[str | None, Counter] = defaultdict(Counter)
+    for query in queries:
+        counts[query.policy][query.answer] += 1
+    best = {policy: own.most_common(1)[0][0] for policy, own in counts.items()}
+    return [query.answer == best[query.policy] for query in queries]
+
+
+def rating(verdict: str) -> float | None:
+    """A judge's 0 to 10, as a fraction."""
+    number = re.fullmatch(r"(\d{1,2}(?:\.\d+)?)(?: ?/ ?10)?", normalised(boxed_answer(verdict) or verdict))
+    return float(number[1]) / 10 if number and float(number[1]) <= 10 else None
+
+
+def referral(pairs: Pairs, prompts: Prompts) -> Metrics:
+    """A verdict that cannot be read counts as 0."""
+    settings = prompts.settings
+    chosen = subset([pair for pair in pairs if prompts.policy(pair[0])], settings.checks.referral_rows)
+    if not chosen:
+        return {}
+    requests = [[user(*prompts.policy(query), REFERRAL.format(output["outputs"][0]))] for query, output in chosen]
+    ratings = [rating(verdict) for verdict in ask(requests, settings.judge)]
+    return {
+        "referral": fraction(value or 0.0 for value in ratings),
+        "referral_unrated": fraction(value is None for value in ratings),
+    }
+
+
+def _savings(outputs: Sequence[Output]) -> Metrics:
+    metrics = {}
+    for name in ("prompt_tokens", "prefill_seconds"):
+        if measured := [output[name] for output in outputs if name in output]:
+            metrics[f"mean_{name}"] = quantity(used for used, _ in measured)
+            metrics[f"{name}_saved"] = fraction(max(0.0, 1 - used / full) for used, full in measured)
+    return metrics
+
+
+def score(queries: Sequence[Query], outputs: Sequence[Output], prompts: Prompts) -> Metrics:
+    """Quiz rows give `general_accuracy`, and count towards `accuracy` only when there are no others."""
+    settings, everything = prompts.settings, list(zip(queries, outputs, strict=True))
+    pairs = [pair for pair in everything if not pair[0].choices] or everything
+
+    def marks(own: Pairs, name: str, gold: Callable[[Query], str | None] = lambda query: query.answer) -> list[float]:
+        def mark(query: Query, text: str) -> float:
+            if query.choices:
+                return float(answer_of(query, text) == query.answer)
+            return accuracy(gold(query) or "", text, settings)
+
+        return [fmean(mark(query, text) for text in output[name]) for query, output in own if output.get(name)]
+
+    scores = marks(pairs, "outputs")
+    calls = [
+        [call_scores(gold, parse_call(boxed_answer(text) or ""), similarity_of(settings)) for text in output["outputs"]]
+        for query, output in pairs
+        if (gold := parse_call(query.answer or ""))
+    ]
+    columns: dict[str, Sequence[float]] = {
+        "accuracy": scores,
+        "name_accuracy": [fmean(name for name, _ in own) for own in calls],
+        "argument_score": [fmean(arguments for _, arguments in own) for own in calls],
+        "override_accuracy": marks(pairs, "override_outputs", prompts.changed_answer),
+        "blank_accuracy": marks(pairs, "blank_outputs"),
+        "blind_guess": blind_guess([query for query, _ in pairs if query.policy]),
+        "general_accuracy": marks([pair for pair in everything if pair[0].choices], "outputs"),
+        "parse_rate": [fmean(answer_of(q, text) is not None for text in output["outputs"]) for q, output in pairs],
+    }
+    metrics = {name: fraction(values) for name, values in columns.items() if values}
+    metrics |= truncation_rate(outputs) | _savings(outputs)
+    if settings.judge.model:
+        metrics |= referral(pairs, prompts)
+    return metrics | {f"accuracy/{k}": v for k, v in by_key((query.policy for query, _ in pairs), scores).items()}

@@ -1,0 +1,20 @@
+# A real vision-language model on a laptop CPU. Encoding an image takes seconds, so there are few scenes.
+model: HuggingFaceTB/SmolVLM-256M-Instruct
+data: builtin:clevr/train
+eval_data: builtin:clevr/test
+clevr: {policies: 2, objects: [2, 4], grid: 2, side: 512, drawn_train: 12, drawn_test: 12}
+image_size: 512
+traces: {rows: 24}
+pretrain: {steps: 8, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
+sft: {steps: 20, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
+steps: 4
+problems: 3
+group_size: 3
+learning_rate: 1.0e-4
+lora_rank: 16
+clip_high: 0.3
+temperature: 0.8
+max_prompt_tokens: 2048
+max_new_tokens: 56
+pack_tokens: 1024
+eval: {limit: 24}

@@ -1,0 +1,41 @@
+# ClevrPolicy-T at depth 6. "paper" marks a value reported for the paper, and "ours" one that is our choice.
+model: Qwen/Qwen2.5-VL-7B-Instruct  # paper
+data: builtin:clevr/train  # ours: drawn scenes. The paper has CLEVR's, which the README shows how to give
+eval_data: builtin:clevr/test  # ours
+clevr:
+  depth: 6  # paper
+  policies: 10  # paper
+  pictured: 0  # paper: the -T set
+  drawn_train: 2000  # paper: 2,000 images under each policy
+  max_scenes: 2000  # paper
+  drawn_test: 200  # paper: 2,000 test rows
+traces: {rows: 2500}  # paper: about 2,500. Ours come from the oracle unless teacher.model is set
+pretrain:
+  epochs: 5  # paper
+  learning_rate: 1.0e-5  # paper
+  batch_size: 128  # paper
+  lora_rank: 0  # paper
+  micro_batch_size: 1  # ours
+sft:
+  epochs: 5  # paper
+  learning_rate: 1.0e-4  # paper
+  batch_size: 64  # paper
+  lora_rank: 8  # paper
+  micro_batch_size: 4  # ours
+epochs: 2  # paper: 104 rollouts
+problems: 384  # paper
+minibatches: 12  # paper: updates on 32 problems
+learning_rate: 1.0e-6  # paper
+clip_low: 0.2  # paper
+clip_high: 0.3  # paper
+kl_weight: 0.01  # paper
+average: sequence  # paper: 1/2G over the samples
+group_size: 5  # ours
+format_weight: 0.1  # ours
+max_prompt_tokens: 8192  # ours
+max_new_tokens: 1024  # ours
+pack_tokens: 8192  # ours
+sample_rows: 256  # ours
+checks: {override: true}  # paper
+eval: {limit: 2000}  # paper
+trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true}  # ours

@@ -1,0 +1,29 @@
+# A 0.3M-parameter vision-language model on drawn scenes. It shows the mechanism, and says nothing about reasoning.
+model: tiny
+data: builtin:clevr/train
+eval_data: builtin:clevr/test
+clevr:
+  policies: 6
+  values: [red, green, blue, yellow, cube, sphere, cylinder]
+  style: terse
+  objects: [2, 3]
+  grid: 2
+  side: 32
+  balanced: true
+  drawn_train: 1200
+  drawn_test: 1000
+prompt: "{query}"
+direct_prompt: "{query}"
+traces: {rows: 48}
+pretrain: {steps: 6, batch_size: 16, micro_batch_size: 16, learning_rate: 2.0e-4}
+sft: {steps: 10, batch_size: 16, micro_batch_size: 16, learning_rate: 5.0e-4, lora_rank: 0}
+steps: 120
+problems: 12
+group_size: 4
+equal_samples: true
+learning_rate: 4.0e-4
+clip_high: 0.3
+max_new_tokens: 14
+sample_rows: 512
+pack_tokens: 4096
+checks: {blank_images: true}

@@ -1,0 +1,110 @@
+"""The policy P of each query, and the two contexts: (I, Q) and (P, I, Q)."""
+
+import re
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote
+
+from ...common.data.choices import lettered
+from ...common.data.images import Picture, locate, picture
+from ...common.data.text import read_text
+from ...common.errors import UserError
+from ...common.samples import Conversation, user
+from ...common.settings import fill
+from . import gta, scenes, trees
+from .calls import parse_call
+from .config import TrimpiSettings
+from .data import Query
+from .trees import Parts
+
+_IMAGE = re.compile(
+    r"```.*?```|`[^`\n]*`"  # Code only mentions images.
+    r"|!\[[^\]\n]*\]\(\s*(?:<(?P<angled>[^>\n]+)>|(?P<inline>(?:[^()\n]|\([^()\n]*\))+?))(?:\s+\"[^\"\n]*\")?\s*\)"
+    r"|!\[[^\]\n]*\]\[(?P<label>[^\]\n]+)\]"
+    r"|<img\b[^>]*?\bsrc=[\"'](?P<tag>[^\"']+)[\"'][^>]*>",
+    re.DOTALL,
+)
+
+
+def read_markdown(file: str) -> tuple[Parts, list[str]]:
+    """A policy's text with its images in place, and the references of those images."""
+    path = Path(file)
+    if not path.is_file():
+        raise UserError(f"The policy {file} is not a file. Name a Markdown file.")
+    text = read_text(path).strip()
+    if not text:
+        raise UserError(f"The policy {file} is empty. Write its rules in it.")
+    labels = {label.casefold(): name for label, name in re.findall(r"(?m)^ {0,3}\[([^\]]+)\]:\s*<?([^\s>]+)", text)}
+    parts: list[str | Picture] = []
+    references, start = [], 0
+    for match in _IMAGE.finditer(text):
+        if not match.lastgroup:
+            continue
+        name = labels.get(match["label"].casefold(), match["label"]) if match["label"] else match[match.lastgroup]
+        try:
+            references.append(locate(unquote(name), path.parent))
+        except (ValueError, OSError) as error:
+            line = text.count("\n", 0, match.start()) + 1
+            raise UserError(f"{file}, line {line}: {error}") from error
+        parts += [text[start : match.start()], picture(references[-1])]
+        start = match.end()
+    return tuple(part for part in (*parts, text[start:]) if part), references
+
+
+class Prompts:
+    """Builds the contexts of one run. `changed` stands for the overriding policy."""
+
+    def __init__(self, settings: TrimpiSettings) -> None:
+        self.settings = settings
+        self._policies: dict[tuple[str, str | None, bool], Parts] = {}
+
+    def policy(self, query: Query, changed: bool = False) -> Parts:
+        """P. Empty for a quiz, and for your own rows when no file is named."""
+        key = (query.kind, query.policy, changed)
+        if key not in self._policies:
+            self._policies[key] = self._write_policy(query, changed)
+        return self._policies[key]
+
+    def _write_policy(self, query: Query, changed: bool) -> Parts:
+        settings, clevr = self.settings, self.settings.clevr
+        if query.policy:
+            tree = trees.named_tree(query.policy, clevr, changed)
+            return trees.render(query.policy, tree, clevr.style, partial(scenes.crop, settings=clevr))
+        if query.profile:
+            return (gta.render(changed),)
+        file = settings.checks.override_policy if changed else settings.policy
+        return read_markdown(file)[0] if file and query.kind == "own" else ()
+
+    def changed_answer(self, query: Query) -> str | None:
+        if query.policy:
+            return trees.follow(trees.named_tree(query.policy, self.settings.clevr, changed=True), query.objects)[1]
+        if query.profile and (call := parse_call(query.answer or "")):
+            return call._replace(name=gta.versioned(call.name, query.profile, changed=True)).text()
+        return query.override_answer
+
+    def pictures(self, query: Query) -> list[Picture]:
+        """I."""
+        if query.objects and not query.images:
+            return [scenes.scene_picture(query.objects, self.settings.clevr.side)]
+        return [picture(reference) for reference in query.images]
+
+    def text(self, query: Query) -> str:
+        """Q."""
+        settings, text = self.settings, query.query
+        if query.profile:
+            text = f"User: {gta.describe(query.profile)}\n{text}\nWhat is the next tool call?"
+        elif query.choices:
+            text = f"{text}\n{lettered(query.choices)}\nAnswer with the letter of one choice."
+        return fill(settings.prompt if settings.reasoning else settings.direct_prompt, query=text)
+
+    def context(self, query: Query, policy: Parts = (), blank: bool = False) -> Conversation:
+        """(I, Q), after `policy` if one is given."""
+        pictures = self.pictures(query)
+        if blank:
+            pictures = [scenes.blank_picture(self.settings.clevr.side)] * len(pictures)
+        gap = ("\n\n",) if policy and not (query.policy and self.settings.clevr.style == "terse") else ()
+        return [user(*policy, *gap, *pictures, self.text(query))]
+
+    def with_policy(self, query: Query, changed: bool = False) -> Conversation:
+        """(P, I, Q)."""
+        return self.context(query, self.policy(query, changed))

@@ -1,0 +1,67 @@
+"""The reply format, and the reward: w · format + (1 − w) · accuracy."""
+
+import json
+import re
+from statistics import fmean
+
+from ...common.grading.answers import after_thinking, last_box
+from .calls import Similarity, bert_score, call_scores, parse_call, word_overlap
+from .config import TrimpiSettings
+
+BOX = "\\boxed{"
+
+
+def reply(answer: str, trace: str | None = None) -> str:
+    """The ideal reply."""
+    return ("" if trace is None else f"<think> {trace} </think> ") + f"{BOX}{answer}}}"
+
+
+def _content(rest: str) -> str | None:
+    """What a box holds, given the text after its opening brace. Braces inside JSON strings do not count."""
+    if rest.lstrip().startswith("{"):
+        try:
+            end = json.JSONDecoder().raw_decode(rest := rest.lstrip())[1]
+        except (ValueError, RecursionError):
+            end = 0
+        if end and rest[end:].lstrip().startswith("}"):
+            return rest[:end]
+    return last_box(BOX + rest)
+
+
+def boxed_answer(text: str) -> str | None:
+    """The answer after the reasoning. Boxes that disagree are a hedge, and give none."""
+    answers = {_content(rest) for rest in after_thinking(text).split(BOX)[1:]}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def well_formed(text: str, reasoning: bool = True, opened: bool = False) -> bool:
+    """One reasoning block, then one box. `opened`: the chat template wrote `<think>` itself."""
+    text = "<think>" * opened + text.strip()
+    block = text.startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
+    return (block or not reasoning) and after_thinking(text).count(BOX) == 1 and boxed_answer(text) is not None
+
+
+def normalised(answer: str) -> str:
+    """Without letter case, spacing, a closing full stop or LaTeX's text wrappers."""
+    bare = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", answer).replace("\\ ", " ")
+    return " ".join(bare.casefold().split()).removesuffix(".")
+
+
+def similarity_of(settings: TrimpiSettings) -> Similarity:
+    return (
+        bert_score(settings.similarity_model, settings.similarity_layer) if settings.similarity_model else word_overlap
+    )
+
+
+def accuracy(gold: str, text: str, settings: TrimpiSettings) -> float:
+    """Exact match, or the tool-call score when the gold answer is a call."""
+    answer = boxed_answer(text)
+    if answer is None:
+        return 0.0
+    if call := parse_call(gold):
+        return fmean(call_scores(call, parse_call(answer), similarity_of(settings)))
+    return float(normalised(answer) == normalised(gold))
+
+
+def reward(formatted: bool, accuracy: float, format_weight: float) -> float:
+    return format_weight * formatted + (1 - format_weight) * accuracy

@@ -1,0 +1,56 @@
+"""PolicyRollout: G samples of (I, Q) and G of (P, I, Q) make one group, and all are trained under (I, Q)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...common.metrics import Tally
+from ...common.samples import Group, Sample
+from .config import TrimpiSettings
+from .data import Query
+from .prompts import Prompts
+from .reward import accuracy, reward, well_formed
+
+if TYPE_CHECKING:
+    from ...common.model.sampler import Sampler
+
+WITHOUT, WITH = "without policy", "with policy"
+
+
+def group_size(settings: TrimpiSettings) -> int:
+    return settings.group_size * (2 if settings.policy_rollout or settings.equal_samples else 1)
+
+
+def merge_halves(plain: list[Sample], guided: list[Sample]) -> list[Sample]:
+    """The 2G samples. Moving the guided half under the plain prompt takes P's text and images out of its ratio."""
+    for half, label in ((plain, WITHOUT), (guided, WITH)):
+        for sample in half:
+            sample.label = label
+    return plain + [sample.under(plain[0].prompt) for sample in guided]
+
+
+def policy_rollout(queries: Sequence[Query], sampler: Sampler, prompts: Prompts, tally: Tally) -> list[Group]:
+    settings, chat = prompts.settings, sampler.chat
+    contexts = [prompts.context(query) for query in queries]
+    if settings.policy_rollout:
+        contexts += [prompts.with_policy(query) for query in queries]
+    each = settings.group_size if settings.policy_rollout else group_size(settings)
+    drawn = sampler.sample([chat.prompt(context) for context in contexts], each)
+    opened = chat.opens_thinking()
+
+    groups = []
+    for number, query in enumerate(queries):
+        samples = merge_halves(drawn[number], drawn[len(queries) + number] if settings.policy_rollout else [])
+        for sample in samples:
+            formatted = well_formed(sample.text, settings.reasoning, opened)
+            score = accuracy(query.answer or "", sample.text, settings)
+            sample.reward = reward(formatted, score, settings.format_weight)
+            sample.info = {"format": formatted, "accuracy": score}
+            tally.add("format", formatted)
+            tally.add(f"accuracy/{sample.label.replace(' ', '_')}", score)
+        if settings.policy_rollout:
+            best = {half: max(s.info["accuracy"] for s in samples if s.label == half) for half in (WITHOUT, WITH)}
+            tally.add("rescued_groups", best[WITH] > best[WITHOUT])
+        groups.append(Group(query.id, samples, info={"answer": query.answer}))
+    return groups

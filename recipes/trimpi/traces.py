@@ -1,0 +1,101 @@
+"""Reasoning traces, and the examples that the two supervised stages make of them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...common.errors import UserError, log, some
+from ...common.files import read_jsonl, write_jsonl
+from ...common.samples import Conversation, assistant, user
+from ...common.teacher import ask
+from . import gta, trees
+from .calls import parse_call
+from .config import TrimpiSettings
+from .data import Query
+from .prompts import Prompts
+from .reward import BOX, accuracy, reply
+
+STAGE = "traces"
+FILE = "traces.jsonl"
+ANSWER_NOTE = "\n\nThe right answer is {}. Work it out from the policy, citing its rules, and do not mention this note."
+
+
+def oracle_trace(query: Query, settings: TrimpiSettings) -> str | None:
+    """ClevrPolicy and GTAPolicy can be followed by a program. Your own policy cannot."""
+    if query.policy:
+        checks, _ = trees.follow(trees.named_tree(query.policy, settings.clevr), query.objects)
+        return trees.trace(checks, settings.clevr.style)
+    if query.profile and (call := parse_call(query.answer or "")):
+        return gta.trace(call.name, query.profile)
+    return None
+
+
+def traceable(queries: Sequence[Query], settings: TrimpiSettings) -> list[Query]:
+    """The rows for which a trace can be had."""
+    if settings.teacher.model or not settings.reasoning:
+        return list(queries)
+    found = [query for query in queries if query.trace or query.kind != "own"]
+    if queries and not found:
+        raise UserError(
+            "Pretraining and SFT need reasoning traces for your own policy. Name a model that writes them with "
+            "--set teacher.model=NAME, add a 'trace' column, or train on answers alone with --set reasoning=false."
+        )
+    return found
+
+
+def reasoning_of(text: str) -> str:
+    """A teacher's reply without its tags and its answer."""
+    thought, closed, rest = text.partition("</think>")
+    if not (closed and thought.replace("<think>", "").strip()):
+        thought = (rest if closed else text).partition(BOX)[0]
+    return re.sub(r"</?think>", "", thought).strip()
+
+
+def _shows_answer(query: Query, settings: TrimpiSettings) -> bool:
+    return query.kind == "gta" if settings.traces.show_answer is None else settings.traces.show_answer
+
+
+def teacher_traces(queries: Sequence[Query], prompts: Prompts) -> list[str | None]:
+    """The teacher sees P. Unless it was told the answer, a trace counts only if it reaches that answer."""
+    settings = prompts.settings
+
+    def request(query: Query) -> Conversation:
+        note = [ANSWER_NOTE.format(query.answer)] if _shows_answer(query, settings) else []
+        return [user(*prompts.with_policy(query)[0].parts, *note)]
+
+    def kept(query: Query, text: str) -> str | None:
+        right = _shows_answer(query, settings) or accuracy(query.answer or "", text, settings) == 1
+        return (reasoning_of(text) or None) if right else None
+
+    texts = ask([request(query) for query in queries], settings.teacher) if queries else []
+    return [kept(query, text) for query, text in zip(queries, texts, strict=True)]
+
+
+def write_traces(queries: Sequence[Query], prompts: Prompts, folder: Path) -> None:
+    """One line per row. A row's own trace comes first, then the teacher's if there is one, else the oracle's."""
+    settings, missing = prompts.settings, [query for query in queries if not query.trace]
+    made = teacher_traces(missing, prompts) if settings.teacher.model else [oracle_trace(q, settings) for q in missing]
+    written = iter(made)
+    traces = [query.trace or next(written) for query in queries]
+    if not any(traces):
+        raise UserError(
+            f"The teacher reasoned its way to the answer on none of {len(queries):,} rows. Name a stronger "
+            "teacher.model, raise teacher.max_new_tokens, or tell it the answers with --set traces.show_answer=true."
+        )
+    dropped = [query.id for query, trace in zip(queries, traces, strict=True) if not trace]
+    rest = f" The teacher missed the others, which only RL uses (ids {some(dropped)})." if dropped else ""
+    log.info(f"{len(queries) - len(dropped):,} of {len(queries):,} rows have a trace.{rest}")
+    write_jsonl(folder / FILE, ({"id": query.id, "trace": trace} for query, trace in zip(queries, traces, strict=True)))
+
+
+def examples(queries: Sequence[Query], prompts: Prompts, stages: Path, with_policy: bool) -> list[Conversation]:
+    """P, I, Q, trace, answer for pretraining, and the same without P for SFT."""
+    context = prompts.with_policy if with_policy else prompts.context
+    if not prompts.settings.reasoning:
+        return [[*context(query), assistant(reply(query.answer or ""))] for query in queries]
+    traces = [line["trace"] for line in read_jsonl(stages / STAGE / FILE)]
+    return [
+        [*context(query), assistant(reply(query.answer or "", trace))]
+        for query, trace in zip(queries, traces, strict=True)
+        if trace
+    ]

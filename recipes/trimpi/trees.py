@@ -1,0 +1,146 @@
+"""ClevrPolicy's decision trees: growing one, following it through a scene, and writing it out."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count, groupby
+from typing import Any
+
+from ...common.data.images import Picture
+from ...common.seeds import rng
+from .config import ATTRIBUTE_OF, ClevrSettings
+
+Thing = dict[str, Any]
+"""An object: its four attributes, and its centre `x`, `y` and radius `r` as shares of the scene's width."""
+Parts = tuple[str | Picture, ...]
+NAMES = ("Alder", "Birch", "Cedar", "Elm", "Fir", "Hazel", "Larch", "Maple", "Oak", "Willow")
+
+
+@dataclass(frozen=True)
+class Node:
+    """Is there an object with `value`, among those that passed the tests above? A leaf is a case number."""
+
+    value: str
+    yes: "Node | int"
+    no: "Node | int"
+    pictured: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    """One test on the way to an outcome."""
+
+    section: str
+    wanted: tuple[str, ...]
+    found: bool
+
+
+def grow(draw: random.Random, depth: int, values: Sequence[str], pictured: float = 0.0) -> Node:
+    """A true edge bans the tested attribute below it, and a false edge the tested value."""
+    numbers = count()
+
+    def branch(levels: int, allowed: list[str]) -> Node | int:
+        if not levels or not allowed:
+            return next(numbers)
+        attribute = draw.choice(sorted({ATTRIBUTE_OF[value] for value in allowed}))
+        value = draw.choice([value for value in allowed if ATTRIBUTE_OF[value] == attribute])
+        yes = branch(levels - 1, [other for other in allowed if ATTRIBUTE_OF[other] != attribute])
+        no = branch(levels - 1, [other for other in allowed if other != value])
+        return Node(value, yes, no, draw.random() < pictured)
+
+    def relabel(node: Any) -> Any:
+        if isinstance(node, int):
+            return cases[node]
+        return Node(node.value, relabel(node.yes), relabel(node.no), node.pictured)
+
+    tree = branch(depth, list(values))
+    leaves = next(numbers)
+    cases = draw.sample(range(leaves), leaves)
+    return relabel(tree)
+
+
+def outcomes(node: Node | int) -> list[int]:
+    return [node] if isinstance(node, int) else outcomes(node.yes) + outcomes(node.no)
+
+
+def policy_names(settings: ClevrSettings) -> list[str]:
+    return [f"{NAMES[i % len(NAMES)]}{i // len(NAMES) or ''}" for i in range(settings.policies)]
+
+
+def named_tree(name: str, settings: ClevrSettings, changed: bool = False) -> Node:
+    """The policy of that name. `changed` gives the other tree that overrides it."""
+    return _tree(name, settings.seed, settings.depth, tuple(settings.values), settings.pictured, changed)
+
+
+@lru_cache(maxsize=4096)
+def _tree(name: str, seed: int, depth: int, values: tuple[str, ...], pictured: float, changed: bool) -> Node:
+    return grow(rng("clevr policy", name, seed, changed), depth, values, pictured)
+
+
+def follow(tree: Node, things: Sequence[Thing]) -> tuple[list[Check], str]:
+    """The oracle: the tests made and the outcome. A true edge narrows the objects, and a false one keeps them."""
+    node: Node | int = tree
+    wanted: tuple[str, ...] = ()
+    checks, section = [], "1"
+    while isinstance(node, Node):
+        matching = [thing for thing in things if thing[ATTRIBUTE_OF[node.value]] == node.value]
+        checks.append(Check(section, (*wanted, node.value), bool(matching)))
+        if matching:
+            node, section, wanted, things = node.yes, f"{section}.1", (*wanted, node.value), matching
+        else:
+            node, section = node.no, f"{section}.2"
+    return checks, f"Case {node}"
+
+
+def phrase(values: Sequence[str]) -> str:
+    """Such as `small cyan object` or `metal cube`."""
+    own = {ATTRIBUTE_OF[value]: value for value in values}
+    return " ".join([*(own[a] for a in ("size", "color", "material") if a in own), own.get("shape", "object")])
+
+
+def trace(checks: Sequence[Check], style: str) -> str:
+    if style == "terse":
+        return " ".join(f"{check.wanted[-1]} {'yes' if check.found else 'no'}" for check in checks)
+    return " ".join(f"Condition {c.section}: there is {'a' if c.found else 'no'} {phrase(c.wanted)}." for c in checks)
+
+
+def query(name: str, style: str) -> str:
+    return name if style == "terse" else f"Which case does policy {name} give for this image?"
+
+
+def render(name: str, tree: Node, style: str, crop: Callable[[str], Picture]) -> Parts:
+    """P. `crop` gives an image of an object with a value."""
+    pieces = [name, *_terse(tree, crop)] if style == "terse" else [_INTRODUCTION.format(name), *_prose(tree, "1", crop)]
+    parts: list[Any] = []
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        own: list[Any] = list(run)
+        parts += ["".join(own)] if is_text else own
+    return tuple(parts)
+
+
+_INTRODUCTION = (
+    "# Policy {}\nStart at condition 1 with all objects in the image. When a condition holds, "
+    "keep only the objects that meet it. Go on until you reach a case."
+)
+
+
+def _terse(node: Node | int, crop: Callable[[str], Picture]) -> Iterator[str | Picture]:
+    """Each test, then its true branch, then its false one."""
+    if isinstance(node, int):
+        yield f" {node}"
+    else:
+        yield crop(node.value) if node.pictured else f" {node.value}"
+        yield from _terse(node.yes, crop)
+        yield from _terse(node.no, crop)
+
+
+def _prose(node: Node, section: str, crop: Callable[[str], Picture]) -> Iterator[str | Picture]:
+    branches = {f"{section}.1": node.yes, f"{section}.2": node.no}
+    yes, no = (f"answer Case {to}" if isinstance(to, int) else f"go to {name}" for name, to in branches.items())
+    yield f"\nCondition {section}: is there an object whose {ATTRIBUTE_OF[node.value]} is "
+    yield from ("that of the object in the middle of ", crop(node.value)) if node.pictured else (node.value,)
+    yield f"? If so, {yes}. If not, {no}."
+    for name, branch in branches.items():
+        if isinstance(branch, Node):
+            yield from _prose(branch, name, crop)
