@@ -1,13 +1,12 @@
-"""The tiny model's warm-up: Plan-Path prompts answered with random moves.
+"""The tiny model's warm-up: Plan-Path prompts answered with moves drawn at random from the open ones.
 
-It teaches the format and nothing about the game, so all skill comes from RL.
+It teaches the format and to read the prompt, and nothing about the goal, so all sense of direction comes from RL.
 """
 
 from ...common.samples import Conversation, assistant, user
 from ...common.seeds import rng
 from ...common.stages import TinyModel
 from .config import AtgrpoSettings, GameSettings
-from .envs.game import STEPS
 from .envs.plan_path import PlanPath
 
 GAME = GameSettings(size=5, tool="moves", view="symbols", moves_per_turn=2)
@@ -16,11 +15,14 @@ _ENV = PlanPath(AtgrpoSettings(game=GAME))
 
 def warm_up_conversation(number: int) -> Conversation:
     draw = rng("plan-path warm-up", number)
-    proposal, reply = (" " + " ".join(draw.choices(list(STEPS), k=draw.randint(1, 2))) for _ in range(2))
     state, role = _ENV.start(_ENV.generate(draw)), _ENV.roles[number % 2]
+    free = _ENV.legal_moves(state.board)
+    proposal, reply = (" " + " ".join(draw.choices(free, k=draw.randint(1, 2))) for _ in range(2))
     if role == "planner":
         _ENV.act(state, "tool", proposal)
     return [user(_ENV.prompt(state, role)), assistant(reply)]
 
 
-MODEL = TinyModel(warm_up_conversation, steps=60, learning_rate=1e-3, hidden=64, layers=2, vocabulary=300)
+MODEL = TinyModel(
+    warm_up_conversation, steps=400, batch_size=32, learning_rate=2e-3, hidden=64, layers=2, vocabulary=300
+)

@@ -4,7 +4,7 @@ data: builtin:generated/train
 eval_data: builtin:generated/test
 game: {size: 5, tool: moves, view: symbols, moves_per_turn: 2}
 instances: {train: 1000}
-steps: 50
+steps: 70
 problems: 16
 group_size: 4
 learning_rate: 1.0e-3
