@@ -44,9 +44,8 @@ class BRRM(Recipe[BrrmSettings, Comparison]):
         return data.code_sample(self.settings) if name == "code-sample" else tiny.rows(name) or demo.rows(name)
 
     def tiny_model(self) -> TinyModel:
-        return TinyModel(
-            partial(tiny.warm_up_conversation, settings=self.settings), steps=400, vocabulary=800, hidden=64
-        )
+        conversation = partial(tiny.warm_up_conversation, settings=self.settings)
+        return TinyModel(conversation, steps=750, learning_rate=2e-3, hidden=64, vocabulary=800)
 
     def conversation(self, problem: Comparison) -> Conversation:
         return dialogue(problem.case(problem.pairs()[0]), [], self.settings)

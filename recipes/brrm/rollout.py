@@ -53,7 +53,8 @@ def judge(
         return groups
 
     alive = [(case, t) for case, group in zip(cases, groups, strict=True) for t in group if not t.sample.truncated]
-    inserted = [chat.next_turn(trace.sample, message(later[0], case, settings)) for case, trace in alive]
+    rethink = {case: message(later[0], case, settings) for case in cases}
+    inserted = [chat.next_turn(trace.sample, rethink[case]) for case, trace in alive]
     contexts = [
         chat.prompt(dialogue(case, trace.replies[:1], settings)) if rendered else trace.sample.context(ids)
         for (case, trace), ids in zip(alive, inserted, strict=True)

@@ -1,10 +1,11 @@
 """The tiny task: a response is one word for each of four criteria, and one word of the pair is a fault.
 
-The warm-up imitates a judge that checks one criterion flawlessly, but picks it at random and guesses when
+The warm-up imitates a judge that checks one criterion flawlessly, but picks it by habit and guesses when
 it finds nothing. What is left for RL is the branching: picking the criterion that decides the pair.
 """
 
 import random
+from collections.abc import Collection
 from typing import Any
 
 from ...common.samples import Conversation
@@ -21,17 +22,26 @@ WORDS = {
     "clarity": (("plain", "crisp", "tidy", "lucid"), ("vague", "garbled")),
 }
 """Each criterion's good words, and its faults."""
+_HABIT = (0.34, 0.22, 0.22, 0.22)
+"""Uneven, so that greedy decoding follows the habit and not some faint trace of the fault."""
 _MIX: tuple[Procedure, ...] = (*("two_turns", "direct") * 3, "branch_only", "no_branching", "one_turn")
 
 
-def _pair(draw: random.Random, split: str) -> dict[str, Any]:
+def _response(draw: random.Random, faults: Collection[str]) -> str:
+    return " ".join(draw.choice(words[name in faults]) for name, words in WORDS.items())
+
+
+def _split(responses: list[str]) -> str:
     """Each two responses belong to one split. The warm-up draws from the training split."""
+    return ("train", "train", "validation", "test")[derive(sorted(responses)) % 4]
+
+
+def _pair(draw: random.Random, split: str) -> dict[str, Any]:
     while True:
-        faulty = draw.choice(list(WORDS))
-        chosen = " ".join(draw.choice(good) for good, _ in WORDS.values())
-        rejected = " ".join(draw.choice(words[name == faulty]) for name, words in WORDS.items())
-        if ("train", "train", "validation", "test")[derive(chosen, rejected) % 4] == split:
-            return {"prompt": draw.choice(TOPICS), "chosen": chosen, "rejected": rejected, "subset": faulty}
+        fault = draw.choice(list(WORDS))
+        chosen, rejected = _response(draw, []), _response(draw, [fault])
+        if _split([chosen, rejected]) == split:
+            return {"prompt": draw.choice(TOPICS), "chosen": chosen, "rejected": rejected, "subset": fault}
 
 
 def rows(name: str) -> list[dict[str, Any]] | None:
@@ -42,15 +52,22 @@ def rows(name: str) -> list[dict[str, Any]] | None:
 
 
 def warm_up_conversation(number: int, settings: BrrmSettings) -> Conversation:
-    """Every procedure is shown, by the same judge, so that all variants start from one model."""
+    """Every procedure is shown, by the same judge, so that all variants start from one model.
+
+    Faults are frequent here, or the model would learn to call everything fine.
+    """
     draw, procedure = rng("faults warm-up", number), _MIX[number % len(_MIX)]
-    pair, label, criterion = _pair(draw, "train"), draw.randint(1, 2), draw.choice(list(WORDS))
-    found = criterion == pair["subset"]
-    bodies = {"criteria": criterion, "verdict": f"\\boxed{{{label if found else draw.randint(1, 2)}}}"}
-    for side in (1, 2):
-        finding = f"{criterion}:{'fault' if found and side != label else 'fine'}"
+    while True:
+        faults = [[name for name in WORDS if draw.random() < 0.35] for _ in range(2)]
+        responses = [_response(draw, own) for own in faults]
+        if _split(responses) == "train":
+            break
+    (criterion,) = draw.choices(list(WORDS), _HABIT)
+    found = [criterion in own for own in faults]
+    verdict = draw.randint(1, 2) if found[0] == found[1] else 1 + found[0]
+    bodies = {"criteria": criterion, "verdict": f"\\boxed{{{verdict}}}"}
+    for side, faulty in enumerate(found, 1):
+        bodies[f"check_{side}"] = finding = f"{criterion}:{'fault' if faulty else 'fine'}"
         bodies[f"notes_{side}"] = finding if procedure == "branch_only" else f"{criterion}?"
-        bodies[f"check_{side}"] = finding
-    responses = [pair["chosen"], pair["rejected"]][:: 1 if label == 1 else -1]
     own = settings.model_copy(update={"procedure": procedure})
-    return demonstration(Case(pair["prompt"], *responses), bodies, own, between=" ")
+    return demonstration(Case(draw.choice(TOPICS), *responses), bodies, own, between=" ")

@@ -21,10 +21,10 @@ markers:  # Without digits, so that the tokenizer can make each block one token.
   check_1: [<ca>, </ca>]
   check_2: [<cb>, </cb>]
   verdict: [<v>, </v>]
-steps: 80
+steps: 110
 problems: 6
 group_size: 8
-learning_rate: 3.0e-4
+learning_rate: 4.0e-4
 max_new_tokens: 12
 sample_rows: 512
 pack_tokens: 4096
