@@ -13,7 +13,7 @@ from ...common.seeds import derive, rng
 from .config import BrrmSettings, Procedure
 from .protocol import Case, demonstration
 
-SIZES = {"faults/train": 4000, "faults/validation": 1000, "faults/test": 1000}
+SIZES = {"faults/train": 1000, "faults/validation": 1000, "faults/test": 1000}
 TOPICS = ("tides", "taxes", "bread", "chess", "bees", "sleep")
 WORDS = {
     "facts": (("true", "exact", "cited", "proven"), ("false", "invented")),

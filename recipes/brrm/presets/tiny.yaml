@@ -21,6 +21,8 @@ markers:  # Without digits, so that the tokenizer can make each block one token.
   check_1: [<ca>, </ca>]
   check_2: [<cb>, </cb>]
   verdict: [<v>, </v>]
+# At −100, the few malformed traces drown the gradient of so small a batch.
+rewards: {wrong: -1, malformed: -2}
 steps: 110
 problems: 6
 group_size: 8
