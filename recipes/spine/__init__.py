@@ -23,7 +23,7 @@ from .rollout import voted_group
 if TYPE_CHECKING:
     from ...common.model.sampler import Sampler
 
-DEMO_QUESTIONS = 48
+DEMO_QUESTIONS = 32
 
 
 class SPINE(Recipe[SpineSettings, Question]):

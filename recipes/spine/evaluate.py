@@ -12,7 +12,7 @@ from ...common.metrics import Metrics, fraction, quantity
 from ...common.recipe import Output, output_of, truncation_rate
 from .config import SpineSettings
 from .data import Question, asking
-from .voting import answer_in, ballots_of, count, majority, same_answer
+from .voting import answer_in, count, majority, pool, same_answer
 
 if TYPE_CHECKING:
     from ...common.model.sampler import Sampler
@@ -28,7 +28,7 @@ def solve(problems: Sequence[Question], sampler: Sampler, settings: SpineSetting
 
     def add(name: str, n: int, **changes: Any) -> None:
         for output, samples in zip(outputs, sampler.sample(prompts, n, **changes), strict=True):
-            output[name] = [sample.text for sample in samples]
+            output[name] = output_of(samples)
 
     if settings.eval.temperature > 0:
         add("greedy", 1, temperature=0.0)
@@ -37,32 +37,39 @@ def solve(problems: Sequence[Question], sampler: Sampler, settings: SpineSetting
     return outputs
 
 
-def _texts(output: Output, name: str) -> list[str]:
-    """The named responses, or `outputs` where there are none, as in a file of saved text."""
-    texts = output.get(name) or output["outputs"]
-    if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
-        raise UserError(f"In the predictions, '{name}' must be a list of texts. Correct it or remove it.")
-    return texts
+def _answers(responses: Any, problem: Question, settings: SpineSettings) -> list[str | None]:
+    """Of an output, or of its `voters` or `greedy`. Saved text that does not say it was cut off counts as whole."""
+    try:
+        texts = responses["outputs"]
+        pairs = list(zip(texts, responses.get("truncated") or [False] * len(texts), strict=True))
+    except (TypeError, KeyError, ValueError):
+        pairs = []
+    if not pairs or not all(isinstance(text, str) for text, _ in pairs):
+        raise UserError(
+            f"The prediction for id {problem.id} is malformed. It, and its 'voters' and 'greedy' if any, must be "
+            '{"outputs": ["text", ...]}, with one flag per text in "truncated" or none.'
+        )
+    return [answer_in(text, truncated, problem, settings) for text, truncated in pairs]
 
 
 def score(problems: Sequence[Question], outputs: Sequence[Output], settings: SpineSettings) -> Metrics:
     """Accuracies are over the rows that have a label. The rest needs none."""
 
     def answers(name: str) -> list[list[str | None]]:
-        pairs = zip(problems, outputs, strict=True)
-        return [[answer_in(text, problem, settings) for text in _texts(output, name)] for problem, output in pairs]
+        return [_answers(o.get(name, o), p, settings) for p, o in zip(problems, outputs, strict=True)]
 
     def accuracy(name: str, given: Sequence[Sequence[str | None]]) -> Metrics:
         pairs = zip(problems, given, strict=True)
         scores = [fmean(same_answer(p.answer, answer) for answer in own) for p, own in pairs if p.answer is not None]
         return {name: fraction(scores)} if scores else {}
 
-    parsed = answers("outputs")
+    parsed = [_answers(output, problem, settings) for problem, output in zip(problems, outputs, strict=True)]
+    voters = answers("voters")
     metrics = accuracy("pass@1", parsed)
     if all("greedy" in output for output in outputs):
         metrics |= accuracy("greedy", answers("greedy"))
-    if all(len(_texts(output, "voters")) > 1 for output in outputs):
-        votes = [majority(ballots_of(_texts(o, "voters"), p, settings)) for p, o in zip(problems, outputs, strict=True)]
+    if all(len(own) > 1 for own in voters):
+        votes = [majority(pool(own)) for own in voters]
         metrics |= accuracy("majority_vote", [[winner] for winner, _ in votes])
         metrics["majority_share"] = fraction(share for _, share in votes)
     metrics["parse_rate"] = fraction(1 - own.count(None) / len(own) for own in parsed)
@@ -76,14 +83,14 @@ def score(problems: Sequence[Question], outputs: Sequence[Output], settings: Spi
 
 def prediction(problem: Question, output: Output, settings: SpineSettings) -> dict[str, Any]:
     """The voted answer, its share, and one response that gives it."""
-    texts = _texts(output, "voters")
-    ballots = ballots_of(texts, problem, settings)
+    voters = output.get("voters", output)
+    ballots = pool(_answers(voters, problem, settings))
     winner, share = majority(ballots)
     row: dict[str, Any] = {"answer": winner, "vote_share": share, "votes": count(ballots)}
     if problem.choices:
         row["choice"] = winner and problem.choices[ascii_uppercase.index(winner)]
     return row | {
-        "response": texts[ballots.index(winner)],
-        "greedy_answer": answer_in(_texts(output, "greedy")[0], problem, settings),
+        "response": voters["outputs"][ballots.index(winner)],
+        "greedy_answer": _answers(output.get("greedy", output), problem, settings)[0],
         **output,
     }

@@ -4,14 +4,14 @@ from ...common.metrics import Tally
 from ...common.samples import Group, Sample
 from .config import SpineSettings
 from .data import Question
-from .voting import ballots_of, count, majority, vote_rewards
+from .voting import answer_in, count, majority, pool, vote_rewards
 
 UNPARSED = "no answer"
 
 
 def voted_group(problem: Question, samples: list[Sample], settings: SpineSettings, tally: Tally) -> Group:
     """Every sample votes, and the first `group_size` are trained on. They are independent draws."""
-    ballots = ballots_of([sample.text for sample in samples], problem, settings)
+    ballots = pool([answer_in(sample.text, sample.truncated, problem, settings) for sample in samples])
     winner, share = majority(ballots)
     for sample, ballot, reward in zip(samples, ballots, vote_rewards(ballots, settings.leave_one_out), strict=True):
         sample.reward, sample.prescore = reward, settings.reads_entropy

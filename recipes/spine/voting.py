@@ -14,10 +14,11 @@ Ballots = Sequence[str | None]
 """One answer per response, with equivalent answers spelled alike. None is an unparsed response."""
 
 
-def answer_in(text: str, problem: Question, settings: SpineSettings) -> str | None:
+def answer_in(text: str, truncated: bool, problem: Question, settings: SpineSettings) -> str | None:
+    """The last number of an unfinished response is an operand, or half of a number, so it is not an answer."""
     if problem.choices:
         return chosen_letter(text, problem.choices)
-    answer = final_answer(text, settings.answer_format)
+    answer = final_answer(text, "boxed" if truncated and not settings.trust_truncated else settings.answer_format)
     # An empty `\text{}` or a lone full stop is no answer, and so must not be able to win.
     return answer if answer and len(answer) <= MAX_ANSWER_CHARS and re.search(r"\w", spelling(answer)) else None
 
@@ -48,10 +49,6 @@ def pool(answers: Sequence[str | None]) -> list[str | None]:
             if pooled[answer] == answer:
                 leaders.append(answer)
     return [pooled[answer] for answer in answers]
-
-
-def ballots_of(texts: Sequence[str], problem: Question, settings: SpineSettings) -> list[str | None]:
-    return pool([answer_in(text, problem, settings) for text in texts])
 
 
 def count(ballots: Ballots) -> dict[str, int]:

@@ -1,6 +1,7 @@
 # model: llama
 preset: tiny
 answer_format: any  # A random model writes no box, but it does write digits.
+trust_truncated: true
 steps: 3
 problems: 2
 votes: 6
