@@ -23,7 +23,7 @@ CHUNK = 1024
 def locate_model(recipe: Recipe, name: str) -> str:
     """The Hub id or absolute folder that `name` stands for. A run folder stands for its model."""
     if name == "tiny":
-        return str(tiny_folder(recipe.tiny_model()))
+        return str(world.on_main(lambda: tiny_folder(recipe.tiny_model())))
     path = Path(name).expanduser()
     if (path / "run.json").exists():
         path = path / "model"

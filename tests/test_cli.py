@@ -90,7 +90,7 @@ def test_own_data_replaces_the_presets_test_set(cli):
         ("train expo --set trl.vllm_tensor_parallel_size=2", "tensor parallelism"),
         ("train expo --config absent.yaml", "Cannot read absent.yaml"),
         ("train expo --data absent.csv", "no such file"),
-        ("train expo --steps 0", "--steps"),
+        ("train expo --steps -1", "--steps"),
         ("train expo --resume --overwrite", "Give one of them"),
         ("eval expo --run .", "not a run folder"),
         ("eval expo --run . --model m", "only one of"),

@@ -17,6 +17,7 @@ from ..errors import UserError, log
 from .rows import is_blank, normal
 
 MAX_ROW_CHARS = 32 * 2**20
+MAX_DOCUMENT_CHARS = 2**30
 MAX_DEPTH = 32
 HEADER_SEARCH_ROWS = 20
 Records = Iterator[tuple[str, Any]]
@@ -83,7 +84,12 @@ def _lines(path: Path, limit: int = MAX_ROW_CHARS, split: bool = False) -> Itera
 
 
 def read_text(path: Path) -> str:
-    return "".join(_lines(path, split=True))
+    pieces, size = [], 0
+    for piece in _lines(path, split=True):
+        if (size := size + len(piece)) > MAX_DOCUMENT_CHARS:
+            raise UserError(f"{path} is over {MAX_DOCUMENT_CHARS:,} characters. Write it as JSON lines, or split it.")
+        pieces.append(piece)
+    return "".join(pieces)
 
 
 def _too_deep(value: Any, depth: int = 1) -> bool:
@@ -108,7 +114,9 @@ def json_records(path: Path) -> Records:
     """JSON lines or one JSON document, whichever the file holds and whatever it is named."""
     pieces = (piece.strip() for piece in _lines(path, limit=2**16, split=True))
     head = list(islice(filter(None, pieces), 2))
-    if head and (head[0].startswith("[") or head[0] == "{"):
+    # A `.json` file that starts with a very long line is one document, such as CLEVR's scenes.
+    unbroken = head and len(head[0]) > 2**16 - 100 and ".jsonl" not in path.name.lower() and _is_one_line(path)
+    if head and (head[0].startswith("[") or head[0] == "{" or unbroken):
         yield from _document(path)
         return
     for number, line in enumerate(_lines(path), 1):
@@ -118,6 +126,10 @@ def json_records(path: Path) -> Records:
             except ValueError as error:
                 reason = getattr(error, "msg", error)
                 yield f"line {number}", Broken(f"not valid JSON ({reason}). Put one object on each line.")
+
+
+def _is_one_line(path: Path) -> bool:
+    return not any("\n" in piece for piece in islice(_lines(path, limit=2**20, split=True), MAX_ROW_CHARS // 2**20))
 
 
 def _document(path: Path) -> Records:
@@ -146,7 +158,7 @@ def table_records(path: Path, known: set[str]) -> Records:
         return
     if repeated := [name for name in names if name in known and names.count(name) > 1]:
         raise UserError(f"{path}: two columns are named '{repeated[0]}'. Rename or remove one.")
-    rows = _table_rows(path, delimiter, skip)
+    rows = _table_rows(path, delimiter, skip, trim=len(names) > 1)
     next(rows, None)
     if any(line.strip(" \n,;\t|") for line in head[:skip]):
         log.info(f"{path}: the header is on line {skip + 1}; the lines above it are not data.")
@@ -173,7 +185,7 @@ def _header_candidates(head: list[str], known: set[str]) -> Iterator[tuple[int, 
                 yield named, (-skip, len(cells), -rank), delimiter, skip, cells
 
 
-def _table_rows(path: Path, delimiter: str, skip: int) -> Iterator[tuple[str, list[str]]]:
+def _table_rows(path: Path, delimiter: str, skip: int, trim: bool = True) -> Iterator[tuple[str, list[str]]]:
     ended = False
 
     def lines() -> Iterator[str]:
@@ -181,7 +193,7 @@ def _table_rows(path: Path, delimiter: str, skip: int) -> Iterator[tuple[str, li
         yield from (line.rstrip("\x1a") for line in islice(_lines(path), skip, None))
         ended = True
 
-    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=trim)
     start = skip + 1
     try:
         for cells in reader:

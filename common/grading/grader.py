@@ -59,7 +59,7 @@ class MathGrader:
         expected, given = plain_number(gold), plain_number(answer)
         if expected is not None and given is not None:
             return round(expected, 6) == round(given, 6)  # math-verify's own rounding
-        if (words := _as_words(gold)) is not None and (other := _as_words(answer)) is not None:
+        if (words := _as_words(gold)) is not None and ((other := _as_words(answer)) or answer.isalpha()):
             return words == other
         return self._compare(_spelled(gold, expected), _spelled(answer, given))
 

@@ -11,6 +11,7 @@ from ..data.images import Picture
 from ..errors import UserError
 from ..samples import Conversation, Message, Prompt, Sample, assistant, user
 
+EXPANSIONS_KEPT = 1024
 _BREAK = "\u200b"
 _SENTINEL = "7f3a9c51"
 _VISUAL = re.compile(r"image|img|vision|video|row_\d+_col_\d+")
@@ -46,6 +47,7 @@ class Chat:
         self.end_id: int = closing[0] if closing else self.tokenizer.eos_token_id
         """The token that ends an assistant's turn."""
         self.stop_ids = {self.end_id, self.tokenizer.eos_token_id, *stop_ids} - {None}
+        self._expanded: dict[tuple, tuple[int, ...]] = {}
         self._opens_thinking = self._render([user("a")], open_turn=True).rstrip().endswith("<think>")
         self.piece = lru_cache(maxsize=None)(lambda token: self.tokenizer.decode([token]))
         """One token's own text."""
@@ -80,8 +82,13 @@ class Chat:
         if not pictures:
             return Prompt(ids)
         images = [[self.image(picture) for picture in pictures]]
-        expanded = self.processor(text=[text], images=images, add_special_tokens=False)["input_ids"][0]
-        return Prompt(tuple(map(int, expanded)), pictures, ids)
+        key = (text, *(image.size for image in images[0]))  # The pixels play no part in the expansion.
+        if key not in self._expanded:
+            if len(self._expanded) >= EXPANSIONS_KEPT:
+                self._expanded.clear()
+            expanded = self.processor(text=[text], images=images, add_special_tokens=False)["input_ids"][0]
+            self._expanded[key] = tuple(map(int, expanded))
+        return Prompt(self._expanded[key], pictures, ids)
 
     def opens_thinking(self) -> bool:
         """Whether the template itself writes `<think>`, so that a reply starts inside the block."""

@@ -84,7 +84,12 @@ class Network:
             if not hasattr(self.module, "run_inside"):
                 self.module.run_inside = MethodType(lambda _, function: function(), self.module)
                 register_fsdp_forward_method(self.module, "run_inside")
-            return self.module.run_inside(forward)
+            result = self.module.run_inside(forward)
+        if not torch.is_grad_enabled():  # Some units stay gathered for a backward pass that will not come.
+            for module in self.module.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return result
 
     def hidden(self, embeddings: Tensor, positions: Tensor, shared_prefix: Any) -> Tensor:
         """The decoder's output for one unpadded row of tokens."""

@@ -139,15 +139,6 @@ class Policies:
     @torch.no_grad()
     def copy_weights_from(self, source: "Policies") -> None:
         for own, other in zip(self.distinct, source.distinct, strict=True):
-            if other.sharded:
-                reshard(other)
             for target, weight in zip(own.module.parameters(), other.module.parameters(), strict=True):
                 target.copy_(weight.full_tensor() if isinstance(weight, DTensor) else weight)
             own.weights_changed()
-
-
-def reshard(network: Network) -> None:
-    """A forward pass with no backward pass leaves some FSDP units gathered."""
-    for module in network.module.modules():
-        if hasattr(module, "reshard"):
-            module.reshard()

@@ -11,7 +11,7 @@ from vllm import SamplingParams
 
 from ..errors import RunError
 from ..recipe import Recipe
-from .policies import Policies, reshard
+from .policies import Policies
 from .sampler import Completion, Engine, Request, Sampling
 
 _running: dict[tuple, VLLMGeneration] = {}
@@ -63,8 +63,6 @@ class VllmEngine(Engine):
 
     def _load(self, policy: str) -> None:
         network = self.policies.use(policy)
-        if network.sharded:
-            reshard(network)
         self.generation.model = network.module
         self.generation.sync_weights()
         if network.trains_vision:

@@ -50,7 +50,7 @@ def _arguments(job: Job, stage: StageSettings, examples: int) -> dict[str, Any]:
         "gradient_accumulation_steps": share // micro,
         "learning_rate": stage.learning_rate,
         "lr_scheduler_type": stage.schedule,
-        "warmup_steps": stage.warmup,
+        "warmup_steps": int(stage.warmup * stage.step_count(examples)),  # Down: the first one has rate 0.
         "max_length": None,
     }
 

@@ -17,7 +17,7 @@ from ..errors import RunError
 from ..loss import Need, Scores, Term
 from ..metrics import Tally
 from ..model.packing import Pack, make_packs, tokens_in
-from ..model.policies import Policies, reshard
+from ..model.policies import Policies
 from ..model.scoring import score
 from ..samples import Prompt, Sample
 from ..settings import Settings
@@ -98,8 +98,6 @@ class Updater:
         if needs & {"reference", "divergence"}:
             with torch.no_grad(), self.policies.reference() as network:
                 reference = score(network, pack, keep="divergence" in needs)
-                if network.sharded:
-                    reshard(network)
         against = reference if "divergence" in needs else None
         scored = score(self.policies.use(policy), pack, entropy="entropy" in needs, against=against)
         extras: dict[Need, Any] = {
@@ -122,8 +120,6 @@ class Updater:
 
     def _reduce_and_clip(self, policy: str) -> float:
         network = self.policies.networks[policy]
-        if network.sharded:
-            reshard(network)
         parameters = self.policies.parameters(policy)
         for parameter in parameters:
             if parameter.grad is None:  # A tied step still advances AdamW, as it does in TRL.

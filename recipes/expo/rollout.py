@@ -61,11 +61,8 @@ def with_answer(problem: Question, reasoning: list[int], chat: Chat, settings: E
 
 
 def expert_target(problem: Question, chat: Chat, settings: ExpoSettings) -> Sample:
-    solution = chat.inert(problem.solution or "")
-    reasoning = before_answer(solution)
-    # A solution that boxes a result early on would lose most of its reasoning, so it only loses its boxes.
-    if len(reasoning) < len(solution) / 2:
-        reasoning = re.sub(r"\\(boxed|fbox)\b", "", solution)
+    """The worked solution loses its boxes, so that the target too ends with its one formatted answer."""
+    reasoning = re.sub(r"\\(boxed|fbox)\b", "", chat.inert(problem.solution or ""))
     return with_answer(problem, chat.encode(reasoning), chat, settings)
 
 

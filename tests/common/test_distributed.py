@@ -8,6 +8,7 @@ import kit
 import pytest
 import torch
 import two_processes
+from grpo_recipes import recipes
 from grpo_recipes.common import world
 from grpo_recipes.common.errors import UserError
 
@@ -64,3 +65,14 @@ def test_accelerate_reads_the_shipped_configurations(name):
 
     config = load_config_from_file(str(Path(__file__).parents[2] / "configs" / f"{name}.yaml"))
     assert config.distributed_type.value == {"ddp": "MULTI_GPU", "fsdp2": "FSDP"}[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", recipes.names())
+def test_every_recipe_runs_on_two_processes(models, tmp_path, method):
+    config, model = kit.small_config(method)
+    train = ("train", method, "--config", config, "--model", models(model), "--out", tmp_path / "run")
+    done = contract.launch("-m", "grpo_recipes.cli", *train)
+    assert done.returncode == 0, done.stderr[-4000:]
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    assert (record["status"], record["processes"]) == ("finished", 2)

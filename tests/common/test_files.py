@@ -136,3 +136,15 @@ def test_images_are_found_beside_the_file_and_checked(tmp_path, monkeypatch):
     for value, message in (("gone.png", "is not in"), ("text.png", "cannot use"), ("clear.png", "over the limit")):
         with pytest.raises(RowError, match=f"line 2: .*{message}"):
             references(value)
+
+
+def test_a_list_of_one_column_keeps_its_commas_and_spaces(tmp_path):
+    (file := tmp_path / "a.csv").write_text('question\nWhat is 2 + 2, exactly?\n"Why, then?"\n')
+    found = [record["question"] for _, record in text.table_records(file, {"question"})]
+    assert found == ["What is 2 + 2, exactly?", "Why, then?"]
+
+
+def test_a_json_document_on_one_long_line_is_not_an_over_long_row(tmp_path):
+    (file := tmp_path / "a.json").write_text(json.dumps({"rows": ["x" * 2**20] * 33}) + "\n")
+    ((_, document),) = text.json_records(file)
+    assert len(document["rows"]) == 33

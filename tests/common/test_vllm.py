@@ -147,7 +147,7 @@ def test_sleep_mode_wakes_and_sleeps_once_per_rollout(models, monkeypatch):
 
 
 def test_images_reach_the_engine_unexpanded(models):
-    engine, updater = engine_for(models("llava"))
+    engine, updater = engine_for(models("idefics3"))
     prompts = [engine.chat.prompt([user(*map(kit.noise, seeds), "?")]) for seeds in ([0], [1, 2], [])]
     with engine.session():
         samples = [s for (s,) in Sampler(engine, engine.chat, Sampling(6)).sample(prompts)]
@@ -159,6 +159,7 @@ def test_images_reach_the_engine_unexpanded(models):
 @pytest.mark.parametrize("method", recipes.names())
 def test_every_recipe_runs_on_the_engine(cli, models, method):
     config, model = kit.small_config(method)
+    model = model.replace("llava", "idefics3")  # vLLM's LLaVA needs torchvision, which the CPU rig lacks.
     cli(
         "train",
         method,

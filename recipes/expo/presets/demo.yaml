@@ -3,17 +3,16 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:word-problems/train
 eval_data: builtin:word-problems/test
 prompt: "{question} Show the calculation in one line."
-hint_prompt: "{question} Show in one line the calculation that gives {answer}."
-truncated_explanations: trim
+hint_prompt: "{question} Show the calculation in one line. It equals {answer}."
 filter_explanations: true  # Unfiltered, a model this small learns to state a result with no working.
-steps: 16
+steps: 14
 problems: 8
 group_size: 3
-learning_rate: 4.0e-4
+learning_rate: 5.0e-4
 lora_rank: 16
 explanation_weight: 0.5
 temperature: 0.7
-max_new_tokens: 48
+max_new_tokens: 44
 pack_tokens: 1024
 dpo: {learning_rate: 1.0e-4}
 eval: {limit: 200}

@@ -118,7 +118,7 @@ def test_variants_choose_the_targets():
     (only,) = targets(roll_out(kit.make_recipe("expo", variant="all-wrong")))
     assert only.text.endswith("{42}")
     experts = targets(roll_out(kit.make_recipe("expo", variant="expert")))
-    assert [target.text for target in experts] == ["Six sevens.\n\\boxed{42}", "Count.\n\\boxed{7}"]
+    assert [target.text for target in experts] == ["Six sevens. So it is ${42}$.\n\\boxed{42}", "Count.\n\\boxed{7}"]
     assert {p.level for p in load(kit.make_recipe("expo", variant="level5"), ["builtin:lookup/test"], "train")} == {5}
     annealed = kit.make_recipe("expo", variant="annealed", explanation_weight=0.04).settings
     assert [weight_at(annealed, step, 4) for step in range(4)] == pytest.approx([0.04, 0.03, 0.02, 0.01])

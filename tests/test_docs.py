@@ -1,0 +1,56 @@
+"""The manual's quick commands run, its links lead somewhere, and its worked recipe trains."""
+
+import json
+import re
+import shlex
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import kit
+import pytest
+from grpo_recipes import recipes
+from grpo_recipes.common import evaluation
+from grpo_recipes.common.model.tiny import tiny_folder
+
+ROOT = Path(__file__).parents[1]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "data/README.md", *sorted(ROOT.glob("recipes/*/README.md"))]
+
+
+def quick_commands(page):
+    """Lines after `$ ` in `console` blocks. Slow commands stand in `bash` blocks."""
+    blocks = re.findall(r"```console\n(.*?)```", page.read_text(), re.DOTALL)
+    return [line[2:] for block in blocks for line in block.splitlines() if line.startswith("$ ")]
+
+
+@pytest.mark.parametrize("page", filter(quick_commands, MANUAL), ids=lambda page: page.name)
+def test_quick_commands_run(cli, monkeypatch, page):
+    monkeypatch.setattr(evaluation, "tiny_folder", lambda spec: tiny_folder(replace(spec, steps=2)))
+    for command in quick_commands(page):
+        if command.startswith("grpo-recipes "):
+            result = cli(*shlex.split(command)[1:])
+            assert result.out or result.err
+        else:
+            subprocess.run(command, shell=True, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_worked_recipe_trains(cli, models, tmp_path, monkeypatch):
+    page = (ROOT / "docs/adding-a-recipe.md").read_text()
+    files = dict(re.findall(r"`(recipes/brief/\S+)`\n\n```\w+\n(.*?)```", page, re.DOTALL))
+    assert len(files) == 3 and sum(text.count("\n") for text in files.values()) < 100
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(recipes, "__path__", [*recipes.__path__, str(tmp_path / "recipes")])
+    data = kit.write_jsonl("a.jsonl", [{"question": f"Say {n}.", "answer": n % 10} for n in range(20)])
+    flags = ("--model", models(), "--data", data, "--steps", 2, "--seeds", 1, "--set", "group_size=16")
+    cli("compare", "brief", *flags, "--out", "c")
+    assert list(json.loads(Path("c/compare.json").read_text())["variants"]) == ["brief", "grpo"]
+    assert any(record["grad_norm"] > 0 for record in kit.read_jsonl("c/brief/seed-0/metrics.jsonl"))
