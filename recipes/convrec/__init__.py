@@ -89,7 +89,7 @@ class ConvRec(Recipe[ConvRecSettings, Dialogue]):
 
     def tiny_model(self) -> TinyModel:
         conversation = partial(tiny.warm_up_conversation, settings=self.settings)
-        return TinyModel(conversation, steps=300, hidden=64, layers=2, vocabulary=640)
+        return TinyModel(conversation, steps=800, learning_rate=2e-3, layers=2, vocabulary=480)
 
     def conversation(self, problem: Dialogue) -> Conversation:
         return data.recommending(problem, self.settings)

@@ -44,11 +44,10 @@ class Dialogue(Problem):
     """A teacher's zero-shot list."""
     instruction: str | None = None
     thread: str | None = None
-    """Ties together the rows that are turns of one conversation."""
+    """Ties together the rows that are turns of one conversation, so that they are held out together."""
 
     def identity(self) -> str:
-        text = f"{self.thread} {self.dialogue.splitlines()[0]}" if self.thread else self.dialogue
-        return " ".join(text.casefold().split())
+        return self.thread or " ".join(self.dialogue.casefold().split())
 
 
 def recommending(problem: Dialogue, settings: ConvRecSettings) -> Conversation:

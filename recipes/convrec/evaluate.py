@@ -73,8 +73,9 @@ def score(
         for name in figures[0]:
             scores[name].append(fmean(own[name] for own in figures))
         if popular:
+            length = max(settings.list_length, int(figures[0]["mean_items"]))  # As many guesses as the model had.
             judged = judge(popular[: CUTOFFS[-1] + len(problem.seen)], problem, catalog, settings.exclude_seen)
-            unseen = [own for own in judged if own.verdict != "seen"]
+            unseen = [own for own in judged if own.verdict != "seen"][:length]
             for name, value in in_place(unseen, len(problem.targets), "popularity_").items():
                 scores[name].append(value)
     metrics = {name: (quantity if name.startswith("mean_") else fraction)(own) for name, own in scores.items()}

@@ -1,8 +1,8 @@
-"""The tiny task: a shelf of 120 made-up titles in six genres, and a teacher that knows only part of it.
+"""The tiny task: a shelf of 48 made-up titles in four genres, and a teacher that knows only part of it.
 
 A dialogue names a genre, who is watching, and a title already seen. What people then pick depends on the genre
-and on who is watching. The teacher knows genres but not audiences, and invents titles. Adjust adds one bias
-per item, which cannot depend on the audience either. Only RL can learn that part.
+and on who is watching. The teacher knows genres, but invents titles, and its idea of each audience is unrelated
+to what that audience picks. Adjust fits items, not audiences, so only RL can learn that part.
 """
 
 import random
@@ -20,13 +20,14 @@ from .items import Item
 SHELF = "builtin:shelf"
 """Names both the catalog and the teacher."""
 SIZES = {"shelf/train": 3000, "shelf/validation": 1000, "shelf/test": 1000}
-GENRES = ("comedy", "horror", "western", "mystery", "romance", "musical")
+GENRES = ("comedy", "horror", "western", "mystery")
 AUDIENCES = ("kids", "friends", "parents")
-OPENINGS = ("any", "some", "need", "want")
+OPENINGS = ("any", "some", "need", "want", "find", "show", "pick", "good", "more")
 
-_WORDS = rng("shelf").sample([a + b + c for a in "BDKLMTVZ" for b in "aeiou" for c in "bgkvxz"], 150)
+_WORDS = rng("shelf").sample([a + b + c for a in "BDKLMTVZ" for b in "aeiou" for c in "bgkvxz"], 56)
 GENRE_OF = {word: GENRES[i % len(GENRES)] for i, word in enumerate(_WORDS)}
-TITLES, INVENTED = _WORDS[:120], _WORDS[120:]
+TITLES = _WORDS[:48]
+"""The other words are what the teacher invents."""
 _DIALOGUES = rng("shelf dialogues").sample(
     [(o, g, a, title) for o in OPENINGS for g in GENRES for a in AUDIENCES for title in TITLES], sum(SIZES.values())
 )
@@ -37,10 +38,11 @@ def entries() -> list[Entry]:
 
 
 def _picks(draw: random.Random, genre: str, audience: str, seen: str) -> list[str]:
-    """Each audience has five favourites in each genre. Three titles are liked by all, whatever they asked for."""
+    """Each audience has three favourites in each genre. One more is a classic that all of them like."""
     own = [title for title in TITLES if GENRE_OF[title] == genre]
-    favourites = rng("favourites", genre).sample(own, len(own))[5 * AUDIENCES.index(audience) :][:5]
-    pool = [title for title in favourites * 12 + own + TITLES[:3] * 3 if title != seen]
+    order = rng("favourites", genre).sample(own, len(own))
+    favourites = order[3 * AUDIENCES.index(audience) :][:3]
+    pool = [title for title in favourites * 12 + own + order[-1:] * 8 if title != seen]
     return list(dict.fromkeys(draw.choices(pool, k=4)))
 
 
@@ -58,6 +60,11 @@ def rows(name: str) -> list[dict[str, Any]] | None:
     ]
 
 
+def _taste(word: str, audience: str, draw: random.Random, noise: float = 0.5) -> float:
+    """The teacher's noisy idea of a title's place for an audience. Lower is better."""
+    return derive("taste", word, audience) % 100 / 100 + draw.gauss(0, noise)
+
+
 def _reply(question: str) -> str:
     draw, genre = rng("teacher", question), next((genre for genre in GENRES if genre in question), None)
     if genre is None:  # Asked to describe a title.
@@ -68,10 +75,9 @@ def _reply(question: str) -> str:
             for k, title in candidates
         )
 
-    def appeal(word: str) -> float:
-        return 1.5 * (GENRE_OF[word] == genre) + derive("fame", word) % 100 / 100 + draw.gauss(0, 0.7)
-
-    return "\n".join(f"{k}. {word}" for k, word in enumerate(sorted(_WORDS, key=appeal, reverse=True)[:20], 1))
+    audience = next((audience for audience in AUDIENCES if audience in question), "")
+    ranked = sorted(_WORDS, key=lambda word: _taste(word, audience, draw) - 1.5 * (GENRE_OF[word] == genre))
+    return "\n".join(f"{k}. {word}" for k, word in enumerate(ranked[:10], 1))
 
 
 def teacher(conversations: Sequence[Conversation]) -> list[str]:
@@ -80,8 +86,12 @@ def teacher(conversations: Sequence[Conversation]) -> list[str]:
 
 
 def warm_up_conversation(number: int, settings: ConvRecSettings) -> Conversation:
-    """Titles of the right genre in random order, invented ones among them: the format, and no taste."""
-    draw = rng("shelf warm-up", number)
+    """Titles of the right genre, each once, in the teacher's taste and with its invented ones.
+
+    The order starts fixed and grows noisy. Shown noisy orders only, so small a model never learns not to repeat.
+    """
+    draw, noise = rng("shelf warm-up", number), 0.5 * min(1, number / 16_000)
     parts = draw.choice(_DIALOGUES[: SIZES["shelf/train"]])
-    lines = draw.sample([word for word in _WORDS if GENRE_OF[word] == parts[1]], min(25, settings.list_length))
+    own = [word for word in _WORDS if GENRE_OF[word] == parts[1] and word != parts[3]]
+    lines = sorted(own, key=lambda word: _taste(word, parts[2], draw, noise))[: settings.list_length]
     return [*recommending(Dialogue(id="", dialogue=_text(*parts)), settings), assistant("\n".join(lines))]

@@ -1,16 +1,17 @@
-# A 0.14M-parameter model, a made-up catalog and a scripted teacher. It shows the mechanism, and nothing about taste.
+# A 0.27M-parameter model, a made-up catalog and a scripted teacher. It shows the mechanism, and nothing about taste.
 model: tiny
 data: builtin:shelf/train
 eval_data: builtin:shelf/test
 catalog: builtin:shelf
 prompt: "{dialogue}\n"
+list_length: 10
 teacher: {model: builtin:shelf}
-demonstrations: {embedder: builtin:ngrams, limit: 1000, candidates: 40}
-sft: {steps: 100, batch_size: 32, micro_batch_size: 32, learning_rate: 3.0e-3}
+demonstrations: {embedder: builtin:ngrams, limit: 1000, candidates: 24}
+sft: {steps: 60, batch_size: 32, micro_batch_size: 32, learning_rate: 1.0e-3}
 steps: 60
 problems: 12
 group_size: 8
-learning_rate: 1.0e-3
-max_new_tokens: 28
+learning_rate: 3.0e-4
+max_new_tokens: 16
 sample_rows: 512
 pack_tokens: 4096
