@@ -9,7 +9,7 @@ prompts:
   branch_only: "{request}\n{response_1}\n{response_2}\nName the criteria, note faults, then decide."
   no_branching: "{request}\n{response_1}\n{response_2}\nSay what to check, on all of: {criteria}."
   one_turn: "{request}\n{response_1}\n{response_2}\nName the criteria and what to check. Check, then decide."
-warm_start: {steps: 30, batch_size: 2, learning_rate: 2.0e-3, lora_rank: 16}
+warm_start: {steps: 14, batch_size: 2, learning_rate: 2.0e-3, lora_rank: 16}
 steps: 3
 problems: 2
 group_size: 4
@@ -20,4 +20,4 @@ max_prompt_tokens: 6144
 max_new_tokens: 96
 pack_tokens: 1024
 sample_rows: 32
-eval: {limit: 12}
+eval: {limit: 10}
