@@ -22,9 +22,9 @@ from .trees import Thing
 
 SCENE_FIELDS = {"objects": (), "images": ("image", "image_filename", "image_path", "decoded_image"), "split": ()}
 SPLITS = ("train", "validation", "test")
-BACKGROUND = (205, 205, 205)
+BACKGROUND = (120, 117, 110)
 COLORS = {
-    "gray": (95, 95, 95),
+    "gray": (175, 175, 175),
     "red": (200, 35, 35),
     "blue": (40, 70, 215),
     "green": (30, 140, 40),
@@ -39,23 +39,26 @@ CROP_SCENES = 200
 
 
 def draw_scene(things: Sequence[Thing], side: int) -> Image.Image:
-    """Squares, discs and upright cans. Metal has a white glint."""
+    """Cubes with a lit top, spheres with a shaded underside, and open cans. Metal has a white glint."""
     image = Image.new("RGB", (side, side), BACKGROUND)
     pen = ImageDraw.Draw(image)
     for thing in sorted(things, key=lambda thing: thing["y"]):
         x, y, r = (thing[name] * side for name in "xyr")
         color = COLORS[thing["color"]]
+        lit, shaded = tuple(round(part * 0.3 + 178) for part in color), tuple(part // 3 for part in color)
         if thing["shape"] == "cube":
             pen.rectangle((x - r, y - r, x + r, y + r), color)
+            pen.rectangle((x - r, y - r, x + r, y - r * 0.4), lit)
         elif thing["shape"] == "sphere":
-            pen.ellipse((x - r * 0.9, y - r * 0.9, x + r * 0.9, y + r * 0.9), color)
+            pen.ellipse((x - r, y - r, x + r, y + r), color)
+            pen.chord((x - r, y - r, x + r, y + r), 15, 165, shaded)
         else:
-            left, right = x - r / 2, x + r / 2
+            left, right = x - r * 0.6, x + r * 0.6
             pen.rectangle((left, y - r * 0.8, right, y + r * 0.8), color)
             pen.ellipse((left, y + r * 0.6, right, y + r), color)
-            pen.ellipse((left, y - r, right, y - r * 0.6), tuple(min(255, part + 45) for part in color))
+            pen.ellipse((left, y - r, right, y - r * 0.6), shaded)
         if thing["material"] == "metal":
-            pen.ellipse((x - r * 0.35, y - r * 0.4, x + r * 0.05, y), "white")
+            pen.ellipse((x - r * 0.4, y - r * 0.25, x, y + r * 0.15), "white")
     return image
 
 

@@ -4,6 +4,7 @@ Every warm-up tree is drawn afresh under a random name, so the model knows nothi
 """
 
 from functools import partial
+from itertools import product
 
 from ...common.samples import Conversation, assistant, user
 from ...common.seeds import rng
@@ -15,25 +16,48 @@ from .reward import reply
 WORLD = ClevrSettings(
     values=["red", "green", "blue", "yellow", "cube", "sphere", "cylinder"],
     style="terse",
-    objects=(2, 3),
+    objects=(1, 3),
     grid=2,
     side=32,
 )
 """The `tiny` preset draws the same world."""
+SEEING = 6000
+"""The conversations among which captions are common."""
+
+
+def _caption(things: list[trees.Thing]) -> str:
+    """Each cell's shape comes before its color. The other way round, the model learns colors and never shapes."""
+    cells = {(thing["y"] > 0.5, thing["x"] > 0.5): f" {thing['shape']} {thing['color']}" for thing in things}
+    return "".join(cells.get(cell, " no object") for cell in product((False, True), repeat=2))
+
+
+def _checklist(things: list[trees.Thing], values: list[str]) -> str:
+    """Many tests of one image. The two in a trace are too few to learn testing from."""
+    checks = [trees.Check("", (value,), any(value in thing.values() for thing in things)) for value in values]
+    return f" {trees.trace(checks, WORLD.style)}"
 
 
 def warm_up_conversation(number: int) -> Conversation:
-    """A quarter are captions. Another quarter hide their tree, which teaches the format and leaves the rest to luck."""
+    """Half follow a tree. The others are checklists and, while the model is learning to see, captions."""
     draw = rng("clevr warm-up", number)
     things = scenes.random_scene(draw, WORLD, "train")
     image = scenes.scene_picture(things, WORLD.side)
-    if number % 4 == 0:
-        caption = "".join(f" {thing['color']} {thing['shape']}" for thing in things)
-        return [user(image, "Describe"), assistant(caption)]
+    if number % (4 if number < SEEING else 16) == 0:
+        return [user(image, "Describe"), assistant(_caption(things))]
+    if number % 2 == 0:
+        return [user(image, "Check"), assistant(_checklist(things, draw.sample(WORLD.values, len(WORLD.values))))]
     name, tree = draw.choice(trees.NAMES), trees.grow(draw, WORLD.depth, WORLD.values)
-    policy = trees.render(name, tree, WORLD.style, partial(scenes.crop, settings=WORLD)) if number % 4 > 1 else ()
+    policy = trees.render(name, tree, WORLD.style, partial(scenes.crop, settings=WORLD))
     checks, answer = trees.follow(tree, things)
     return [user(*policy, image, name), assistant(reply(answer, trees.trace(checks, WORLD.style)))]
 
 
-MODEL = TinyModel(warm_up_conversation, steps=600, hidden=64, layers=3, vocabulary=420, image_size=WORLD.side)
+MODEL = TinyModel(
+    warm_up_conversation,
+    steps=1000,
+    batch_size=16,
+    learning_rate=1.5e-3,
+    layers=2,
+    vocabulary=400,
+    image_size=WORLD.side,
+)

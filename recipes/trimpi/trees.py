@@ -49,15 +49,9 @@ def grow(draw: random.Random, depth: int, values: Sequence[str], pictured: float
         no = branch(levels - 1, [other for other in allowed if other != value])
         return Node(value, yes, no, draw.random() < pictured)
 
-    def relabel(node: Any) -> Any:
-        if isinstance(node, int):
-            return cases[node]
-        return Node(node.value, relabel(node.yes), relabel(node.no), node.pictured)
-
     tree = branch(depth, list(values))
-    leaves = next(numbers)
-    cases = draw.sample(range(leaves), leaves)
-    return relabel(tree)
+    assert isinstance(tree, Node)
+    return tree
 
 
 def outcomes(node: Node | int) -> list[int]:
@@ -126,10 +120,8 @@ _INTRODUCTION = (
 
 
 def _terse(node: Node | int, crop: Callable[[str], Picture]) -> Iterator[str | Picture]:
-    """Each test, then its true branch, then its false one."""
-    if isinstance(node, int):
-        yield f" {node}"
-    else:
+    """Each test, then its true branch, then its false one. Cases are numbered in that order."""
+    if isinstance(node, Node):
         yield crop(node.value) if node.pictured else f" {node.value}"
         yield from _terse(node.yes, crop)
         yield from _terse(node.no, crop)

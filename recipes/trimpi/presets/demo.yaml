@@ -2,14 +2,14 @@
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: builtin:clevr/train
 eval_data: builtin:clevr/test
-clevr: {policies: 2, objects: [2, 4], grid: 2, side: 512, drawn_train: 12, drawn_test: 12}
+clevr: {policies: 2, objects: [2, 4], grid: 2, side: 512, drawn_train: 8, drawn_test: 8}
 image_size: 512
-traces: {rows: 24}
-pretrain: {steps: 8, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
-sft: {steps: 20, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
-steps: 4
-problems: 3
-group_size: 3
+traces: {rows: 16}
+pretrain: {steps: 4, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
+sft: {steps: 16, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
+steps: 3
+problems: 2
+group_size: 4
 learning_rate: 1.0e-4
 lora_rank: 16
 clip_high: 0.3
@@ -17,4 +17,4 @@ temperature: 0.8
 max_prompt_tokens: 2048
 max_new_tokens: 56
 pack_tokens: 1024
-eval: {limit: 24}
+eval: {limit: 16}

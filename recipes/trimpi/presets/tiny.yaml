@@ -6,7 +6,7 @@ clevr:
   policies: 6
   values: [red, green, blue, yellow, cube, sphere, cylinder]
   style: terse
-  objects: [2, 3]
+  objects: [1, 3]
   grid: 2
   side: 32
   balanced: true
@@ -15,13 +15,13 @@ clevr:
 prompt: "{query}"
 direct_prompt: "{query}"
 traces: {rows: 48}
-pretrain: {steps: 6, batch_size: 16, micro_batch_size: 16, learning_rate: 2.0e-4}
-sft: {steps: 10, batch_size: 16, micro_batch_size: 16, learning_rate: 5.0e-4, lora_rank: 0}
-steps: 120
+pretrain: {steps: 6, batch_size: 16, micro_batch_size: 16, learning_rate: 1.0e-4}
+sft: {steps: 14, batch_size: 16, micro_batch_size: 16, learning_rate: 3.0e-4, lora_rank: 0}
+steps: 160
 problems: 12
 group_size: 4
 equal_samples: true
-learning_rate: 4.0e-4
+learning_rate: 1.5e-4
 clip_high: 0.3
 max_new_tokens: 14
 sample_rows: 512
