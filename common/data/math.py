@@ -4,7 +4,7 @@ import re
 
 from ..grading.answers import last_box
 from ..grading.grader import math_grader
-from .rows import Row
+from .rows import KnownFlaw, Row
 from .sources import suffix_of
 
 MATH_FIELDS = {
@@ -52,6 +52,8 @@ def answer_and_solution(row: Row) -> tuple[str | None, str | None]:
 def gold_answer(row: Row) -> tuple[str, str | None]:
     """As `answer_and_solution`, for a row that must have an answer that the grader can read."""
     answer, solution = answer_and_solution(row)
+    if answer is None and "\\boxed{}" in (solution or ""):  # As in MATH
+        raise KnownFlaw(f"{row.where}: the solution's box is empty, so it has no answer.")
     if answer is None and solution is not None:
         raise row.error("the solution has no \\boxed{} answer. Add one, or add an 'answer' column.")
     answer = answer or row.text("answer")

@@ -11,7 +11,7 @@ from ..errors import UserError, log, some, suggest
 from ..files import replacing
 from ..recipe import Problem, Purpose, Recipe
 from ..seeds import derive, rng
-from .rows import Row, RowError, Schema
+from .rows import KnownFlaw, Row, RowError, Schema
 from .sources import BUILTIN, Unreachable, as_rows, embedded, numbered, read_rows
 
 
@@ -63,7 +63,7 @@ def stream(
                 row.number = number
                 problems = list(recipe.read(row, purpose))
             except RowError as error:
-                if recipe.settings.bad_rows == "error":
+                if recipe.settings.bad_rows == "error" and not isinstance(error, KnownFlaw):
                     raise UserError(f"{error} (--set bad_rows=skip leaves such rows out.)") from error
                 bad.append(str(error))
                 continue

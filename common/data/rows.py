@@ -18,6 +18,10 @@ class RowError(UserError):
     """One row is unusable. `bad_rows=skip` reports it and goes on."""
 
 
+class KnownFlaw(RowError):
+    """A fault that a public dataset is known to have in a few rows. It is reported, and the row is skipped."""
+
+
 @lru_cache(maxsize=4096)
 def normal(name: object) -> str:
     """A column name without its letter case, spaces and hyphens."""

@@ -15,7 +15,7 @@ from transformers import (
     GenerationConfig,
 )
 
-from ..errors import UserError, first_line
+from ..errors import UserError, first_line, log
 from ..files import read_json, write_json
 from ..settings import Settings
 from .chat import Chat
@@ -118,6 +118,8 @@ def load_model(source: str, settings: Settings, frozen: bool = False) -> Any:
         model.requires_grad_(True)
     else:
         config = _config(source, settings)
+        if not Path(source).exists():
+            log.info(f"Loading {source}, which is downloaded on first use.")
         loader = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
         try:
             model = loader.from_pretrained(

@@ -31,9 +31,9 @@ def chart(title: str, series: list[tuple[int, list[tuple[int, float]]]]) -> Char
     values = np.concatenate([points[:, 1] for _, points in thinned])
     low, high, last = float(values.min()), float(values.max()), max(points[-1][0] for _, points in series if points)
     lines = []
-    for colour, points in thinned:
-        xs = points[:, 0] / last * WIDTH
-        ys = HEIGHT * (1 - (points[:, 1] - low) / (high - low)) if high > low else np.full(len(xs), HEIGHT / 2)
+    for colour, means in thinned:
+        xs = means[:, 0] / last * WIDTH
+        ys = HEIGHT * (1 - (means[:, 1] - low) / (high - low)) if high > low else np.full(len(xs), HEIGHT / 2)
         pairs = [f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True)]
         lines.append((colour, " ".join(pairs if pairs[1:] else pairs * 2)))
     return Chart(title, lines, low, high, last)

@@ -62,7 +62,8 @@ def paired_difference(first: list[float], second: list[float], by_problem: list[
 
 def total(history: list[dict[str, Any]], name: str) -> float:
     """A per-step figure summed over a run, where one line of the log may stand for several steps."""
-    amount, last = 0.0, {}
+    amount = 0.0
+    last: dict[str, int] = {}
     for record in history:
         amount += record.get(name, 0) * (record["step"] - last.get(record["stage"], 0))
         last[record["stage"]] = record["step"]

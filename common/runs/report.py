@@ -104,7 +104,8 @@ def _rollouts(run: RunFolder, environment: Environment, room: int) -> list[dict[
     shown: list[dict[str, Any]] = []
     for step in reversed(chosen):
         groups = read_jsonl(saved[step])
-        share, rendered = room // (chosen.index(step) + 1), []
+        share = room // (chosen.index(step) + 1)
+        rendered: list[str] = []
         for group, depth in zip(groups, _depths(groups), strict=True):
             html = render(group, depth, not rendered)
             if (size := len(html.encode())) > (share if rendered else room):
@@ -136,7 +137,7 @@ def _charts(histories: list[tuple[int, list[dict[str, Any]]]]) -> dict[str, list
 
 
 def _phases(history: list[dict[str, Any]]) -> dict[str, float]:
-    seconds = {}
+    seconds: dict[str, float] = {}
     for stage, lines in groupby(history, key=lambda record: record["stage"]):
         records = list(lines)
         if any("seconds/rollout" in record for record in records):

@@ -45,10 +45,14 @@ class Job:
     start: str
     """The model that the stage starts from."""
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.run.checkpoints / self.name
+
     def arguments(self) -> dict[str, Any]:
         settings = self.recipe.settings
         return settings.trl.model_dump(include=_PASSED_ON) | {
-            "output_dir": str(self.run.checkpoints / self.name),
+            "output_dir": str(self.checkpoints),
             "seed": settings.seed,
             "use_cpu": not torch.cuda.is_available(),
             "bf16": uses_bfloat16(settings),
@@ -70,12 +74,15 @@ class Job:
         if world.sharded():  # Only decoder layers, so that a pack's number of images needs no agreement.
             layer = type(trainer.model.get_decoder().layers[0]).__name__
             trainer.accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = [layer]
-        checkpoints = Checkpoints(self.run.checkpoints / self.name, self.recipe, period)
+        checkpoints = Checkpoints(self.checkpoints, self.recipe, period)
         latest = checkpoints.latest()
         done = step_of(latest) if latest else 0
         world.on_main(lambda: self.run.forget_after(self.name, done))
         if latest:
             log.info(f"Resuming {self.name} after step {done}.")
+        if latest and (latest / "config.json").exists():
+            # transformers saves some models under older key names, which its trainer then passes over in silence.
+            trainer.model.load_state_dict(load_model(str(latest), self.recipe.settings).state_dict())
         trainer.remove_callback(PrinterCallback)
         with (
             Display(self.name, trainer.args.max_steps, done, world.is_main()) as display,

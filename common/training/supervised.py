@@ -1,6 +1,5 @@
 """Supervised and preference stages, on TRL's `SFTTrainer` and `DPOTrainer`."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from ..samples import Sample
 from ..seeds import derive
 from ..settings import StageSettings
 from ..stages import Preference, Supervised
+from .checkpoints import MARKER
 from .stage import FiniteGradients, Job
 from .trainer import TokenisedDPOTrainer
 
@@ -64,11 +64,10 @@ def _trainable(job: Job, stage: StageSettings) -> Any:
 
 def _finish(job: Job, trainer: Any, folder: Path) -> None:
     """Train, then leave merged weights: the next stage's reference and vLLM load by path."""
-    job.train(trainer)
-    unmerged = folder / "unmerged"
-    trainer.save_model(str(unmerged))
-    world.on_main(lambda: job.store_model(str(unmerged), folder / "model"))
-    world.on_main(lambda: shutil.rmtree(unmerged))
+    last = job.checkpoints / f"checkpoint-{trainer.args.max_steps}"
+    if not world.on_main((last / MARKER).exists):  # Resumed from there, TRL would take one step too many.
+        job.train(trainer)
+    world.on_main(lambda: job.store_model(str(last), folder / "model"))
 
 
 def run_supervised(job: Job, stage: Supervised) -> None:

@@ -37,7 +37,7 @@ class ExpoSettings(Settings):
     truncated_explanations: Literal["drop", "trim"] = "drop"
     """An explanation that runs out of tokens is left out, or cut to its whole sentences."""
     filter_explanations: bool = False
-    """Leave out explanations that mention the hint, or that do not arrive at the answer."""
+    """Leave out explanations that mention the hint, or in which no equation ends in the answer."""
     likelihood_every: NonNegativeInt = 10
     """Steps between logs of the explanations' and the worked solutions' likelihood."""
     levels: list[int] = []

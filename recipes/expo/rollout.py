@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ...common.grading.answers import before_answer, final_answer, whole_sentences
-from ...common.grading.grader import math_grader
+from ...common.grading.answers import before_answer, whole_sentences
 from ...common.metrics import Tally
 from ...common.recipe import Step
 from ...common.samples import Group, Sample
@@ -31,6 +30,11 @@ MENTIONS_HINT = re.compile(
 )
 
 
+def works_out(reasoning: str, answer: str) -> bool:
+    """Whether an equation ends in the answer. Merely stating it proves nothing, since it was supplied."""
+    return bool(re.search(rf"=[\s$]*{re.escape(answer)}(?![.,]?\d)", reasoning))
+
+
 def reasoning_ids(
     problem: Question, explanation: Sample, chat: Chat, settings: ExpoSettings, tally: Tally
 ) -> list[int] | None:
@@ -39,8 +43,7 @@ def reasoning_ids(
     reasoning, mentions = before_answer(text), bool(MENTIONS_HINT.search(explanation.text))
     used = not (explanation.truncated and settings.truncated_explanations == "drop")
     if used and settings.filter_explanations:
-        arrives = math_grader().equal(problem.answer or "", final_answer(text, "any"))
-        used = bool(reasoning and arrives and not mentions)
+        used = works_out(reasoning, problem.answer or "") and not mentions
     tally.add("explanation/mentions_hint", mentions)
     tally.add("explanation/truncated", explanation.truncated)
     tally.add("explanation/used", used)

@@ -9,6 +9,7 @@ from pathlib import Path
 import kit
 import pytest
 from grpo_recipes.common.training import checkpoints
+from grpo_recipes.common.training.stage import Job
 
 
 class Killed(BaseException):
@@ -29,7 +30,8 @@ def assert_same_run(first, second):
 
 
 def check_resume(cli, *train):
-    """Dies while writing every second checkpoint of every stage, and must still end as an unbroken run.
+    """Dies in every stage, while writing its second checkpoint and again just after its last one, and must
+    still end as an unbroken run.
 
     `train` is the command without `--out`. Give each stage at least two steps.
     """
@@ -45,9 +47,18 @@ def check_resume(cli, *train):
                 raise Killed
         sync(folder)
 
+    run_stage = Job.train
+
+    def dying_at_the_end(job, *args, **kwargs):
+        run_stage(job, *args, **kwargs)
+        if job.run.stages / job.name not in seen:
+            seen.append(job.run.stages / job.name)
+            raise Killed
+
     deaths = 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoints, "sync_folder", dying)
+        patch.setattr(Job, "train", dying_at_the_end)
         while True:
             try:
                 cli(*train, "--out", "broken", "--resume")

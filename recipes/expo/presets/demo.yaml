@@ -5,8 +5,9 @@ eval_data: builtin:word-problems/test
 prompt: "{question} Show the calculation in one line."
 hint_prompt: "{question} Show the calculation in one line. It equals {answer}."
 filter_explanations: true  # Unfiltered, a model this small learns to state a result with no working.
-steps: 14
-problems: 8
+refresh_every: 0  # One large batch is much faster on a CPU.
+steps: 12
+problems: 10
 group_size: 3
 learning_rate: 5.0e-4
 lora_rank: 16

@@ -2,7 +2,7 @@
 model: Qwen/Qwen2.5-1.5B-Instruct
 data: DigitalLearningGmbH/MATH-lighteval@train
 eval_data: HuggingFaceH4/MATH-500@test
-bad_rows: skip  # A few MATH solutions have an empty box.
+bad_rows: skip
 steps: 300
 problems: 16
 group_size: 8

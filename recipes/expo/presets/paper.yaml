@@ -2,7 +2,7 @@
 model: Qwen/Qwen2.5-3B-Instruct  # paper
 data: DigitalLearningGmbH/MATH-lighteval@train  # paper: MATH; this copy of it is our choice
 eval_data: DigitalLearningGmbH/MATH-lighteval@test  # paper
-bad_rows: skip  # ours: a few MATH solutions have an empty box
+bad_rows: skip  # ours: a row that is over-long or has no readable answer is named and left out
 explanation_weight: 0.04  # paper
 average: sequence  # paper: 1/G over samples, 1/|o| within each
 kl_weight: 0  # paper: the objective has no KL term

@@ -144,7 +144,8 @@ def test_hint_mentions_truncation_and_filters():
 
     assert used("The hint says 42.") == (["The hint says 42.\n\\boxed{42}"], 1, 0)
     assert used("The hint says 42.", filter_explanations=True)[0] == []
-    assert used("6 * 7 = 41.", filter_explanations=True)[0] == []
+    for empty in ("6 * 7 = 41.", "6 * 7 = 420.", "There are 42."):
+        assert used(empty, filter_explanations=True)[0] == []
     assert used("6 * 7 = 42.", filter_explanations=True)[0] == ["6 * 7 = 42.\n\\boxed{42}"]
     assert used("Go. And on and on and on", limit=8) == ([], 0, 1)
     assert used("Go. And on and on and on", limit=8, truncated_explanations="trim")[0] == ["Go.\n\\boxed{42}"]
