@@ -1,5 +1,6 @@
 """The `grpo-recipes` command. It parses, dispatches and prints."""
 
+import io
 import json
 import shlex
 import signal
@@ -275,6 +276,8 @@ def _terminate(number: int, frame: object) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals without Unicode.
     try:
         command = typer.main.get_command(app)
         with command.make_context("grpo-recipes", sys.argv[1:] if arguments is None else arguments) as context:

@@ -126,6 +126,7 @@ def load_model(source: str, settings: Settings, frozen: bool = False) -> Any:
                 source,
                 dtype=torch.bfloat16 if frozen and uses_bfloat16(settings) else torch.float32,
                 use_safetensors=True,
+                use_kernels=False,  # Newer releases would fetch code from the Hub and swap layers for it.
                 trust_remote_code=settings.trl.trust_remote_code,
             )
         except (OSError, ValueError) as error:

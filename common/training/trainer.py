@@ -39,6 +39,7 @@ class RecipeTrainer(GRPOTrainer):
                 "num_generations": 2,
                 "ignore_data_skip": True,  # Problems and seeds follow from the step number.
                 "disable_dropout": True,
+                "model_init_kwargs": {"use_kernels": False},  # For the reference model, as in `load_model`.
                 "trust_remote_code": settings.trl.trust_remote_code,
             }
         )

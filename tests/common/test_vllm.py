@@ -156,8 +156,10 @@ def test_images_reach_the_engine_unexpanded(models):
     assert max(abs(s.values["logprobs"] - s.sampler_logprobs).max() for s in samples) < 0.01
 
 
-@pytest.mark.parametrize("method", recipes.names())
-def test_every_recipe_runs_on_the_engine(cli, models, method):
+@pytest.mark.parametrize(
+    ("method", "variant"), [*((name, name) for name in recipes.names()), ("atgrpo", "adapters"), ("atgrpo", "models")]
+)
+def test_every_recipe_runs_on_the_engine(cli, models, method, variant):
     config, model = kit.small_config(method)
     model = model.replace("llava", "idefics3")  # vLLM's LLaVA needs torchvision, which the CPU rig lacks.
     cli(
@@ -165,6 +167,8 @@ def test_every_recipe_runs_on_the_engine(cli, models, method):
         method,
         "--config",
         config,
+        "--variant",
+        variant,
         "--model",
         models(model),
         "--out",
