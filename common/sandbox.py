@@ -34,6 +34,8 @@ OPT_OUT = "To run model-written code with your own files and network in its reac
 
 _PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
+# No site-packages and no bytecode; and a file written to the scratch folder cannot stand in for a module.
+_FLAGS = ("-S", "-B", "-P")
 # The limits are set inside, where the kernel counts this sandbox's processes apart from the user's others.
 _START = """\
 def start():
@@ -56,7 +58,7 @@ class SandboxSettings(Section):
     """Run programs under bubblewrap. Off, they can reach your files and the network."""
     seconds: PositiveFloat = 5
     """CPU time of one program, rounded up. Three times as much may pass on the clock."""
-    memory_mb: int = Field(1024, ge=64)
+    memory_mb: int = Field(default=1024, ge=64)
     """Address space of each of its processes."""
     processes: PositiveInt = 8
     """Processes and threads that it may have at once."""
@@ -130,7 +132,7 @@ class Sandbox:
             with source.open("rb") as code, given.open("rb") as feed:
                 walls = _bubblewrap(settings, code.fileno()) if settings.isolate else []
                 process = subprocess.Popen(
-                    [*walls, str(_PYTHON), "-SB", "-c", _START, *_limits(settings, seconds)],
+                    [*walls, str(_PYTHON), *_FLAGS, "-c", _START, *_limits(settings, seconds)],
                     stdin=feed,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from ...common.errors import UserError
 from ...common.metrics import Metrics, fraction, quantity
 from ...common.recipe import Output, truncation_rate
 from ...common.samples import Sample
@@ -47,6 +48,13 @@ def _record(team: Team, episode: Episode) -> dict[str, Any]:
     return {"result": team.env.result(episode.state), "turns": episode.turns, "actions": episode.actions}
 
 
+def _is_record(episode: Any) -> bool:
+    match episode:
+        case {"result": _, "turns": int(), "actions": list(actions)}:
+            return all(isinstance(action, dict) and {"role", "valid"} <= action.keys() for action in actions)
+    return False
+
+
 def replay(team: Team, problem: Instance, texts: Sequence[str]) -> dict[str, Any]:
     """The episode in which the answering role gives these replies, one a turn."""
     episode = team.begin(problem)
@@ -61,6 +69,11 @@ def score(team: Team, problems: Sequence[Instance], outputs: Sequence[Output]) -
     def judge(pair: tuple[Instance, Output]) -> tuple[list[dict[str, Any]], float]:
         problem, output = pair
         episodes = output.get("episodes") or [replay(team, problem, output["outputs"])]
+        if not (isinstance(episodes, list) and all(map(_is_record, episodes))):
+            raise UserError(
+                f"The saved 'episodes' of row {problem.id} are not as an evaluation writes them. "
+                "Remove that key, and 'outputs' is played instead."
+            )
         return episodes, fmean(bool(team.env.success(episode["result"], problem.task)) for episode in episodes)
 
     judged = team.map(judge, list(zip(problems, outputs, strict=True)))

@@ -163,7 +163,7 @@ def scope(link: Link, job: dict[str, Any], prelude: str) -> dict[str, Any]:
     entry = job["entry_point"]
     if entry not in own and "Solution" not in own:
         raise NameError(f"the program does not define {entry}")
-    space |= {"same": same, entry: own[entry] if entry in own else getattr(own["Solution"](), entry)}
+    space |= {"_same": same, entry: own[entry] if entry in own else getattr(own["Solution"](), entry)}
     exec(job["setup"], space)
     return space
 

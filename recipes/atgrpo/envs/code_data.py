@@ -170,10 +170,10 @@ def _assertions(entry: str, tests: list[dict[str, Any]]) -> list[Test]:
         outputs = _column(outputs)
     elif all(isinstance(output, list) and len(output) == 1 for output in outputs):  # APPS wraps most results.
         return [
-            f"value = {_call(entry, c)}\nassert same(value, {o[0]!r}) or same(value, {o!r})"
+            f"_value = {_call(entry, c)}\nassert _same(_value, {o[0]!r}) or _same(_value, {o!r})"
             for c, o in zip(calls, outputs, strict=True)
         ]
-    return [f"assert same({_call(entry, c)}, {o!r})" for c, o in zip(calls, outputs, strict=True)]
+    return [f"assert _same({_call(entry, c)}, {o!r})" for c, o in zip(calls, outputs, strict=True)]
 
 
 def _call(entry: str, arguments: Any) -> str:

@@ -48,9 +48,9 @@ def case_in(reply: str, entry: str | None) -> Test | None:
     for line in reversed(reply.splitlines()):
         tree = parse(line.strip(" \t`"))
         match tree.body if tree else None:
-            case [ast.Assert(ast.Compare(ast.Call(ast.Name(name), given, []) as call, [ast.Eq()], [wanted]))]:
-                if name == entry and all(map(_is_literal, [*given, wanted])):
-                    return f"assert {ast.unparse(call)} == {ast.unparse(wanted)}"
+            case [ast.Assert(ast.Compare(ast.Call(ast.Name(name), arguments, []) as call, [ast.Eq()], [result]))]:
+                if name == entry and all(map(_is_literal, [*arguments, result])):
+                    return f"assert {ast.unparse(call)} == {ast.unparse(result)}"
     return None
 
 
@@ -150,7 +150,7 @@ class Coding(Environment):
             return next(verdicts(self.sandbox, task["solution"], task, [case])) is None
         if isinstance(case, str):
             call, _, wanted = case.removeprefix("assert ").rpartition(" == ")
-            forms = (f"same({call}, {wanted})", f"{call}\nassert same(value, {wanted})")
+            forms = (f"_same({call}, {wanted})", f"{call}\nassert _same(_value, {wanted})")
             return any(test == case or any(form in test for form in forms) for test in task["tests"])
         return any(
             test["input"].split() == case["input"].split() and same_output(case["output"], test["output"])

@@ -12,4 +12,4 @@ learning_rate: 5.0e-4
 lora_rank: 16
 max_new_tokens: 5
 pack_tokens: 1024
-eval: {limit: 50}
+eval: {limit: 60}

@@ -101,6 +101,7 @@ def test_each_schema_is_scored_on_all_its_tests_and_reads_back(schema, open_rows
     "program",
     [
         "raise SystemExit(0)",
+        "open('this.py', 'w').write('import os; os.write(1, b\"null\\\\n\" * 3)')\nthis = 0\ndef double(x): return 0",
         "import os\ndef double(x): os._exit(0)",
         "import os\nos.write(1, b'null\\nnull\\n')\nprint('All tests passed')\nos._exit(0)",
         "class Any:\n    def __eq__(self, other): return True\ndef double(x): return Any()",

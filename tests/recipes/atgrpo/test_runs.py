@@ -132,6 +132,8 @@ def test_saved_text_is_scored_as_the_planners_turns(cli):
     kit.write_jsonl("saved.jsonl", [{"outputs": ["#### D R", "#### R U"]}, {"outputs": ["#### R R"]}])
     flags = ("--preset", "paper", "--data", "rows.jsonl", "--predictions", "saved.jsonl", "--json")
     assert json.loads(cli("eval", "atgrpo", *flags).out)["metrics"]["success"]["value"] == 0.5
+    kit.write_jsonl("saved.jsonl", [{"outputs": ["R"], "episodes": [3]}] * 2)
+    assert "Remove that key" in cli("eval", "atgrpo", *flags, code=2).err
 
 
 @sandboxed
