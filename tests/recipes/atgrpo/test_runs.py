@@ -65,6 +65,7 @@ def test_the_baselines_run(variant, steps, cli, models):
     assert kit.same_weights("run/model", models()) == (steps == 0)
 
 
+@pytest.mark.slow
 def test_two_processes_with_different_turn_counts_finish(models, tmp_path):
     (tmp_path / "uneven.py").write_text(UNEVEN)
     data = kit.write_jsonl(tmp_path / "rows.jsonl", [{"board": str(i)} for i in range(20)])
