@@ -124,6 +124,9 @@ class ConvRec(Recipe[ConvRecSettings, Dialogue]):
         """For the popularity baseline. Read again, so that `eval --run` reports what the run did."""
         settings, reader = self.settings, type(self)(self.settings)
         reader.catalog = self.catalog
+        if any(name.startswith("builtin:") and name.partition("/")[0] != settings.catalog for name in settings.data):
+            log.info("For a popularity baseline, name this catalog's training rows with --set data=FILE.")
+            return []
         try:
             rows = load(reader, settings.data, "prepare")
             return rows if settings.eval_data else hold_out(rows, settings.eval.holdout).train

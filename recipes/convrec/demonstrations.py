@@ -77,25 +77,27 @@ class Writer:
             [i for item in row.seen if self.settings.exclude_seen for i in catalog.matching(item)] for row in self.rows
         ]
         floor = -np.inf if own.remap else 0.0  # Without Remap, an item that the teacher left out has no score.
+        labels = [entry.item.label for entry in catalog.entries]
 
-        def best(scores: Scores, step: str, floor: float) -> list[list[str]]:
-            lists = [[catalog[i].label for i in row] for row in grounding.top(scores, length, seen, floor)]
+        def best(ranked: list[list[int]], step: str) -> list[list[str]]:
+            lists = [[labels[i] for i in row[:length]] for row in ranked]
             self._measure(step, lists)
             return lists
 
         suggestions = self._suggestions()
         self._measure("teacher", suggestions)
         scores = self._remap(suggestions)
-        lists = best(scores, "remap" if own.remap else "exact_matches", floor)
+        ranked = grounding.top(scores, max(length, own.candidates), seen, floor)
+        lists = best(ranked, "remap" if own.remap else "exact_matches")
         if own.reflect:
-            ratings = self._ratings(grounding.top(scores, own.candidates, seen, floor))
+            ratings = self._ratings([row[: own.candidates] for row in ranked])
             scores = grounding.reflect(scores, grounding.matrix(ratings, len(catalog)), own.rating_weight)
-            lists = best(scores, "reflect", floor)
+            lists = best(grounding.top(scores, length, seen, floor), "reflect")
         if own.adjust:
             found = [{i: 1.0 for i in map(catalog.find, row.targets) if i is not None} for row in self.rows]
             targets = grounding.matrix(found, len(catalog))
             scores = grounding.adjust(scores, targets, own.weight_penalty, own.bias_penalty, own.adjust_iterations)
-            lists = best(scores, "adjust", -np.inf)
+            lists = best(grounding.top(scores, length, seen), "adjust")
         return [
             replace(row, suggestions=suggested, demonstration=lines)
             for row, suggested, lines in zip(self.rows, suggestions, lists, strict=True)

@@ -13,7 +13,7 @@ from grpo_recipes.recipes.convrec.data import Dialogue
 from grpo_recipes.recipes.convrec.demonstrations import Writer
 from grpo_recipes.recipes.convrec.items import Item
 
-DIALOGUES, ITEMS, OUTSIDE, DIMENSIONS = 100_000, 7_404, 20_000, 1024
+DIALOGUES, ITEMS, OUTSIDE, DIMENSIONS = 100_000, 7_404, 20_000, 384
 random = np.random.default_rng(0)
 items = [Item(f"A Film With the Number {i}", 2000) for i in range(ITEMS + OUTSIDE)]
 
@@ -37,4 +37,4 @@ settings = ConvRecSettings(demonstrations={"adjust_iterations": 2})
 writer = Writer(rows, Catalog(map(Entry, items[:ITEMS])), settings, lambda own: [reply(c[0].text) for c in own], embed)
 assert sum(len(row.demonstration) for row in writer.write()) == 20 * DIALOGUES
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(f"{DIALOGUES:,} dialogues, {ITEMS:,} items: {peak / 1e9:.2f} GB")
+print(f"{DIALOGUES:,} dialogues, {ITEMS:,} items, {DIMENSIONS} dimensions: {peak / 1e9:.2f} GB")

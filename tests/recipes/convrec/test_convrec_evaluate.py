@@ -98,7 +98,7 @@ def test_recommendations_are_catalog_items_in_order():
 
 
 def test_saved_text_is_scored_and_popularity_reads_training_rows_only(cli):
-    kit.write_jsonl("items.jsonl", [{"title": title} for title in "ABCDEFGH"])
+    kit.write_jsonl("items.jsonl", [{"title": title} for title in [*"ABCDEFGH", "Scream"]])
     test = [{"dialogue": "x", "targets": ["H"]}, {"dialogue": "y", "targets": ["F"], "seen": ["A"]}]
     train = [{"dialogue": "a", "targets": list("ABCDEF")}, {"dialogue": "b", "targets": list("ABCDE")}]
     kit.write_jsonl("train.jsonl", train + test[:1] * 5)
