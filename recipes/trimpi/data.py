@@ -179,6 +179,7 @@ def _plain(row: Row, purpose: Purpose, settings: TrimpiSettings) -> Query:
             raise row.error('a row with a \'profile\' needs the answer {"name": ..., "arguments": {...}}.')
         _known_tool(row, call.name)
         query.answer = call._replace(name=gta.versioned(call.name, query.profile)).text()
-    if query.kind == "own" and (row.has("override_answer") or (purpose == "eval" and settings.checks.override_policy)):
+    evaluated = purpose == "eval" or (purpose == "train" and not settings.eval_data)
+    if query.kind == "own" and (row.has("override_answer") or (evaluated and settings.checks.override_policy)):
         query.override_answer = _answer(row, "override_answer")
     return query

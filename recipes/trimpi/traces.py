@@ -44,7 +44,7 @@ def traceable(queries: Sequence[Query], settings: TrimpiSettings) -> list[Query]
 
 
 def reasoning_of(text: str) -> str:
-    """A teacher's reply without its tags and its answer."""
+    """A reply without its tags and its answer."""
     thought, closed, rest = text.partition("</think>")
     if not (closed and thought.replace("<think>", "").strip()):
         thought = (rest if closed else text).partition(BOX)[0]
@@ -76,7 +76,7 @@ def write_traces(queries: Sequence[Query], prompts: Prompts, folder: Path) -> No
     settings, missing = prompts.settings, [query for query in queries if not query.trace]
     made = teacher_traces(missing, prompts) if settings.teacher.model else [oracle_trace(q, settings) for q in missing]
     written = iter(made)
-    traces = [query.trace or next(written) for query in queries]
+    traces = [reasoning_of(query.trace) if query.trace else next(written) for query in queries]
     if not any(traces):
         raise UserError(
             f"The teacher reasoned its way to the answer on none of {len(queries):,} rows. Name a stronger "

@@ -1,4 +1,4 @@
-# A 0.3M-parameter vision-language model on drawn scenes. It shows the mechanism, and says nothing about reasoning.
+# A 0.36M-parameter vision-language model on drawn scenes. It shows the mechanism, and says nothing about reasoning.
 model: tiny
 data: builtin:clevr/train
 eval_data: builtin:clevr/test

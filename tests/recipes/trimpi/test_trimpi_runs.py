@@ -199,3 +199,11 @@ def test_the_tiny_preset_learns_its_policies_from_the_images(cli):
     metrics = after["metrics"]
     assert after["n"] >= 1000 and metrics["accuracy"]["low"] > before["metrics"]["accuracy"]["high"]
     assert metrics["blank_accuracy"]["value"] == pytest.approx(metrics["blind_guess"]["value"], abs=0.08)
+
+
+def test_a_rows_own_trace_needs_no_teacher(own, tmp_path):
+    rows = [{"query": "5 days", "answer": "refund", "reasoning": "<think>Rule 1.</think>"}, {"query": "?", "answer": 7}]
+    recipe = kit.make_recipe("trimpi", **own)
+    writing, _, sft, _ = recipe.stages(load(recipe, [kit.write_jsonl(tmp_path / "traced.jsonl", rows)], "train"))
+    writing.run(tmp_path / writing.name)
+    assert [example[1].text for example in sft.examples(tmp_path)] == [reply("refund", "Rule 1.")]
