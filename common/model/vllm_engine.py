@@ -28,6 +28,7 @@ def _start(policies: Policies, recipe: Recipe) -> VLLMGeneration:
     )
     if key not in _running:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("MASTER_PORT", "auto")  # A free one, so that two runs can share a machine.
         _running[key] = VLLMGeneration(
             network.module,
             Accelerator(),
