@@ -40,7 +40,9 @@ def read_markdown(file: str) -> tuple[Parts, list[str]]:
     for match in _IMAGE.finditer(text):
         if not match.lastgroup:
             continue
-        name = labels.get(match["label"].casefold(), match["label"]) if match["label"] else match[match.lastgroup]
+        name: str = match[match.lastgroup]
+        if match["label"]:
+            name = labels.get(name.casefold(), name)
         try:
             references.append(locate(unquote(name), path.parent))
         except (ValueError, OSError) as error:

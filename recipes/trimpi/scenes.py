@@ -218,7 +218,7 @@ def _real_crops(source: str, folder: str) -> dict[str, Picture]:
         return min(gaps, default=1.0)
 
     candidates = [(room(t, things), t, image) for things, image in islice(pictured(), CROP_SCENES) for t in things]
-    crops = {}
+    crops: dict[str, Picture] = {}
     for _, thing, image in sorted(candidates, key=lambda candidate: candidate[0]):
         crops |= dict.fromkeys((thing[attribute] for attribute in ATTRIBUTES), _cut(picture(image), thing))
     return crops

@@ -28,7 +28,7 @@ SEEING = 6000
 def _caption(things: list[trees.Thing]) -> str:
     """Each cell's shape comes before its color. The other way round, the model learns colors and never shapes."""
     cells = {(thing["y"] > 0.5, thing["x"] > 0.5): f" {thing['shape']} {thing['color']}" for thing in things}
-    return "".join(cells.get(cell, " no object") for cell in product((False, True), repeat=2))
+    return "".join(cells.get(cell, " no object") for cell in product((False, True), (False, True)))
 
 
 def _checklist(things: list[trees.Thing], values: list[str]) -> str:

@@ -78,10 +78,11 @@ def follow(tree: Node, things: Sequence[Thing]) -> tuple[list[Check], str]:
     wanted: tuple[str, ...] = ()
     checks, section = [], "1"
     while isinstance(node, Node):
-        matching = [thing for thing in things if thing[ATTRIBUTE_OF[node.value]] == node.value]
-        checks.append(Check(section, (*wanted, node.value), bool(matching)))
+        value = node.value
+        matching = [thing for thing in things if thing[ATTRIBUTE_OF[value]] == value]
+        checks.append(Check(section, (*wanted, value), bool(matching)))
         if matching:
-            node, section, wanted, things = node.yes, f"{section}.1", (*wanted, node.value), matching
+            node, section, wanted, things = node.yes, f"{section}.1", (*wanted, value), matching
         else:
             node, section = node.no, f"{section}.2"
     return checks, f"Case {node}"

@@ -9,6 +9,7 @@ import pytest
 from grpo_recipes.common.data.images import Picture
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.errors import UserError
+from grpo_recipes.common.files import read_jsonl
 from grpo_recipes.common.layers import variants
 from grpo_recipes.common.training.plan import active_stages
 from grpo_recipes.recipes.trimpi import RECIPE, evaluate, traces
@@ -27,7 +28,7 @@ def own(tmp_path):
 
 
 def stages_run(run):
-    return list(dict.fromkeys(record["stage"] for record in contract.history(run)))
+    return list(dict.fromkeys(record["stage"] for record in read_jsonl(Path(run) / "metrics.jsonl")))
 
 
 def test_markdown_images_take_their_place_in_the_text(tmp_path):
