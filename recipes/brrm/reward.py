@@ -7,7 +7,6 @@ from typing import Any
 from ...common.errors import UserError
 from ...common.layers import Choice, resolve
 from ...common.runs.folder import RunFolder
-from .. import find
 from .data import Comparison, flatten
 from .evaluate import readings, win_shares
 
@@ -44,13 +43,14 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
     """
     from ...common import commands, evaluation, world
     from ...common.model.loading import load_chat
+    from . import RECIPE
 
     # A second vLLM engine in the process would compete with the policy's.
     choice, run = Choice(flags={"engine": "local", **settings, "bad_rows": "error"}), RunFolder(Path(judge))
     if run.exists():
-        recipe, model = commands.for_run(find("brrm"), run, choice), str(run.trained_model())
+        recipe, model = commands.for_run(RECIPE, run, choice), str(run.trained_model())
     else:
-        recipe = resolve(find("brrm"), Choice("gpu", flags=choice.flags))
+        recipe = resolve(RECIPE, Choice("gpu", flags=choice.flags))
         model = evaluation.locate_model(recipe, str(judge))
     world.start()
     chat = load_chat(model, recipe.settings)
