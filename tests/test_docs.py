@@ -24,7 +24,7 @@ def quick_commands(page):
     return [line[2:] for block in blocks for line in block.splitlines() if line.startswith("$ ")]
 
 
-@pytest.mark.parametrize("page", filter(quick_commands, MANUAL), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(quick_commands, MANUAL)), ids=lambda page: page.name)
 def test_quick_commands_run(cli, monkeypatch, page):
     monkeypatch.setattr(evaluation, "tiny_folder", lambda spec: tiny_folder(replace(spec, steps=2)))
     for command in quick_commands(page):
@@ -37,7 +37,9 @@ def test_quick_commands_run(cli, monkeypatch, page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+    links = re.findall(
+        r"\]\((?!https?:)([^)#\s]+)[^)]*\)", re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    )
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 

@@ -46,4 +46,8 @@ def test_the_wheel_holds_every_source_preset_and_template(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    assert {name for name in packed if ".dist-info" not in name} == {*expected, "grpo_recipes/cli.py"}
+    assert {name for name in packed if ".dist-info" not in name} == {
+        *expected,
+        "grpo_recipes/cli.py",
+        "grpo_recipes/README.md",
+    }

@@ -73,6 +73,14 @@ def spans(sample: dict[str, Any]) -> Iterator[Span]:
         previous = segment
 
 
+def _short(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {_short(item)}" for name, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_short, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def _environment() -> Environment:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
@@ -82,7 +90,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(spans=spans, marker_of=marker_of, interval=interval, width=WIDTH, height=HEIGHT)
-    environment.filters["short"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
+    environment.filters["short"] = _short
     return environment
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import get_peft_model
 from trl import DPOConfig, SFTConfig, SFTTrainer
 
 from .. import world
@@ -55,11 +54,12 @@ def _arguments(job: Job, stage: StageSettings, examples: int) -> dict[str, Any]:
     }
 
 
-def _trainable(job: Job, stage: StageSettings) -> Any:
+def _trainable(job: Job, stage: StageSettings) -> dict[str, Any]:
+    """TRL makes the adapter. Given one ready-made, it adds a second, and resuming then loads only that."""
     settings = job.recipe.settings
     model = load_model(job.start, settings, frozen=stage.lora_rank > 0)
     torch.manual_seed(settings.seed)
-    return get_peft_model(model, lora_config(model, stage.lora_rank, None)) if stage.lora_rank else model
+    return {"model": model, "peft_config": lora_config(model, stage.lora_rank, None) if stage.lora_rank else None}
 
 
 def _finish(job: Job, trainer: Any, folder: Path) -> None:
@@ -74,12 +74,11 @@ def run_supervised(job: Job, stage: Supervised) -> None:
     conversations = stage.examples(job.run.stages)
     if not conversations:
         raise UserError(f"The {stage.name} stage has no examples. Check the data, or set its steps to 0.")
-    model = _trainable(job, stage.settings)
-    base = model.get_base_model() if stage.settings.lora_rank else model
-    batch = partial(supervised_batch, base, job.chat, whole_sequence=stage.whole_sequence)
+    trainable = _trainable(job, stage.settings)
+    batch = partial(supervised_batch, trainable["model"], job.chat, whole_sequence=stage.whole_sequence)
     trainer = SFTTrainer(
-        model,
-        SFTConfig(
+        **trainable,
+        args=SFTConfig(
             **_arguments(job, stage.settings, len(conversations)),
             dataset_kwargs={"skip_prepare_dataset": True},
             remove_unused_columns=False,
@@ -106,7 +105,7 @@ def run_preference(job: Job, stage: Preference, reference: str) -> None:
         return
     adapter_only = stage.settings.lora_rank and reference == job.start
     trainer = TokenisedDPOTrainer(
-        _trainable(job, stage.settings),
+        **_trainable(job, stage.settings),
         ref_model=None if adapter_only else load_model(reference, job.recipe.settings, frozen=True),
         args=DPOConfig(**_arguments(job, stage.settings, len(rows)), beta=stage.beta),
         train_dataset=Dataset.from_list(rows),
