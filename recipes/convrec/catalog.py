@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 class Reading(NamedTuple):
     item: Item
     """As written, without numbering and marks."""
-    index: int | None
+    position: int | None
     """Its place in the catalog."""
 
 

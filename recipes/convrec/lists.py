@@ -41,7 +41,7 @@ class Lines:
 
 class Judged(NamedTuple):
     verdict: Verdict
-    index: int | None
+    position: int | None
     """The catalog item that the line names."""
 
 
@@ -81,7 +81,7 @@ def relevance(judged: Sequence[Judged], length: int) -> np.ndarray:
 
 def list_rates(judged: Sequence[Judged]) -> dict[str, float]:
     """Shares of a list's lines. All are 0 for an empty list."""
-    known, size = [own.index for own in judged if own.index is not None], len(judged) or 1
+    known, size = [own.position for own in judged if own.position is not None], len(judged) or 1
     return {
         "in_catalog_rate": len(known) / size,
         "duplicate_rate": (len(known) - len(set(known))) / size,

@@ -30,7 +30,7 @@ def scored(lines, targets=("Up (2009)", "Heat (1995)"), seen=(), **settings):
 )
 def test_every_item_is_found_under_numbering_and_marks(form):
     for index, label in enumerate(LABELS):
-        assert CATALOG.read(form.format(label)).index == index, label
+        assert CATALOG.read(form.format(label)).position == index, label
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_every_item_is_found_under_numbering_and_marks(form):
     ],
 )
 def test_years_are_optional_and_near(line, label):
-    assert CATALOG.read(line).index == (label and LABELS.index(label))
+    assert CATALOG.read(line).position == (label and LABELS.index(label))
 
 
 def test_worked_example_under_both_conventions():
