@@ -19,7 +19,7 @@ class Question(Problem):
     level: int | None = None
 
     def identity(self) -> str:
-        return " ".join(self.question.casefold().split())
+        return " ".join(self.question.split())  # Letter case matters in math.
 
 
 def read(row: Row, purpose: Purpose, settings: ExpoSettings) -> Iterator[Question]:

@@ -86,12 +86,16 @@ def explanation_target(
     return replace(with_answer(problem, reasoning, chat, settings), sampled_under=hinted)
 
 
+def _key(problem: Question) -> str:
+    return f"{problem.question}\n{problem.answer}"
+
+
 def _stored(step: Step[Question], sampler: Sampler, settings: ExpoSettings, state: dict[str, Any]) -> dict:
     """Explanations for every problem up to the next refresh, written by the model as it is at this one."""
     rollout, period = step.number // settings.steps_per_rollout, settings.refresh_every
     if rollout == 0 or (period and rollout % period == 0):
         left = -(-step.total // settings.steps_per_rollout) - rollout
-        coming = {problem.identity(): problem for problem in step.upcoming(min(period or left, left))}
+        coming = {_key(problem): problem for problem in step.upcoming(min(period or left, left))}
         written = explain(list(coming.values()), sampler, settings, step.tally)
         state["explanations"] = dict(zip(coming, written, strict=True))
     return state["explanations"]
@@ -120,7 +124,7 @@ def add_targets(
             written = explain(questions, sampler, settings, step.tally)
         else:
             stored = _stored(step, sampler, settings, state)
-            written = [stored[problem.identity()] for problem in questions]
+            written = [stored[_key(problem)] for problem in questions]
         targets = [explanation_target(p, ids, chat, settings) for p, ids in zip(questions, written, strict=True)]
 
     measure = settings.likelihood_every > 0 and step.number % settings.likelihood_every == 0

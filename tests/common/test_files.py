@@ -114,7 +114,7 @@ def test_columns_can_be_named_and_bad_rows_skipped_aloud(cli):
 
 def test_overlap_is_reported_and_copies_are_held_out_together(cli):
     Path("a.csv").write_text(CSV)
-    kit.write_jsonl("b.jsonl", [{"id": "x", "question": 'what is  "two" × 2?', "answer": 1}])
+    kit.write_jsonl("b.jsonl", [{"id": "x", "question": 'What is  "two" × 2?', "answer": 1}])
     assert (
         "1 of 1 evaluation rows" in cli("train", "expo", "--data", "a.csv", "--eval-data", "b.jsonl", "--dry-run").err
     )
