@@ -30,3 +30,4 @@ learning_rate: 4.0e-4
 max_new_tokens: 12
 sample_rows: 512
 pack_tokens: 4096
+trl: {lr_scheduler_type: linear}  # At a constant rate, a run that has solved the task can diverge later.
