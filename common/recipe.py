@@ -135,7 +135,7 @@ class Recipe(ABC, Generic[S, P]):
 
     def credit(self, group: Group) -> None:
         """Set `advantages` on the group's members."""
-        credit.assign(group, self.settings.advantage)
+        credit.assign(group, self.settings.advantage, self.settings.advantage_epsilon)
 
     def loss(self, step: Step[P]) -> list[Term]:
         return grpo_terms(self.settings)

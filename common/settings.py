@@ -232,6 +232,8 @@ class Settings(Section):
 
     advantage: Literal["standard", "leave_one_out", "centered"] = "standard"
     """How rewards become advantages."""
+    advantage_epsilon: NonNegativeFloat = 1e-4
+    """Added to the standard deviation of `standard` advantages."""
     clip_low: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """Ratios are clipped below 1 − this."""
     clip_high: NonNegativeFloat = 0.2

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...common import credit
 from ...common.data.rows import Row
 from ...common.errors import UserError, log
 from ...common.metrics import Metrics
@@ -94,7 +93,7 @@ class ATGRPO(Recipe[AtgrpoSettings, Instance]):
         if self.settings.sampling == "trajectory":
             rollout.assign_by_episode(group, self.settings)
         else:
-            credit.assign(group, self.settings.advantage, self.settings.advantage_epsilon)
+            super().credit(group)
 
     def solve(self, problems: Sequence[Instance], sampler: Sampler) -> list[Output]:
         return evaluate.solve(self.team, problems, sampler)

@@ -39,9 +39,9 @@ def rank_rewards(relevance: np.ndarray, settings: ConvRecSettings) -> np.ndarray
     return log_decay(relevance) if settings.reward == "log_decay" else exp_decay(relevance, settings.decay)
 
 
-def rank_advantages(rewards: np.ndarray, kind: str = "standard") -> np.ndarray:
+def rank_advantages(rewards: np.ndarray, kind: str = "standard", epsilon: float = 1e-4) -> np.ndarray:
     """A_ik = (r_ik − mean_k) / (std_k + ε), over the G lists at each rank k. Both arrays are [G, N]."""
-    return np.stack([credit.estimate(column, kind) for column in rewards.T], axis=1)
+    return np.stack([credit.estimate(column, kind, epsilon) for column in rewards.T], axis=1)
 
 
 def length_advantages(items: int, settings: ConvRecSettings) -> tuple[float, float]:
@@ -53,7 +53,7 @@ def assign(group: Group, settings: ConvRecSettings) -> None:
     """Copy each rank's advantage to its tokens."""
     samples, length = group.members, settings.list_length
     if settings.credit == "list":
-        credit.assign(group, settings.advantage)
+        credit.assign(group, settings.advantage, settings.advantage_epsilon)
         if settings.length_penalty or settings.stop_bonus:
             for sample in samples:
                 segments = segments_of(sample)
@@ -61,7 +61,8 @@ def assign(group: Group, settings: ConvRecSettings) -> None:
                 sample.advantages = np.where(segments < length, np.asarray(sample.advantages), shaped)
         return
     rewards = np.array([rank_rewards(np.array(sample.info["relevance"], dtype=float), settings) for sample in samples])
-    for sample, own, advantages in zip(samples, rewards, rank_advantages(rewards, settings.advantage), strict=True):
+    by_list = rank_advantages(rewards, settings.advantage, settings.advantage_epsilon)
+    for sample, own, advantages in zip(samples, rewards, by_list, strict=True):
         segments = segments_of(sample)
         sample.advantages = np.append(advantages, length_advantages(sample.info["items"], settings))[segments]
         sample.values["rank_reward"] = np.append(own, (0, 0))[segments]

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...common import credit
 from ...common.data.rows import Row
 from ...common.loss import Term
 from ...common.metrics import Metrics, Tally
@@ -61,7 +60,7 @@ class SPINE(Recipe[SpineSettings, Question]):
         return groups
 
     def credit(self, group: Group) -> None:
-        credit.assign(group, self.settings.advantage, self.settings.advantage_epsilon)
+        super().credit(group)
         if self.settings.reads_entropy:
             for sample in group.samples:
                 forking.mark(sample, self.settings)

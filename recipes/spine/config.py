@@ -25,8 +25,6 @@ class SpineSettings(Settings):
     """Responses that vote on each question. The first `group_size` are trained on. Unset: `group_size`."""
     leave_one_out: bool = False
     """Judge each response against the vote of the others."""
-    advantage_epsilon: NonNegativeFloat = 1e-4
-    """Added to the standard deviation of a group's rewards."""
 
     selection: Annotated[Literal["top_fraction", "otsu", "off"], _OFF] = "top_fraction"
     """How each response's forking tokens are found. `off` takes every token."""
