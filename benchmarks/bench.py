@@ -47,8 +47,8 @@ def measure(trainer: str, shape: Shape, steps: int, train_vision: bool, **option
 
 def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[str, Any]:
     vision = not arguments.freeze_vision
-    # Few enough rows that a CPU's activations stay small, and no recomputation while memory allows.
-    micro_batch = arguments.stock_micro_batch or (8 if shape.prompt_tokens < 200 and not shape.image else 2)
+    # The fastest sizes found on a CPU, and no recomputation while memory allows.
+    micro_batch = arguments.stock_micro_batch or (2 if shape.image else 8 if shape.prompt_tokens < 200 else 4)
     options = {"micro_batch": micro_batch, "gradient_checkpointing": arguments.stock_checkpointing}
     sides = {
         "stock": measure("stock", shape, arguments.steps, vision, **options),
