@@ -47,8 +47,7 @@ def measure(trainer: str, shape: Shape, steps: int, train_vision: bool, **option
 
 def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[str, Any]:
     vision = not arguments.freeze_vision
-    # The fastest sizes found on a CPU, and no recomputation while memory allows.
-    micro_batch = arguments.stock_micro_batch or (2 if shape.image else 8 if shape.prompt_tokens < 200 else 4)
+    micro_batch = arguments.stock_micro_batch or shape.stock_rows
     options = {"micro_batch": micro_batch, "gradient_checkpointing": arguments.stock_checkpointing}
     sides = {
         "stock": measure("stock", shape, arguments.steps, vision, **options),
@@ -64,16 +63,19 @@ def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[s
 
 
 def main() -> None:
-    known = shapes(torch.cuda.is_available())
+    names = [*shapes(gpu=False), "scaling"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=[*known, "scaling"], default=[*known, "scaling"])
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--model", help="a Hub id or folder for the text shapes")
+    parser.add_argument("--vision-model", help="one of the SmolVLM family for the image shape")
     parser.add_argument("--steps", type=int, default=2, choices=range(2, 100), metavar="N", help="the first is untimed")
     parser.add_argument("--freeze-vision", action="store_true", help="for both trainers")
     parser.add_argument("--stock-micro-batch", type=int)
     parser.add_argument("--stock-checkpointing", action="store_true")
     arguments = parser.parse_args()
 
+    known = shapes(torch.cuda.is_available(), arguments.model, arguments.vision_model)
     flops = peak_flops()
     report: dict[str, Any] = {"hardware": hardware(), "versions": versions(), "gflops": round(flops / 1e9)}
     report |= {"shapes": {}, "scaling": {}}

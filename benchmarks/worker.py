@@ -78,7 +78,7 @@ def settings_of(shape: Shape, steps: int, train_vision: bool) -> Settings:
         max_prompt_tokens=shape.prompt_tokens + 128,
         image_size=512,
         train_vision=train_vision,
-        pack_tokens=16384 if torch.cuda.is_available() else 1024,
+        pack_tokens=shape.pack_tokens,
     )
 
 
