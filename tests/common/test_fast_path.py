@@ -1,7 +1,6 @@
 """The fast path against the plain one."""
 
 import kit
-import numpy as np
 import pytest
 import torch
 from grpo_recipes.common.model import attention
@@ -16,44 +15,8 @@ from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.samples import Prompt, Sample, user
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import network_of, numbers, pack_for, prompts_for
 from peft import get_peft_model
-
-
-def network_of(name, lora=False):
-    processor, model = kit.build(name)
-    if lora:
-        model = get_peft_model(model, lora_config(model, 4, None))
-        for path, parameter in model.named_parameters():
-            if "lora_B" in path:
-                parameter.data.normal_(std=0.1)
-    network = Network(model, Chat(processor))
-    enable_sharing(network)
-    return network
-
-
-def prompts_for(chat):
-    messages = [user("What is the sum?"), user("Give the final result, step by step, of the numbers.")]
-    if chat.sees_images:
-        messages += [user(kit.noise(0), "This?"), user("And", kit.noise(1, (120, 60)), "or", kit.noise(0), "?")]
-    return [chat.prompt([message]) for message in messages]
-
-
-def pack_for(chat):
-    draw, pack = np.random.default_rng(0), []
-    for prompt in prompts_for(chat):
-        for length in (1, 4, 9):
-            mask = [not 3 <= i < 6 for i in range(length)]
-            pack.append(Sample(prompt, draw.integers(10, 280, length).tolist(), mask, temperature=0.7))
-    return pack
-
-
-def numbers(network, packs):
-    scored = [score(network, pack, entropy=True) for pack in packs]
-    logprobs, entropy = torch.cat([s.logprobs for s in scored]), torch.cat([s.entropy for s in scored])
-    (logprobs @ torch.linspace(-1, 2, len(logprobs)) + entropy.sum()).backward()
-    gradient = torch.cat([p.grad.flatten() for p in network.module.parameters() if p.grad is not None])
-    network.module.zero_grad()
-    return logprobs.detach(), entropy.detach(), gradient
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

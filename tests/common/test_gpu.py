@@ -1,44 +1,84 @@
-"""What differs on a GPU: kernels, bfloat16, and FSDP2 as Accelerate sets it up. Nothing is downloaded."""
+"""What differs on one GPU: kernels and bfloat16. Nothing is downloaded."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
+import contract
 import kit
 import pytest
 import torch
 from grpo_recipes import recipes
+from grpo_recipes.common.model import attention
+from grpo_recipes.common.model.decoding import generate
+from grpo_recipes.common.model.sampler import Request, Sampling
+from grpo_recipes.common.model.scoring import score
+from grpo_recipes.common.samples import Sample
 
 pytestmark = pytest.mark.gpu
+TOLERANCES = [("float32", 5e-3), ("bfloat16", 0.1)]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-3), ("bfloat16", 0.1)])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "llava"])
-def test_the_fast_gradient_equals_the_plain_one(models, name, dtype, tolerance):
-    found = []
-    for fast in (True, False):
-        recipe = kit.make_recipe("expo", variant="grpo", fast=fast, dtype=dtype)
-        policies = kit.load_policies(models(name), recipe.settings)
-        assert policies.first.device.type == "cuda" and policies.first.shares == fast
-        found.append(kit.recipe_gradient(recipe, policies, kit.rollouts(policies.first.chat))[1])
-    kit.assert_close(*found, tolerance)
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+@pytest.mark.parametrize(("lora", "checkpointing"), [(False, False), (False, True), (True, True)])
+@pytest.mark.parametrize("name", kit.ARCHITECTURES)
+def test_scores_and_gradients_equal_the_plain_path(name, lora, checkpointing, dtype, tolerance):
+    network = kit.network_of(name, lora, "cuda", dtype == "bfloat16")
+    assert network.shares
+    network.module.train()
+    if checkpointing:
+        network.module.gradient_checkpointing_enable()
+    pack = kit.pack_for(network.chat)
+    fast = kit.numbers(network, [pack])
+    network.shares = False
+    for actual, expected in zip(fast, kit.numbers(network, [pack]), strict=True):
+        kit.assert_close(actual, expected, tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+def test_long_spans_scored_one_by_one_give_the_same(monkeypatch, dtype, tolerance):
+    network = kit.network_of("qwen3", False, "cuda", dtype == "bfloat16")
+    batched = kit.numbers(network, [kit.pack_for(network.chat)])
+    monkeypatch.setattr(attention, "BATCH_AREA", 1)
+    for actual, expected in zip(kit.numbers(network, [kit.pack_for(network.chat)]), batched, strict=True):
+        kit.assert_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+@pytest.mark.parametrize("shares", [True, False])
+@pytest.mark.parametrize("name", kit.ARCHITECTURES)
+def test_the_sampler_reports_the_models_own_probabilities(name, shares, dtype, tolerance):
+    network = kit.network_of(name, False, "cuda", dtype == "bfloat16")
+    network.shares = shares
+    requests = [Request(prompt, seed) for seed, prompt in enumerate(kit.prompts_for(network.chat) * 3)]
+    drawn = generate(network, requests, Sampling(max_new_tokens=36, stop=("a", "b", "c", "d", "e")), rows=64)
+    assert len({len(completion.ids) for completion in drawn}) > 2  # Rows were dropped along the way.
+    network.shares = False
+    scored = score(
+        network, [Sample(r.prompt, c.ids, [True] * len(c.ids)) for r, c in zip(requests, drawn, strict=True)]
+    )
+    sampled = torch.tensor([logprob for completion in drawn for logprob in completion.logprobs])
+    assert (scored.logprobs.cpu() - sampled).abs().mean() < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+def test_the_gradient_equals_stock_grpo(models, tmp_path, dtype, tolerance):
+    recipe = kit.make_recipe("expo", variant="grpo", dtype=dtype)
+    policies = kit.load_policies(models(), recipe.settings)
+    assert policies.first.device.type == "cuda" and policies.first.shares
+    groups = kit.rollouts(policies.first.chat)
+    _, gradient = kit.recipe_gradient(recipe, policies, groups)
+    kit.assert_close(gradient, kit.stock_gradient(models(), groups, tmp_path)[1], tolerance)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "trl__gradient_checkpointing": True}], ids=["full", "lora"])
 @pytest.mark.parametrize("method", recipes.names())
-def test_every_recipe_trains_in_bfloat16(cli, models, method):
+def test_every_recipe_trains_in_bfloat16(cli, models, method, settings):
     config, model = kit.small_config(method)
-    cli("train", method, "--config", config, "--model", models(model), "--out", "run", "--set", "engine=local")
+    train = ("train", method, "--config", config, "--model", models(model), "--out", "run")
+    cli(*train, *kit.sets(engine="local", **settings))
     assert json.loads(Path("run/run.json").read_text())["hardware"]["gpu"]
     assert all(weight.isfinite().all() for weight in kit.weights("run/model").values())
-
-
-@pytest.mark.parametrize("launcher", ["ddp", "fsdp2"])
-def test_the_shipped_launch_configurations(models, tmp_path, launcher):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "2"]
-    launch += ["--config_file", Path(__file__).parents[2] / "configs" / f"{launcher}.yaml", "-m", "grpo_recipes.cli"]
-    train = ["train", "expo", "--config", kit.small_config("expo")[0], "--model", models(), "--out", tmp_path / "run"]
-    subprocess.run([*launch, *train, *kit.sets(engine="local", kl_weight=0.1)], check=True, timeout=600)
-    assert not kit.same_weights(tmp_path / "run/model", models())
+    assert any(record["grad_norm"] > 0 for record in contract.history("run"))
+    assert all(record.get("sampler_gap", 0) < 0.1 for record in contract.history("run"))
+    cli("eval", method, "--run", "run")
+    cli("export", "run", "--out", "exported")

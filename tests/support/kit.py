@@ -12,14 +12,18 @@ from grpo_recipes.common.layers import Choice, resolve
 from grpo_recipes.common.metrics import Tally
 from grpo_recipes.common.model import tiny
 from grpo_recipes.common.model.chat import Chat
-from grpo_recipes.common.model.loading import load_chat
+from grpo_recipes.common.model.loading import load_chat, lora_config
+from grpo_recipes.common.model.network import Network
 from grpo_recipes.common.model.policies import Policies
+from grpo_recipes.common.model.probe import enable_sharing
 from grpo_recipes.common.model.sampler import Completion, Engine, Sampler, Sampling
+from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.samples import Group, Sample, user
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.training.update import Updater
+from peft import get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -187,7 +191,7 @@ def stock_gradient(folder, groups, scratch, **config):
         **{"loss_type": "dapo", "use_bias_correction_kl": False, "gradient_checkpointing": False} | config,
         per_device_train_batch_size=len(members),
         num_generations=len(groups[0].members),
-        use_cpu=True,
+        use_cpu=not torch.cuda.is_available(),
         bf16=False,
         report_to="none",
     )
@@ -257,3 +261,40 @@ def small_config(method):
     """A configuration that runs all of a recipe's stages in seconds, and the kind of model that it needs."""
     path = Path(__file__).parents[1] / "recipes" / method / "small.yaml"
     return path, path.read_text().splitlines()[0].removeprefix("# model:").strip()
+
+
+def network_of(name, lora=False, device="cpu", bfloat16=False):
+    processor, model = build(name)
+    if lora:
+        model = get_peft_model(model, lora_config(model, 4, None))
+        for path, parameter in model.named_parameters():
+            if "lora_B" in path:
+                parameter.data.normal_(std=0.1)
+    network = Network(model.to(device), Chat(processor), bfloat16)
+    enable_sharing(network)
+    return network
+
+
+def prompts_for(chat):
+    messages = [user("What is the sum?"), user("Give the final result, step by step, of the numbers.")]
+    if chat.sees_images:
+        messages += [user(noise(0), "This?"), user("And", noise(1, (120, 60)), "or", noise(0), "?")]
+    return [chat.prompt([message]) for message in messages]
+
+
+def pack_for(chat):
+    draw, pack = np.random.default_rng(0), []
+    for prompt in prompts_for(chat):
+        for length in (1, 4, 9):
+            mask = [not 3 <= i < 6 for i in range(length)]
+            pack.append(Sample(prompt, draw.integers(10, 280, length).tolist(), mask, temperature=0.7))
+    return pack
+
+
+def numbers(network, packs):
+    scored = [score(network, pack, entropy=True) for pack in packs]
+    logprobs, entropy = torch.cat([s.logprobs for s in scored]), torch.cat([s.entropy for s in scored])
+    (logprobs @ torch.linspace(-1, 2, len(logprobs)).to(logprobs) + entropy.sum()).backward()
+    gradient = torch.cat([p.grad.flatten() for p in network.module.parameters() if p.grad is not None])
+    network.module.zero_grad()
+    return logprobs.detach(), entropy.detach(), gradient
