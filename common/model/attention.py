@@ -53,6 +53,46 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 
 @dataclass
+class _Row:
+    """A prefix, or adjacent suffixes that read one copy of theirs."""
+
+    own: range
+    prefix: range
+    starts: list[int]
+    """For each token, where in the row its own suffix starts."""
+
+
+def _rows(spans: list[Span]) -> list[_Row]:
+    """Suffixes share a row up to half the prefix's length, which bounds what is spent on pairs that are masked."""
+    rows: list[_Row] = []
+    for own, prefix in (span for span in spans if span[0]):
+        if rows and rows[-1].prefix == prefix and rows[-1].own.stop == own.start:
+            row = rows[-1]
+            length = len(row.own) + len(own)
+            if 2 * length <= len(prefix) and length * (len(prefix) + length) <= BATCH_AREA:
+                row.starts += [len(row.own)] * len(own)
+                row.own = range(row.own.start, own.stop)
+                continue
+        rows.append(_Row(own, prefix, [0] * len(own)))
+    return rows
+
+
+def _similar(rows: list[_Row]) -> list[list[_Row]]:
+    """Batches of prefixes and of suffixes, each within `BATCH_AREA` once padded."""
+    batches: list[list[_Row]] = []
+    for kind in (False, True):
+        batch: list[_Row] = []
+        prefix = 0
+        for row in sorted((row for row in rows if bool(row.prefix) == kind), key=lambda row: len(row.own)):
+            prefix = max(prefix, len(row.prefix))
+            if not batch or (len(batch) + 1) * len(row.own) * (prefix + len(row.own)) > BATCH_AREA:
+                batch, prefix = [], len(row.prefix)
+                batches.append(batch)
+            batch.append(row)
+    return batches
+
+
+@dataclass
 class _Batch:
     queries: Tensor
     keys: Tensor
@@ -60,24 +100,31 @@ class _Batch:
     real: Tensor
 
     @classmethod
-    def of(cls, spans: list[Span], device: torch.device) -> "_Batch":
-        own, real = padded([span[0] for span in spans], device)
-        if not spans[0][1]:
+    def of(cls, rows: list[_Row], device: torch.device) -> "_Batch":
+        own, real = padded([row.own for row in rows], device)
+        if not rows[0].prefix:
             return cls(own, own, None, real)
-        prefix, seen = padded([span[1] for span in spans], device)
+        prefix, seen = padded([row.prefix for row in rows], device)
         keys, length = torch.cat([prefix, own], dim=1), own.shape[1]
-        if len(spans) == 1:
+        if len(rows) == 1 and not any(rows[0].starts):
             return cls(own, keys, causal_lower_right(length, keys.shape[1]), real)
-        causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-        mask = torch.cat([seen[:, None].expand(-1, length, -1), causal.expand(len(spans), -1, -1)], dim=2)
-        return cls(own, keys, mask[:, None], real)
+        starts = torch.tensor([row.starts + [0] * (length - len(row.own)) for row in rows], device=device)
+        places = torch.arange(length, device=device)
+        causal = (starts[:, :, None] <= places) & (places <= places[:, None])
+        return cls(own, keys, torch.cat([seen[:, None].expand(-1, length, -1), causal], dim=2)[:, None], real)
+
+    def bias(self, dtype: torch.dtype) -> Any:
+        """The mask in its additive form, made once. SDPA would make and keep one for each layer."""
+        if type(self.mask) is Tensor and self.mask.dtype == torch.bool:
+            self.mask = torch.zeros_like(self.mask, dtype=dtype).masked_fill_(~self.mask, -torch.inf)
+        return self.mask
 
 
 class PackLayout:
     """Prefixes and their suffixes. Work and memory are linear in the number of suffixes."""
 
     def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self.batches = [_Batch.of(batch, device) for batch in _similar(spans)]
+        self.batches = [_Batch.of(batch, device) for batch in _similar(_rows(spans))]
         self.order = torch.empty(sum(len(span[0]) for span in spans), dtype=torch.long, device=device)
         start = 0
         for batch in self.batches:
@@ -92,7 +139,7 @@ class PackLayout:
                 take(query, batch.queries),
                 take(key, batch.keys),
                 take(value, batch.keys),
-                attn_mask=batch.mask,
+                attn_mask=batch.bias(query.dtype),
                 is_causal=batch.mask is None,
                 scale=scale,
                 enable_gqa=query.shape[1] != key.shape[1],
@@ -102,21 +149,6 @@ class PackLayout:
             for batch in self.batches
         ]
         return torch.cat(outputs).index_select(0, self.order)
-
-
-def _similar(spans: list[Span]) -> list[list[Span]]:
-    """Batches of prefixes and of suffixes, each within `BATCH_AREA` once padded."""
-    batches: list[list[Span]] = []
-    for kind in (False, True):
-        batch: list[Span] = []
-        prefix = 0
-        for span in sorted((s for s in spans if s[0] and bool(s[1]) == kind), key=lambda s: len(s[0])):
-            prefix = max(prefix, len(span[1]))
-            if not batch or (len(batch) + 1) * len(span[0]) * (prefix + len(span[0])) > BATCH_AREA:
-                batch, prefix = [], len(span[1])
-                batches.append(batch)
-            batch.append(span)
-    return batches
 
 
 class SharedCache:

@@ -36,6 +36,28 @@ def test_scores_and_gradients_equal_the_plain_path(name, lora, checkpointing):
             kit.assert_close(actual, expected)
 
 
+@given(st.lists(st.tuples(st.integers(1, 40), st.lists(st.integers(0, 12), max_size=8)), min_size=1, max_size=3))
+def test_a_token_sees_its_prefix_and_its_own_past_only(groups):
+    spans, size = [], 0
+    for prompt, lengths in groups:
+        spans.append((prefix := range(size, size := size + prompt), range(0)))
+        for length in lengths:
+            spans.append((range(size, size := size + length), prefix))
+    visible = torch.zeros(size, size)
+    for own, prefix in spans:
+        for token in own:
+            visible[token, [*prefix, *range(own.start, token + 1)]] = 1
+    blank, identity = torch.zeros(size, 1, size), torch.eye(size)[:, None]
+    weights = attention.PackLayout(spans, torch.device("cpu")).attend(None, blank, blank, identity, 1.0)
+    torch.testing.assert_close(weights[:, 0], visible / visible.sum(1, keepdim=True))
+
+
+def test_short_suffixes_read_one_copy_of_their_prefix():
+    suffixes = [(range(538 + 15 * i, 553 + 15 * i), range(538)) for i in range(8)]
+    layout = attention.PackLayout([(range(538), range(0)), *suffixes], torch.device("cpu"))
+    assert [batch.keys.numel() for batch in layout.batches] == [538, 538 + 8 * 15]
+
+
 def test_long_spans_scored_one_by_one_give_the_same(monkeypatch):
     network = network_of("llama")
     batched = numbers(network, [pack_for(network.chat)])
