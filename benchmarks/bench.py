@@ -17,6 +17,8 @@ from grpo_recipes.common.runs.provenance import hardware, versions
 from .shapes import Shape, shapes
 
 GROUP_SIZES = (8, 24, 80)
+MOST_STEPS, ENOUGH_SECONDS = 6, 30
+"""A short step is timed several times, because one alone is at the mercy of the machine's other work."""
 PHASES = ("rollout", "update", "optimizer")
 
 
@@ -33,9 +35,10 @@ def peak_flops() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def measure(trainer: str, shape: Shape, steps: int, train_vision: bool, **options: Any) -> dict[str, Any]:
+def measure(trainer: str, shape: Shape, steps: int | None, train_vision: bool, **options: Any) -> dict[str, Any]:
     """Medians over the steps after the first, which pays for allocating the optimiser's state."""
-    job = {"trainer": trainer, "shape": asdict(shape), "steps": steps, "train_vision": train_vision, "options": options}
+    job = {"trainer": trainer, "shape": asdict(shape), "train_vision": train_vision, "options": options}
+    job |= {"steps": steps or MOST_STEPS, "enough": None if steps else ENOUGH_SECONDS}
     done = subprocess.run([sys.executable, "-m", "benchmarks.worker", json.dumps(job)], capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{trainer} failed on {shape}:\n{done.stderr[-3000:]}")
@@ -56,6 +59,7 @@ def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[s
     entry: dict[str, Any] = {"speedup": round(sides["stock"]["step"] / sides["ours"]["step"], 2)}
     for name, side in sides.items():
         entry[f"{name}_seconds"] = side["step"]
+        entry[f"{name}_timed_steps"] = [round(timed["step"], 2) for timed in side["steps"][1:]]
         entry[f"{name}_phases"] = {phase: side[phase] for phase in PHASES}
         entry[f"{name}_peak_gb"] = round(side["peak_gb"], 2)
     work = asdict(shape) | {"prompt_tokens": sides["ours"]["prompt_tokens"], "train_vision": vision}
@@ -69,7 +73,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--model", help="a Hub id or folder for the text shapes")
     parser.add_argument("--vision-model", help="one of the SmolVLM family for the image shape")
-    parser.add_argument("--steps", type=int, default=2, choices=range(2, 100), metavar="N", help="the first is untimed")
+    parser.add_argument("--steps", type=int, choices=range(2, 100), metavar="N", help="exactly N, the first untimed")
     parser.add_argument("--freeze-vision", action="store_true", help="for both trainers")
     parser.add_argument("--stock-micro-batch", type=int)
     parser.add_argument("--stock-checkpointing", action="store_true")

@@ -33,10 +33,11 @@ from .shapes import Shape, image_of, reward_of, text_of, words_for
 
 
 class Clock(TrainerCallback):
-    """Seconds per whole step and per phase."""
+    """Seconds per whole step and per phase. Stops once the steps after the first have taken `enough` seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, enough: float | None = None) -> None:
         self.steps: list[dict[str, float]] = []
+        self.enough = enough
 
     @staticmethod
     def now() -> float:
@@ -62,10 +63,12 @@ class Clock(TrainerCallback):
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self.steps[-1]["update"] = self.now() - self.began - self.steps[-1]["rollout"]
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step = self.steps[-1]
         step["step"] = self.now() - self.began
         step["optimizer"] = step["step"] - step["update"] - step["rollout"]
+        if self.enough and sum(timed["step"] for timed in self.steps[1:]) >= self.enough:
+            control.should_training_stop = True
 
 
 def settings_of(shape: Shape, steps: int, train_vision: bool) -> Settings:
@@ -170,7 +173,7 @@ def arithmetic(shape: Shape, model: Any, train_vision: bool) -> float:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    shape, clock = Shape(**job["shape"]), Clock()
+    shape, clock = Shape(**job["shape"]), Clock(job["enough"])
     with tempfile.TemporaryDirectory() as folder:
         run = run_stock if job["trainer"] == "stock" else run_ours
         result = run(shape, settings_of(shape, job["steps"], job["train_vision"]), clock, folder, job["options"])
