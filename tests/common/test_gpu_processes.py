@@ -12,6 +12,8 @@ import kit
 import pytest
 import torch
 from grpo_recipes import recipes
+from grpo_recipes.common.model.loading import load_model
+from grpo_recipes.common.settings import Settings
 
 pytestmark = pytest.mark.gpu
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -46,8 +48,10 @@ def test_sharded_and_replicated_runs_agree(launch, lora_rank):
     assert first["grad_norm"] > 0
     for name in ("loss", "grad_norm"):
         assert second[name] == pytest.approx(first[name], rel=0.05)
-    shapes = [{name: w.shape for name, w in kit.weights(run / "model").items()} for run in (replicated, sharded)]
-    assert shapes[0] == shapes[1]
+    # Tied weights are listed once, and load as tied only if training kept them equal.
+    loaded = (load_model(str(run / "model"), Settings(model="unused")) for run in (replicated, sharded))
+    expected, actual = ({name: weight.shape for name, weight in model.named_parameters()} for model in loaded)
+    assert actual == expected
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
