@@ -133,6 +133,9 @@ def load_model(source: str, settings: Settings, frozen: bool = False) -> Any:
             raise _unknown_model(source, error) from error
     for parameter in () if settings.train_vision else vision_parameters(model):
         parameter.requires_grad_(False)
+    # cuDNN's attention builds a plan for every new shape, and sampled lengths never repeat. The switch is for the
+    # whole process, because activation checkpointing must meet the same kernel again in the backward pass.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return model.to(device())
 
 

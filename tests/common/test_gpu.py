@@ -70,6 +70,14 @@ def test_the_gradient_equals_stock_grpo(models, tmp_path, dtype, tolerance):
     kit.assert_close(gradient, kit.stock_gradient(models(), groups, tmp_path)[1], tolerance)
 
 
+def test_attention_uses_no_kernel_that_plans_for_each_shape(models):
+    network = kit.load_policies(models(), kit.make_recipe("expo").settings).first
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        kit.numbers(network, [kit.pack_for(network.chat)])
+    kernels = {event.key for event in profile.key_averages() if "attention" in event.key}
+    assert kernels and not any("cudnn" in kernel for kernel in kernels)
+
+
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 4, "trl__gradient_checkpointing": True}], ids=["full", "lora"])
 @pytest.mark.parametrize("method", recipes.names())
 def test_every_recipe_trains_in_bfloat16(cli, models, method, settings):
