@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
-from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
 from ..samples import Sample
+from .activations import lean_activations
 from .attention import PackLayout, Span
 from .network import Network, as_input, padded_inputs, vision_parameters
 from .packing import Pack, by_prompt
-
-CPU_TILE = 2**20
-"""Logits per tile of the vocabulary projection on a CPU, where a tile should stay in cache."""
-GPU_VOCABULARY_CHUNK = 32768
+from .vocabulary import project
 
 
 class Scored(NamedTuple):
@@ -69,18 +66,15 @@ def _score_shared(network: Network, pack: Pack, entropy: bool, against: Scored |
             readers[sample] = [i for i, trained in zip([prefix[-1], *suffix], sample.mask, strict=True) if trained]
 
     device = network.device
-    embeddings = network.embed(ids, list(blocks))
-    hidden = network.hidden(embeddings, torch.cat(positions, dim=-1).to(device), PackLayout(spans, device))
+    with lean_activations(device):
+        embeddings = network.embed(ids, list(blocks))
+        hidden = network.hidden(embeddings, torch.cat(positions, dim=-1).to(device), PackLayout(spans, device))
     hidden = hidden.index_select(0, torch.tensor([i for s in pack for i in readers[s]], device=device))
 
     head = network.base.get_output_embeddings()
     weight, bias = (x.full_tensor() if isinstance(x, DTensor) else x for x in (head.weight, head.bias))
-    chunk = GPU_VOCABULARY_CHUNK if hidden.is_cuda else min(len(weight), max(512, CPU_TILE // len(hidden)))
     temperature = pack[0].temperature
-    outputs = ("entropy",) if entropy else ()
-    logprobs, entropies, *_ = ChunkedLogProbFunction.apply(
-        hidden, weight, bias, _targets(pack, device), temperature, chunk, None, 1.0, outputs
-    )
+    logprobs, entropies = project(hidden, weight, bias, _targets(pack, device), temperature, entropy)
     divergence = None
     if against is not None:
         divergence, _ = ChunkedDivergenceFunction.apply(hidden, weight, bias, *against.distribution, 1.0, temperature)

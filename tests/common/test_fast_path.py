@@ -1,9 +1,11 @@
 """The fast path against the plain one."""
 
+from contextlib import nullcontext
+
 import kit
 import pytest
 import torch
-from grpo_recipes.common.model import attention
+from grpo_recipes.common.model import activations, attention, scoring, vocabulary
 from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.model.decoding import generate
 from grpo_recipes.common.model.loading import lora_config
@@ -64,6 +66,47 @@ def test_long_spans_scored_one_by_one_give_the_same(monkeypatch):
     monkeypatch.setattr(attention, "BATCH_AREA", 1)
     for actual, expected in zip(numbers(network, [pack_for(network.chat)]), batched, strict=True):
         kit.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("trained_head", [False, True])
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["logprobs", "entropy", "both"])
+def test_a_tiled_vocabulary_equals_the_whole_softmax(monkeypatch, used, trained_head, biased):
+    monkeypatch.setattr(vocabulary, "CPU_TILE", 1)  # Tiles of 512, 512 and 76.
+    torch.manual_seed(0)
+    targets = torch.tensor([0, 511, 512, 512, 1023, 1024, 1099])
+    hidden, weight = (3 * torch.randn(7, 32)).requires_grad_(), torch.randn(1100, 32, requires_grad=trained_head)
+    bias = torch.randn(1100) if biased else None
+    every = (torch.nn.functional.linear(hidden, weight, bias).double() / 0.7).log_softmax(-1)
+    whole = every[range(7), targets].float(), -(every.exp() * every).sum(-1).float()
+    found = []
+    for outputs in (vocabulary.project(hidden, weight, bias, targets, 0.7, entropy=1 in used), whole):
+        values = torch.cat([outputs[i] for i in used])
+        inputs = (hidden, weight) if trained_head else (hidden,)
+        found.append((values, *torch.autograd.grad(values @ torch.linspace(-1, 2, len(values)), inputs)))
+    for actual, expected in zip(*found, strict=True):
+        kit.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", "idefics3"])
+def test_recomputed_activations_change_no_bit(monkeypatch, name, lora, bfloat16):
+    network = network_of(name, lora, "cpu", bfloat16)
+    lean = numbers(network, [pack_for(network.chat)])
+    monkeypatch.setattr(scoring, "lean_activations", lambda device: nullcontext())
+    assert all(map(torch.equal, lean, numbers(network, [pack_for(network.chat)])))
+
+
+def test_a_gated_product_is_not_kept_for_the_backward_pass():
+    gate, up, weight = (torch.randn(shape, requires_grad=True) for shape in ((1, 4, 8), (1, 4, 8), (2, 8)))
+    with activations.lean_activations(torch.device("cpu")):
+        product = torch.nn.functional.silu(gate) * up
+        output = torch.nn.functional.linear(product, weight)
+    expected = product[0].detach().sum(0).expand(2, -1)
+    product.data.zero_()
+    output.sum().backward()
+    torch.testing.assert_close(weight.grad, expected)
 
 
 @pytest.mark.parametrize("name", kit.ARCHITECTURES)

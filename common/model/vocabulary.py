@@ -1,0 +1,76 @@
+"""From hidden states to log-probabilities and entropies, one tile of the vocabulary at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.kernels.chunked_logprob import ChunkedLogProbFunction
+
+CPU_TILE = 2**20
+"""Logits per tile on a CPU, where a tile should stay in cache."""
+GPU_VOCABULARY_CHUNK = 32768
+
+
+def project(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each target's log-probability and, if asked, each position's entropy."""
+    width = GPU_VOCABULARY_CHUNK if hidden.is_cuda else min(len(weight), max(512, CPU_TILE // len(hidden)))
+    if hidden.is_cpu and bias is None and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+        return _InPlace.apply(hidden / temperature, weight, targets, width, entropy)
+    outputs = ("entropy",) if entropy else ()
+    return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, temperature, width, None, 1.0, outputs)[:2]
+
+
+def _tiles(hidden: Tensor, weight: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each tile's part of the vocabulary, its logits, and scratch space. The next tile overwrites both."""
+    buffers = hidden.new_empty(2, len(hidden) * width)
+    for start in range(0, len(weight), width):
+        part = slice(start, start + width)
+        logits, scratch = buffers[:, : len(hidden) * len(weight[part])].unflatten(1, (len(hidden), -1))
+        yield part, torch.mm(hidden, weight[part].T, out=logits), scratch
+
+
+class _InPlace(torch.autograd.Function):
+    """What TRL's kernel computes. Without Triton, that allocates a dozen temporaries for each tile."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, width: int, entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        peak = hidden.new_full((len(hidden), 1), -torch.inf)
+        total, moment, chosen = torch.zeros_like(peak), torch.zeros_like(peak), torch.zeros_like(peak)
+        for part, logits, scratch in _tiles(hidden, weight, width):
+            places = targets[:, None] - part.start
+            chosen = chosen.where(places < 0, logits.gather(1, places.clamp(0, logits.shape[1] - 1)))
+            before, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
+            decay, mass = (before - peak).exp(), torch.sub(logits, peak, out=scratch).exp_()
+            total = total * decay + mass.sum(1, keepdim=True)
+            if entropy:
+                moment = moment * decay + mass.mul_(logits).sum(1, keepdim=True)
+        log_z = peak + total.log()
+        mean_logit = moment / total
+        ctx.save_for_backward(hidden, weight, targets, log_z, mean_logit)
+        ctx.width = width
+        ctx.set_materialize_grads(False)
+        return (chosen - peak - total.log())[:, 0], (log_z - mean_logit)[:, 0] if entropy else None
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        """∂ log p(y) / ∂z = 1[y] − p, and ∂H / ∂z = −p · (z − E[z])."""
+        hidden, weight, targets, log_z, mean_logit = ctx.saved_tensors
+        on_logprob = torch.zeros_like(log_z) if grads[0] is None else grads[0][:, None]
+        to_hidden = on_logprob * weight[targets]
+        to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for part, logits, scratch in _tiles(hidden, weight, ctx.width):
+            factor = -on_logprob
+            if grads[1] is not None:
+                factor = torch.sub(mean_logit, logits, out=scratch).mul_(grads[1][:, None]).sub_(on_logprob)
+            to_logits = logits.sub_(log_z).exp_().mul_(factor)
+            to_hidden.addmm_(to_logits, weight[part])
+            if to_weight is not None:
+                torch.mm(to_logits.T, hidden, out=to_weight[part])
+        if to_weight is not None:
+            to_weight.index_add_(0, targets, on_logprob * hidden)
+        return to_hidden, to_weight, None, None, None
