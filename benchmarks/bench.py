@@ -50,12 +50,13 @@ def measure(trainer: str, shape: Shape, steps: int | None, train_vision: bool, *
 
 def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[str, Any]:
     vision = not arguments.freeze_vision
-    micro_batch = arguments.stock_micro_batch or shape.stock_rows
-    options = {"micro_batch": micro_batch, "gradient_checkpointing": arguments.stock_checkpointing}
-    sides = {
-        "stock": measure("stock", shape, arguments.steps, vision, **options),
-        "ours": measure("ours", shape, arguments.steps, vision),
+    options = {"gradient_checkpointing": arguments.stock_checkpointing}
+    tried = {
+        rows: measure("stock", shape, arguments.steps, vision, micro_batch=rows, **options)
+        for rows in arguments.stock_micro_batch or [shape.stock_rows]
     }
+    options["micro_batch"] = best = min(tried, key=lambda rows: tried[rows]["step"])
+    sides = {"stock": tried[best], "ours": measure("ours", shape, arguments.steps, vision)}
     entry: dict[str, Any] = {"speedup": round(sides["stock"]["step"] / sides["ours"]["step"], 2)}
     for name, side in sides.items():
         entry[f"{name}_seconds"] = side["step"]
@@ -75,7 +76,7 @@ def main() -> None:
     parser.add_argument("--vision-model", help="one of the SmolVLM family for the image shape")
     parser.add_argument("--steps", type=int, choices=range(2, 100), metavar="N", help="exactly N, the first untimed")
     parser.add_argument("--freeze-vision", action="store_true", help="for both trainers")
-    parser.add_argument("--stock-micro-batch", type=int)
+    parser.add_argument("--stock-micro-batch", type=int, nargs="+", help="rows per pass; the fastest counts")
     parser.add_argument("--stock-checkpointing", action="store_true")
     arguments = parser.parse_args()
 
