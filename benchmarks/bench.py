@@ -28,7 +28,7 @@ def peak_flops() -> float:
     size = 8192 if gpu else 1536
     x = torch.randn(size, size, device="cuda" if gpu else "cpu", dtype=torch.bfloat16 if gpu else torch.float32)
     seconds = []
-    for _ in range(20):
+    for _ in range(100):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         seconds.append(time.perf_counter() - start)

@@ -4,6 +4,8 @@ A decoder layer keeps its norms' products, its activation and the gated product,
 too. They are nearly half of its activations, and a CPU recomputes them faster than it maps fresh memory.
 """
 
+import ctypes
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+RELEASE_BYTES = 2**29
+_trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else lambda pad: 0
 _FORMULAS: dict[str, Callable[[Any], Tensor]] = {
     "MulBackward0": lambda node: node._saved_self * node._saved_other,
     "SiluBackward0": lambda node: torch.nn.functional.silu(node._saved_self),
@@ -40,4 +44,14 @@ def lean_activations(device: torch.device) -> AbstractContextManager:
     """Wraps a forward pass. A GPU is left alone, because launching kernels is what limits it."""
     if device.type != "cpu":
         return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_keep, lambda restore: restore())
+    handled = 0
+
+    def counted(tensor: Tensor) -> Tensor:
+        """glibc seldom reuses the gaps between kept tensors, so now and then they go back to the system."""
+        nonlocal handled
+        if (handled := handled + tensor.nbytes) > RELEASE_BYTES:
+            handled = 0
+            _trim(0)
+        return tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: _keep(counted(x)), lambda restore: counted(restore()))

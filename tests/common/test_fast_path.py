@@ -93,6 +93,7 @@ def test_a_tiled_vocabulary_equals_the_whole_softmax(monkeypatch, used, trained_
 @pytest.mark.parametrize("name", ["qwen3", "idefics3"])
 def test_recomputed_activations_change_no_bit(monkeypatch, name, lora, bfloat16):
     network = network_of(name, lora, "cpu", bfloat16)
+    monkeypatch.setattr(activations, "RELEASE_BYTES", 2**16)
     lean = numbers(network, [pack_for(network.chat)])
     monkeypatch.setattr(scoring, "lean_activations", lambda device: nullcontext())
     assert all(map(torch.equal, lean, numbers(network, [pack_for(network.chat)])))
