@@ -114,7 +114,7 @@ def _thin_product(layer: torch.nn.Linear, x: Tensor) -> Tensor:
 
 @contextmanager
 def _thin_products(network: Network) -> Iterator[None]:
-    """For a few dozen rows, CPU BLAS computes W·xᵀ about twice as fast as x·Wᵀ, which repacks W each call."""
+    """For a few dozen rows, CPU BLAS computes W·xᵀ up to twice as fast as x·Wᵀ, which repacks W each call."""
     layers = [
         layer
         for layer in network.base.modules()
