@@ -22,6 +22,10 @@ MOST_STEPS, ENOUGH_SECONDS = 6, 30
 PHASES = ("rollout", "update", "optimizer")
 
 
+class TrainerFailed(SystemExit):
+    """A trainer's process ended early, as it does when memory runs out."""
+
+
 def peak_flops() -> float:
     """The machine's best rate on a large matrix product, in the precision that training uses."""
     gpu = torch.cuda.is_available()
@@ -41,21 +45,32 @@ def measure(trainer: str, shape: Shape, steps: int | None, train_vision: bool, *
     job |= {"steps": steps or MOST_STEPS, "enough": None if steps else ENOUGH_SECONDS}
     done = subprocess.run([sys.executable, "-m", "benchmarks.worker", json.dumps(job)], capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{trainer} failed on {shape}:\n{done.stderr[-3000:]}")
+        raise TrainerFailed(f"{trainer} failed on {shape}:\n{done.stderr[-3000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
     if result["completion_tokens"] != shape.completion_tokens:
         raise SystemExit(f"{trainer} wrote {result['completion_tokens']} tokens, not {shape.completion_tokens}.")
     return result | {name: round(median(s[name] for s in result["steps"][1:]), 2) for name in ("step", *PHASES)}
 
 
+def measure_stock(shape: Shape, arguments: argparse.Namespace) -> dict[int, dict[str, Any]]:
+    """By rows per pass. More rows than the machine can hold are left out, once fewer have run."""
+    tried: dict[int, dict[str, Any]] = {}
+    for rows in sorted(arguments.stock_micro_batch or shape.stock_rows):
+        options = {"micro_batch": rows, "gradient_checkpointing": arguments.stock_checkpointing}
+        try:
+            tried[rows] = measure("stock", shape, arguments.steps, not arguments.freeze_vision, **options)
+        except TrainerFailed as failure:
+            if not tried:
+                raise
+            print(f"Leaving out {rows} rows per pass: {failure}", file=sys.stderr)
+    return tried
+
+
 def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[str, Any]:
     vision = not arguments.freeze_vision
-    options = {"gradient_checkpointing": arguments.stock_checkpointing}
-    tried = {
-        rows: measure("stock", shape, arguments.steps, vision, micro_batch=rows, **options)
-        for rows in arguments.stock_micro_batch or [shape.stock_rows]
-    }
-    options["micro_batch"] = best = min(tried, key=lambda rows: tried[rows]["step"])
+    tried = measure_stock(shape, arguments)
+    best = min(tried, key=lambda rows: tried[rows]["step"])
+    options = {"micro_batch": best, "gradient_checkpointing": arguments.stock_checkpointing}
     sides = {"stock": tried[best], "ours": measure("ours", shape, arguments.steps, vision)}
     entry: dict[str, Any] = {"speedup": round(sides["stock"]["step"] / sides["ours"]["step"], 2)}
     for name, side in sides.items():
@@ -63,6 +78,7 @@ def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[s
         entry[f"{name}_timed_steps"] = [round(timed["step"], 2) for timed in side["steps"][1:]]
         entry[f"{name}_phases"] = {phase: side[phase] for phase in PHASES}
         entry[f"{name}_peak_gb"] = round(side["peak_gb"], 2)
+    entry["stock_seconds_by_rows"] = {rows: side["step"] for rows, side in tried.items()}
     work = asdict(shape) | {"prompt_tokens": sides["ours"]["prompt_tokens"], "train_vision": vision}
     return entry | {"floor_seconds": round(sides["ours"]["flop"] / flops, 2), "stock_settings": options, "work": work}
 

@@ -21,20 +21,20 @@ class Shape:
     tied: bool = False
     """Every second group has equal rewards."""
     image: bool = False
-    stock_rows: int = 2
-    """Stock's rows per forward pass. On a CPU, the fastest on the machine of docs/performance.md."""
+    stock_rows: tuple[int, ...] = (2, 8)
+    """Stock's rows per forward pass. The best differs between machines, so each is timed and the fastest counts."""
     pack_tokens: int = 2048
 
 
 def shapes(gpu: bool, model: str | None = None, vision_model: str | None = None) -> dict[str, Shape]:
     if gpu:
-        short = Shape(model or "Qwen/Qwen2.5-1.5B-Instruct", 256, 512, problems=8, stock_rows=16, pack_tokens=8192)
-        long = replace(short, prompt_tokens=2048, completion_tokens=128, stock_rows=4)
+        short = Shape(model or "Qwen/Qwen2.5-1.5B-Instruct", 256, 512, problems=8, stock_rows=(16,), pack_tokens=8192)
+        long = replace(short, prompt_tokens=2048, completion_tokens=128, stock_rows=(4,))
     else:
         short = Shape(model or "HuggingFaceTB/SmolLM2-135M-Instruct", 107, 64)
-        long = replace(short, prompt_tokens=538, completion_tokens=16)
+        long = replace(short, prompt_tokens=538, completion_tokens=16, stock_rows=(2, 4))
     vision_model = vision_model or "HuggingFaceTB/SmolVLM-256M-Instruct"
-    image = replace(long, model=vision_model, prompt_tokens=24, image=True, stock_rows=64 if gpu else 2)
+    image = replace(long, model=vision_model, prompt_tokens=24, image=True, stock_rows=(64 if gpu else 2,))
     return {"short": short, "long": long, "tied": replace(short, tied=True), "image": image}
 
 
