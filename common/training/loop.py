@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -75,7 +76,8 @@ class Loop:
             self.on_rollout(number, self.groups)
         with timed(step.tally, "update"):
             parts = self.settings.minibatches
-            samples = [sample for group in self.groups[update % parts :: parts] for sample in group.samples]
+            chosen = by_problem(self.groups)[update % parts :: parts]
+            samples = [sample for groups in chosen for group in groups for sample in group.samples]
             loss, norm = self.updater.backward(samples, terms, step.tally)
 
         merged = Tally()
@@ -117,6 +119,16 @@ class Loop:
         self.recipe.observe(self.groups, step.tally)
         if self.settings.steps_per_rollout > 1:
             self.updater.prescore([s for s in samples if not s.prescore and self.updater.is_scored(s, terms)])
+
+
+def by_problem(groups: list[Group]) -> list[list[Group]]:
+    """Each draw of a problem with all its groups, so that no minibatch holds only one role or one order."""
+    draws: dict[tuple[str, int], list[Group]] = {}
+    times: Counter[tuple[str, str]] = Counter()
+    for group in groups:
+        times[group.problem, group.name] += 1
+        draws.setdefault((group.problem, times[group.problem, group.name]), []).append(group)
+    return list(draws.values())
 
 
 def describe(groups: list[Group], tally: Tally) -> None:

@@ -8,7 +8,7 @@ import torch
 from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.model.decoding import Draws, LocalEngine
 from grpo_recipes.common.model.sampler import Request, Sampling
-from grpo_recipes.common.samples import Prompt, assistant, user
+from grpo_recipes.common.samples import Group, Prompt, Sample, assistant, user
 from grpo_recipes.common.training.loop import Loop, ProblemOrder
 from grpo_recipes.recipes.expo.data import Question
 from hypothesis import given
@@ -55,6 +55,19 @@ def test_minibatches_and_passes_share_one_rollout(models):
     assert ["reward" in loop.step(number)[2] for number in range(5)] == [True, False, False, False, True]
     assert seen[0] == seen[2] and seen[1] == seen[3]
     assert len(seen[0]) == len(seen[1]) == 8 and not seen[0] & seen[1]
+
+
+@pytest.mark.parametrize("problems", ["abcd", "aaaa"])
+def test_every_minibatch_holds_every_role(models, problems):
+    loop, seen = loop_with(models, minibatches=2), []
+    loop.groups = [
+        Group(problem, [Sample(Prompt((1,)), [2], [True], f"{role}{draw}")], role)
+        for draw, problem in enumerate(problems)
+        for role in ("tool", "planner")
+    ]
+    loop.updater.backward = lambda samples, *_: seen.extend(sample.text for sample in samples) or (0, 0)
+    loop.step(1)
+    assert seen == ["tool1", "planner1", "tool3", "planner3"]
 
 
 @pytest.mark.parametrize(
