@@ -36,8 +36,16 @@ class Problem:
         return {name: value for name, value in asdict(self).items() if value not in (None, [], {})}
 
     def identity(self) -> str:
-        """What makes two rows the same problem, for holding out and for reporting overlap."""
+        """What makes two rows the same problem."""
         return repr({name: value for name, value in self.record().items() if name != "id"})
+
+    def family(self) -> str:
+        """Rows of one family are held out together."""
+        return self.identity()
+
+    def parts(self) -> list[str]:
+        """An evaluation row overlaps with training if any of these is also a training row's."""
+        return [self.identity()]
 
 
 S = TypeVar("S", bound=Settings)

@@ -89,8 +89,10 @@ def subset(problems: list[Any], limit: int | None) -> list[Any]:
 
 
 def hold_out(problems: list[Any], share: float) -> Splits:
-    """Split by identity, so that copies of a problem stay together. The run's seed plays no part."""
-    keys = [derive(problem.identity()) for problem in problems]
+    """Split by family, so that copies of a problem stay together. The run's seed plays no part."""
+    keys = [derive(problem.family()) for problem in problems]
+    if len(set(keys)) < 2:
+        keys = [derive(problem.identity()) for problem in problems]
     distinct = sorted(set(keys))
     if len(distinct) < 2:
         raise UserError("One distinct problem cannot be split. Add rows, or give --eval-data.")
@@ -111,8 +113,8 @@ def load_splits(recipe: Recipe) -> Splits:
         log.info(f"Holding out {len(splits.held_out):,} of {len(train):,} rows for evaluation.")
     splits.held_out = subset(splits.held_out, settings.eval.limit)
     if not recipe.transductive:
-        seen = {derive(problem.identity()) for problem in splits.train}
-        if shared := [problem.id for problem in splits.held_out if derive(problem.identity()) in seen]:
+        seen = {derive(part) for problem in splits.train for part in problem.parts()}
+        if shared := [problem.id for problem in splits.held_out if not seen.isdisjoint(map(derive, problem.parts()))]:
             log.warning(
                 f"Overlap: {len(shared):,} of {len(splits.held_out):,} evaluation rows are also training rows "
                 f"(ids {some(shared)}). Remove them from one side, or the scores will flatter."

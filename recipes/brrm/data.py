@@ -50,6 +50,12 @@ class Comparison(Problem):
     def identity(self) -> str:
         return repr((self.prompt, sorted(self.responses)))
 
+    def family(self) -> str:
+        return self.prompt
+
+    def parts(self) -> list[str]:
+        return [repr((self.prompt, sorted(self.responses[number - 1] for number in pair))) for pair in self.pairs()]
+
     def pairs(self) -> list[Order]:
         """Each preferred response with each of the rest, or without a label, every two responses."""
         every = combinations(range(1, len(self.responses) + 1), 2)
@@ -74,10 +80,15 @@ def _is_chat(value: Any) -> bool:
     return bool(value) and isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
 
 
-def _context(row: Row) -> list[dict[str, str]]:
-    """The row's own prompt. Code-Preference-Pairs' `instruction` is not part of its request."""
+def _system(row: Row) -> list[dict[str, str]]:
+    """Code-Preference-Pairs' `instruction` is not part of its request."""
     has_system = row.has("system") and "accepted" not in row.values
-    system = [{"role": "system", "content": row.text("system")}] if has_system else []
+    return [{"role": "system", "content": row.text("system")}] if has_system else []
+
+
+def _context(row: Row) -> list[dict[str, str]]:
+    """The row's own prompt."""
+    system = _system(row)
     if "instruction" in row.values and system and not row.has("prompt"):
         return system
     if _is_chat(row.nested("prompt")):
@@ -102,7 +113,9 @@ def _split_chats(row: Row) -> tuple[str, list[str]]:
     chosen, rejected = row.messages("chosen"), row.messages("rejected")
     shared = next(i for i, (a, b) in enumerate(zip([*chosen[:-1], 0], [*rejected[:-1], 1], strict=False)) if a != b)
     whole = shared and chosen[0]["role"] != "assistant"
-    context = chosen[:shared] if whole else _context(row) + chosen[:shared]
+    said = [message["content"] for message in chosen[:shared]]
+    before = [message for message in _system(row) if message["content"] not in said] if whole else _context(row)
+    context = before + chosen[:shared]
     return flatten(context), [flatten(chosen[shared:]), flatten(rejected[shared:])]
 
 

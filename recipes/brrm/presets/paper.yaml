@@ -30,7 +30,7 @@ pack_tokens: 16384  # ours
 sample_rows: 256  # ours
 eval: {temperature: 1.0, max_new_tokens: 8192}  # paper
 trl:
-  warmup_steps: 50  # paper, but from 0 where it starts at a tenth of the rate
+  warmup_steps: 200  # paper: 50 rollouts, but from 0 where it starts at a tenth of the rate
   weight_decay: 0  # paper
   max_grad_norm: 1.0  # paper
   gradient_checkpointing: true  # ours

@@ -8,7 +8,7 @@ from pathlib import Path
 import kit
 import numpy as np
 import pytest
-from grpo_recipes.common.data.problems import load, write_problems
+from grpo_recipes.common.data.problems import hold_out, load, load_splits, write_problems
 from grpo_recipes.common.errors import UserError
 from grpo_recipes.recipes.brrm.benchmarks import difficulties
 from grpo_recipes.recipes.brrm.data import Comparison
@@ -53,6 +53,11 @@ SCHEMAS = {
         {"system": "Be brief.", "question": "q", "chosen": "good", "rejected": "bad"},
         ("System: Be brief.\nUser: q", ["good", "bad"], [1]),
     ),
+    "system beside conversations": (
+        {"system": "Be brief.", "chosen": [Q, GOOD], "rejected": [Q, BAD]},
+        ("System: Be brief.\nUser: q", ["good", "bad"], [1]),
+    ),
+    "instruction repeated": ({"instruction": "q", "chosen": [Q, GOOD], "rejected": [Q, BAD]}, PLAIN),
     "json answers": (
         {"prompt": '[{"a": 1}]', "chosen": '["a", "b", "c"]', "rejected": '{"answer": "007"}'},
         ('[{"a": 1}]', ['["a", "b", "c"]', '{"answer": "007"}'], [1]),
@@ -153,6 +158,21 @@ def test_built_in_splits_share_no_pair(task):
     keys = [{problem.identity() for problem in split} for split in splits]
     assert len(set.union(*keys)) == sum(map(len, keys))
     assert all(len(set(problem.responses)) == 2 for split in splits for problem in split)
+
+
+def test_comparisons_of_one_prompt_are_held_out_together(read):
+    rows = read(*({"prompt": f"q{n}", "chosen": "good", "rejected": bad} for n in range(50) for bad in "abc"))
+    splits = hold_out(rows, 0.1)
+    assert len(splits.held_out) == 15
+    assert not {row.prompt for row in splits.train} & {row.prompt for row in splits.held_out}
+    assert len(hold_out(rows[:3], 0.1).held_out) == 1
+
+
+def test_a_pair_that_is_part_of_a_training_row_is_reported(tmp_path, notices):
+    train = kit.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "responses": ["x", "y", "z"], "preferred": 3}])
+    test = kit.write_jsonl(tmp_path / "b.jsonl", [{"prompt": "q", "chosen": "z", "rejected": bad} for bad in "xw"])
+    load_splits(kit.make_recipe("brrm", "gpu", data=[str(train)], eval_data=[str(test)]))
+    assert "Overlap: 1 of 2" in notices.text
 
 
 def reply(verdict):
