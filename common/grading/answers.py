@@ -10,6 +10,11 @@ AnswerFormat = Literal["boxed", "marked", "any"]
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _MARKER = re.compile(r"(?:^####|^A:|(?i:\banswer(?:\*\*)?(?: is\b:?|:)))[ \t*]*(?=\S)", re.MULTILINE)
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+)?")
+_FORMULA_OR_END = re.compile(
+    r"\\\\|\\(?:left|right)\.|\\\[.*?(?:\\\]|\Z)|\\\(.*?(?:\\\)|\Z)|\$\$.*?(?:\$\$|\Z)"
+    r"|\\begin(\{[\w*]+\}).*?(?:\\end\1|\Z)|(?P<end>[.!?](?=\s)|\n)",
+    re.DOTALL,
+)
 
 
 def last_box(text: str) -> str | None:
@@ -47,12 +52,14 @@ def final_answer(text: str, accept: AnswerFormat = "marked") -> str | None:
 
 
 def before_answer(text: str) -> str:
-    """The reasoning, up to the sentence that first gives a final answer."""
-    starts = [match.start() for pattern in (_BOX, _MARKER) if (match := pattern.search(text))]
+    """The reasoning, up to the sentence that first gives a final answer. `A:` gives one on the last line only."""
+    last_line = text.rstrip().rfind("\n") + 1
+    matches = (match for pattern in (_BOX, _MARKER) for match in pattern.finditer(text))
+    starts = [match.start() for match in matches if not match[0].startswith("A:") or match.start() >= last_line]
     return whole_sentences(text[: min(starts)]) if starts else text.strip()
 
 
 def whole_sentences(text: str) -> str:
-    """The text without an unfinished last sentence or line."""
-    ends = [match.end() for match in re.finditer(r"[.!?](?=\s)|\n", text)]
+    """The text without an unfinished last sentence, line or formula."""
+    ends = [match.end() for match in _FORMULA_OR_END.finditer(text) if match["end"]]
     return text[: ends[-1]].strip() if ends else ""

@@ -9,17 +9,40 @@ from functools import lru_cache
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
+from sympy import Expr, Float, Symbol
 
 
 @lru_cache(maxsize=4096)
 def expression(answer: str) -> list[Any]:
     # Bare LaTeX parses as nothing, or as its first number. In a box it is read whole.
     bare = re.sub(r"(?<!\\)\$|\\[()\[\]]", "", answer)
-    return parse(f"\\boxed{{{bare}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+    parsed = parse(f"\\boxed{{{bare}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+    # The parser makes `2i` and `2 i` from symbols that differ in their assumptions.
+    one_i = {Symbol("i", real=False): Symbol("i", real=True)}
+    return [value if isinstance(value, str) else value.xreplace(one_i) for value in parsed]
+
+
+def different_bases(gold: str, answer: str) -> bool:
+    """math-verify drops the base of `204_5`."""
+    bases = [re.findall(r"\d_\{?(\d+)", text) for text in (gold, answer)]
+    return all(bases) and bases[0] != bases[1]
+
+
+def different_small_numbers(first: Any, second: Any) -> bool:
+    """math-verify takes any two exact numbers below about 1e-15 for equal."""
+    if not all(isinstance(value, Expr) and value.is_number and not value.has(Float) for value in (first, second)):
+        return False
+    one, other = first.evalf(30), second.evalf(30)
+    if not (one.is_Float and other.is_Float):
+        return False
+    return bool(abs(one) < 1e-9 and abs(one - other) > 1e-9 * abs(one))
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    return verify(expression(gold), expression(answer), timeout_seconds=None)
+    expected, given = expression(gold), expression(answer)
+    if different_bases(gold, answer) or not verify(expected, given, timeout_seconds=None):
+        return False
+    return not different_small_numbers(expected[0], given[0])
 
 
 def main() -> None:

@@ -19,6 +19,11 @@ SAME = [
     (r"\text{Evelyn}", "evelyn"),
     ("3:30 p.m.", "3:30 pm"),
     ("x=5", "5"),
+    ("204_5", "204_{5}"),
+    ("204_5", "204"),
+    ("3+2i", "3 + 2 i"),
+    ("6 - 5i", r"6 - 5 \cdot i"),
+    ("2^{-100}", r"\frac{1}{4^{50}}"),
 ]
 DIFFERENT = [
     (r"2\sqrt{113}", "2"),
@@ -31,6 +36,9 @@ DIFFERENT = [
     ("No", "on"),
     ("3:30", "1:10"),
     ("12", "-12"),
+    ("204_5", "204_6"),
+    (r"\frac{1}{2004!}", r"\frac{1}{2006!}"),
+    ("2^{-100}", "2^{-101}"),
     ("5", None),
     ("5", "9" * 5000),
 ]
@@ -64,8 +72,20 @@ def test_the_final_answer(text, boxed, marked, anything):
     assert [final_answer(text, accept) for accept in ("boxed", "marked", "any")] == [boxed, marked, anything]
 
 
-def test_reasoning_ends_before_the_sentence_with_the_answer():
-    assert before_answer(r"Add 2.5 and 1. So we get $\boxed{3.5}$. Done.") == "Add 2.5 and 1."
+@pytest.mark.parametrize(
+    ("reasoning", "rest"),
+    [
+        ("Add 2.5 and 1.", r" So we get $\boxed{3.5}$. Done."),
+        ("\\[\n5^2\n\\]\nThe area is:", "\n\\[\n\\boxed{25}.\n\\]"),
+        ("$$5^2$$\nThe area is:", "\n$$\n\\boxed{25}\n$$"),
+        ("So:", "\n\\begin{align*}\nx &= 5^2 \\\\[2pt]\n&= \\boxed{25}\n\\end{align*}"),
+        ("It costs $5.", r" So $\left. x \right|_0^5 = \boxed{5}$."),
+        ("Plans.\nA: 3*4=12\nB: 15", "\nSo \\boxed{12}."),
+        ("3*4=12", "\nA: 12\n"),
+    ],
+)
+def test_reasoning_ends_before_the_sentence_with_the_answer(reasoning, rest):
+    assert before_answer(reasoning + rest) == reasoning
 
 
 def test_threads_score_identically():
