@@ -19,7 +19,9 @@ CHOICE_FIELDS = {
     "answer_key": ("answerkey", "answer_idx", "answer_index", "answer_letter"),
 }
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
-_LETTER = re.compile(r"(?i:(?:option|choice) )?(?:\(?([A-Za-z])\)?\.?$|\(([A-Z])\)|([A-Z])(?:[.:)]\s| - | because\b))")
+_LETTER = re.compile(
+    r"(?i:(?:option|choice) )?(?:\(?([A-Za-z])\)?\.?$|\(([A-Z])\)|([A-Z])(?:[.:)]\s| - |,? (?:because|since|which)\b))"
+)
 _SECOND_LETTER = re.compile(r"(?:\b(?:or|and)\s+|[,/]\s*)(?:\([A-Z]\)|[A-Z](?:[.:)]|$))")
 
 
@@ -125,7 +127,7 @@ def chosen_letter(text: str, choices: Sequence[str]) -> str | None:
         if len(re.findall(r"(?m)^\(?[A-Z][.:)]", text)) > 1:
             return None
         answer = text.partition("\n")[0]
-    answer = _STYLE.sub(r"\1", answer).replace("*", "").strip(" $")
+    answer = _STYLE.sub(r"\1", answer).replace("*", "").replace("\\ ", " ").strip(" $")
     letters = LETTERS[: len(choices)]
     named = [letter for letter, option in zip(letters, choices, strict=True) if _plain(option) == _plain(answer)]
     if match := _LETTER.match(answer):
@@ -134,4 +136,7 @@ def chosen_letter(text: str, choices: Sequence[str]) -> str | None:
             rest = answer[match.end() :]
             own_text = _plain(rest) == _plain(choices[letters.index(letter)])
             return letter if own_text or not _SECOND_LETTER.search(rest) else None
+    named = named or [
+        k for k, option in zip(letters, choices, strict=True) if _plain(f"{k}({option})") == _plain(answer)
+    ]
     return named[0] if len(named) == 1 else None

@@ -17,7 +17,11 @@ MATH_FIELDS = {
 
 
 def question_of(row: Row) -> str:
-    question, body = row.messages("question")[-1]["content"], row.text("body", "")
+    """Of chat messages, the user's last: a reply after it may hold the answer."""
+    asked = [message for message in row.messages("question") if message["role"] in ("user", "human")]
+    if not asked:
+        raise row.error("'question' has no message with the role 'user'. Add one.")
+    question, body = asked[-1]["content"], row.text("body", "")
     if not body:
         return question
     return f"{body}{'.' if body[-1].isalnum() else ''} {question}"
@@ -25,7 +29,9 @@ def question_of(row: Row) -> str:
 
 def answer_and_solution(row: Row) -> tuple[str | None, str | None]:
     """The final answer and the worked solution, where the row has them."""
-    value, solution = row.get("answer"), row.text("solution", "") or None
+    several = isinstance(row.get("solution"), list)  # OlympiadBench
+    solution = next(filter(None, row.texts("solution") if several else [row.text("solution", "")]), None)
+    value = row.get("answer")
     if value is None:
         return solution and last_box(solution), solution
     answer = ", ".join(row.texts("answer")) if isinstance(value, list) else row.text("answer")

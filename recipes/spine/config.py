@@ -57,7 +57,7 @@ class SpineSettings(Settings):
     answer_format: AnswerFormat = "marked"
     """What counts as a free-form answer: a box; also `####` or "answer is"; or also the last number."""
     trust_truncated: bool = False
-    """Let `answer_format` apply to a response that ran out of tokens. Off: there, only a closed box counts."""
+    """Let `answer_format` apply to a free-form response that ran out of tokens. Off: only a closed box counts."""
     image_folder: Source = ""
     """The folder that image paths are relative to. Empty: the data file's own."""
     language: str = "en"

@@ -40,14 +40,17 @@ def same_answer(first: str, second: str | None) -> bool:
 
 
 def pool(answers: Sequence[str | None]) -> list[str | None]:
-    """Replace each answer by the first one that means the same, so that `0.5` and `1/2` share their votes."""
-    leaders: list[str] = []
+    """Replace each answer by the first one that means the same, so that `0.5` and `1/2` share their votes.
+
+    It must match every answer of the pool that it joins: `50%` matches `50` and `0.5`, which differ.
+    """
+    pools: dict[str, list[str]] = {}
     pooled: dict[str | None, str | None] = {None: None}
     for answer in answers:
         if answer is not None and answer not in pooled:
-            pooled[answer] = next((leader for leader in leaders if same_answer(leader, answer)), answer)
-            if pooled[answer] == answer:
-                leaders.append(answer)
+            fitting = (first for first, own in pools.items() if all(same_answer(other, answer) for other in own))
+            pooled[answer] = leader = next(fitting, answer)
+            pools.setdefault(leader, []).append(answer)
     return [pooled[answer] for answer in answers]
 
 

@@ -137,3 +137,10 @@ def test_the_tiny_splits_are_apart_and_the_warm_up_sees_only_the_training_one():
     spec = kit.make_recipe("spine").tiny_model()
     assert {spec.conversation(i)[0].text for i in range(300)} <= train
     assert all(int(r["answer"]) == sum(map(int, r["question"])) % 10 for r in tiny.rows("running-sum/test"))
+
+
+def test_a_reply_that_ends_a_chat_is_not_the_question(tmp_path):
+    chat = [{"role": "user", "content": "Six sevens?"}, {"role": "assistant", "content": "42"}]
+    assert read(kit.write_jsonl(tmp_path / "a.jsonl", [{"prompt": chat}]), "train")[0].question == "Six sevens?"
+    with pytest.raises(UserError, match=r"line 1.*role 'user'"):
+        read(kit.write_jsonl(tmp_path / "b.jsonl", [{"prompt": chat[1:]}]), "train")

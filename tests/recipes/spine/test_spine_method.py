@@ -97,6 +97,10 @@ def test_equivalent_answers_pool_their_votes():
     assert voting.pool(["X-Ray", "\\text{x-ray}", "(B)", "b", "C"]) == ["X-Ray", "X-Ray", "(B)", "(B)", "C"]
 
 
+def test_different_answers_do_not_pool_through_a_third():
+    assert voting.pool(["50\\%", "50", "0.5"]) == ["50\\%", "50\\%", "0.5"]
+
+
 @pytest.mark.parametrize("blank", [None, "", "\\text{ }", "."])
 def test_unparsed_answers_never_win(blank):
     assert [sample.reward for sample in roll_out([blank, blank, "4"])[1].samples] == [0, 0, 1]
