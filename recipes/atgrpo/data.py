@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...common.errors import UserError
+from ...common.errors import UserError, log
 from ...common.recipe import Problem
 from ...common.seeds import derive, rng
 from .envs import Environment, Task
@@ -33,14 +33,23 @@ def instance(env: Environment, task: Task, name: str = "") -> Instance:
 
 
 def generated(env: Environment, split: str) -> Iterator[dict[str, Any]]:
-    """A split's rows. What a task shows decides its split, so splits are disjoint at any size and seed."""
-    draw = rng("atgrpo instances", split)
-    for number in range(getattr(env.settings.instances, split)):
-        for misses in range(MAX_MISSES + 1):
+    """A split's rows. What a task shows decides its split, so splits are disjoint at any size and seed.
+
+    Only training rows may repeat: in evaluation, repeats would make the intervals too narrow.
+    """
+    draw, wanted = rng("atgrpo instances", split), getattr(env.settings.instances, split)
+    seen: set[str] = set()
+    for number in range(wanted):
+        for _ in range(MAX_MISSES):
             if (task := env.generate(draw)) is None:
                 raise UserError(f"env={env.settings.env} generates no rows. Give it some with --data.")
-            if misses == MAX_MISSES:
-                raise UserError(f"env={env.settings.env} generates too few distinct tasks to split. Vary them more.")
-            if SPLITS[derive(instance(env, task).identity()) % len(SPLITS)] == split:
+            identity = instance(env, task).identity()
+            if SPLITS[derive(identity) % len(SPLITS)] == split and (split == "train" or identity not in seen):
+                seen.add(identity)
                 yield {"id": f"{split}-{number}", **task}
                 break
+        else:
+            if not seen:
+                raise UserError(f"env={env.settings.env} generates too few distinct tasks to split. Vary them more.")
+            log.info(f"env={env.settings.env} gave {number:,} distinct {split} tasks of the {wanted:,} asked for.")
+            return

@@ -8,6 +8,7 @@ from ....common.grading.answers import after_thinking, final_answer
 from ....common.grading.grader import math_grader
 from ..config import AtgrpoSettings
 from .base import Environment, Reward, Task, last_line, program_in
+from .printed import as_latex
 
 REQUESTS = {
     "tool": "Write a Python program, in a ```python block, that prints the final answer and nothing else.",
@@ -55,7 +56,7 @@ class Mathematics(Environment):
             program = program_in(reply) or ""
             run = self.sandbox.run(program)
             line = last_line(run.stdout) if run.ok else ""
-            answer = final_answer(line) or line or None
+            answer = as_latex(final_answer(line) or line) or None
             state.builds = bool(program) and not run.failure.startswith(("SyntaxError", "IndentationError", "TabError"))
             outcome = f"It printed: {line}" if run.ok else f"It failed: {run.failure}"
             state.current.append(f"Program:\n```python\n{program}\n```\n{outcome}")

@@ -10,8 +10,10 @@ import kit
 import pytest
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.errors import UserError
+from grpo_recipes.common.grading.grader import math_grader
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.recipes.atgrpo.envs.coding import case_in
+from grpo_recipes.recipes.atgrpo.envs.printed import as_latex
 
 sandboxed = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap: apt-get install bubblewrap")
 PUBLIC = ["mbpp/train.jsonl", "mbpp/test.jsonl", "mbpp/sanitized-mbpp.json", "humaneval/HumanEval.jsonl.gz"]
@@ -219,3 +221,42 @@ def test_reference_solutions_pass_their_tests(every, samples):
     problems = problems[::every] + [problem for problem in problems if "setup" in problem.task]
     passed = recipe.team.map(lambda problem: recipe.env.success(problem.task["solution"], problem.task), problems)
     assert [problem.id for problem, ok in zip(problems, passed, strict=True) if not ok] == []
+
+
+@pytest.mark.parametrize(
+    ("printed", "gold", "right"),
+    [
+        ("12*pi", r"12\pi", True),
+        ("-pi/2", r"-\frac{\pi}{2}", True),
+        ("x**2 + 1", "x^2+1", True),
+        ("x**12 - (x - 1)", "x^{12}-x+1", True),
+        ("3 + 2*I", "3+2i", True),
+        ("(2*x)**2", "4x^2", True),
+        ("-2*pi*x/3", r"-\frac{2\pi x}{3}", True),
+        ("1e-05", "0.00001", True),
+        ("3*sqrt(2)/2", r"\frac{3}{\sqrt{2}}", True),
+        ("(3, pi/2)", r"\left(3, \frac{\pi}{2}\right)", True),
+        ("2*(x + 1)", "2x+1", False),
+        ("12*pi", "12", False),
+    ],
+)
+def test_what_python_prints_is_read_as_mathematics(printed, gold, right):
+    assert math_grader().equal(gold, as_latex(printed)) is right
+
+
+@pytest.mark.parametrize("line", ["1,450", "1/2", r"2\pi", "open('x') * 2", "2 * ", "-" * 900 + "pi"], ids=len)
+def test_other_lines_stay_as_printed(line):
+    assert as_latex(line) == line
+
+
+@sandboxed
+def test_a_symbolic_answer_is_rewarded_on_a_row_with_several_solutions(open_rows):
+    row = {"question": "Area?", "solution": ["One way.", "Another."], "final_answer": ["$12\\pi$"]}
+    recipe, problems = open_rows("math", row, group_size=2)
+    tool, _ = rewards(recipe, problems, ["print('12*pi')", "print(12)", "\\boxed{12\\pi}", "?"])
+    assert tool == [(0, 1), (0, 0)]
+
+
+def test_generated_test_rows_never_repeat():
+    problems = load(kit.make_recipe("atgrpo", "gpu", env="code"), ["builtin:generated/test"], "eval")
+    assert len({problem.identity() for problem in problems}) == len(problems) > 150
