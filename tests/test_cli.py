@@ -117,6 +117,7 @@ def test_saved_predictions_are_scored_without_a_model(cli):
         "parse_rate": 0.5,
         "pass@1_any_format": 0.5,
         "pass@1/level_2": 0.5,
+        "pass@2/level_2": 1.0,
     }
     kit.write_jsonl("p.jsonl", [{"outputs": ["1"]}])
     assert "1 lines for 2 data rows" in cli("eval", "expo", "--predictions", "p.jsonl", "--data", "a.jsonl", code=2).err

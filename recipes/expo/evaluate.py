@@ -36,6 +36,6 @@ def score(problems: Sequence[Question], outputs: Sequence[Output], settings: Exp
     if any(None in own for own in strict):
         metrics["grader_timeout_rate"] = fraction(own.count(None) / len(own) for own in strict)
     levels = [None if problem.level is None else f"level_{problem.level}" for problem in problems]
-    for k in (k for k in (1, 4) if k in passes):
+    for k in passes:
         metrics |= {f"pass@{k}/{level}": metric for level, metric in by_key(levels, passes[k]).items()}
     return metrics

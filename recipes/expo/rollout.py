@@ -46,6 +46,7 @@ def reasoning_ids(
         used = works_out(reasoning, problem.answer or "") and not mentions
     tally.add("explanation/mentions_hint", mentions)
     tally.add("explanation/truncated", explanation.truncated)
+    tally.add("explanation/no_working", not reasoning)
     tally.add("explanation/used", used)
     if not used:
         return None

@@ -213,3 +213,16 @@ def test_training_ends_above_the_starts_interval(cli, preset):
     cli("train", "expo", "--preset", preset, "--seed", 7, "--out", "run")
     before, after = (json.loads(Path(f"run/evals/{name}.json").read_text()) for name in ("before", "after"))
     assert after["metrics"]["pass@1"]["value"] > before["metrics"]["pass@1"]["high"]
+
+
+@pytest.mark.parametrize(("filtered", "kept"), [(False, 2), (True, 0)])
+def test_an_explanation_without_working_is_counted(filtered, kept):
+    recipe, step = kit.make_recipe("expo", filter_explanations=filtered), Step(1, 10)
+    assert len(targets(roll_out(recipe, kit.scripted(lambda *_: r"It is \boxed{42}."), step))) == kept
+    assert step.tally.result()["explanation/no_working"] == 1
+
+
+def test_each_level_has_every_k():
+    problem = Question(id="1", question="q", answer="4", level=5)
+    metrics = kit.make_recipe("expo").score([problem], [{"outputs": [r"\boxed{4}"] + [r"\boxed{3}"] * 7}])
+    assert [metrics[f"pass@{k}/level_5"].value for k in (1, 2, 4, 8)] == pytest.approx([1 / 8, 1 / 4, 1 / 2, 1])
