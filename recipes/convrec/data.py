@@ -72,11 +72,22 @@ def _lines(row: Row, name: str) -> list[str]:
     return [line.strip() for text in texts for line in text.split("\n") if line.strip()]
 
 
-def _items(row: Row, name: str, catalog: Catalog | None) -> list[Item]:
-    """Names, (title, year) pairs or ids. One cell of text may hold several, between `;` or `|`."""
-    values, entities = row.items(name), redial.entities_beside(row)
+def _values(row: Row, name: str, catalog: Catalog | None) -> list[Any]:
+    """One cell of text may hold several, between `;` or `|`."""
     if isinstance(cell := row.nested(name), str) and not (catalog and catalog.exact(cell) is not None):
-        values = [part for part in _SEPARATOR.split(cell) if part.strip()]
+        return [part for part in _SEPARATOR.split(cell) if part.strip()]
+    return row.items(name)
+
+
+def _is_seen_title(row: Row, text: str, catalog: Catalog) -> bool:
+    """Seen titles come without a year, so `300` is the film, unless the row names other items by id."""
+    others = {str(value).strip() for name in ("targets", "seen") for value in _values(row, name, catalog)} - {text}
+    return bool(catalog.matching(named(text))) and not any(other in catalog.ids for other in others)
+
+
+def _items(row: Row, name: str, catalog: Catalog | None) -> list[Item]:
+    """Names, (title, year) pairs or ids."""
+    values, entities = _values(row, name, catalog), redial.entities_beside(row)
 
     def item(value: Any) -> Item:
         if isinstance(value, dict):
@@ -91,8 +102,10 @@ def _items(row: Row, name: str, catalog: Catalog | None) -> list[Item]:
         if catalog is None:
             return named(text)
         index = catalog.exact(text)
-        if text in catalog.ids and (index is None or not isinstance(value, str)):
-            return catalog.ids[text]
+        if text in catalog.ids:
+            is_title = index is not None or (name == "seen" and _is_seen_title(row, text, catalog))
+            if not (is_title and isinstance(value, str)):
+                return catalog.ids[text]
         return named(text) if index is None else catalog[index]
 
     try:

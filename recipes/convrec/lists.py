@@ -68,7 +68,8 @@ def judge(
             if near := [target for target in unused if target.matches(item, tolerance)]:
                 unused.remove(min(near, key=item.years_from))
                 verdict = "hit"
-        listed.add(index)
+        if verdict != "inexact":
+            listed.add(index)
         judged.append(Judged(verdict, index))
     return judged
 

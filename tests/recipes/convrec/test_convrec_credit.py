@@ -130,6 +130,10 @@ def test_repeats_and_inexact_spellings_earn_nothing():
     assert [s.info["relevance"] for s in rolled(texts, exact_rewards=False)[1].samples] == [[1, 0, 1], [1, 1, 0]]
 
 
+def test_an_inexact_spelling_does_not_use_the_item_up():
+    assert rolled(["Heat (1996)\nHeat (1995)", UP])[1].samples[0].info["verdicts"] == ["inexact", "hit"]
+
+
 def test_equal_lists_get_no_advantage():
     for sample in rolled([WORKED[0]] * 3, variant="log-decay", stop_bonus=0)[1].samples:
         assert not sample.advantages.any()

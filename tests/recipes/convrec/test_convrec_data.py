@@ -47,6 +47,12 @@ def test_a_number_is_an_id_and_text_is_a_title_first(recipe):
     assert (problem.targets, problem.seen) == ([ITEMS[4]], [ITEMS[2]])
 
 
+@pytest.mark.parametrize(("target", "seen"), [("Up (2009)", "300"), ("007", "Kettle")])
+def test_a_seen_number_is_a_title_unless_the_row_uses_ids(recipe, target, seen):
+    (problem,) = read(recipe(), {"dialogue": "Hi", "targets": [target], "seen": ["300"]})
+    assert [item.title for item in problem.seen] == [seen]
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
