@@ -74,3 +74,5 @@ class TinyModel:
     image_size: int = 0
     """Above 0: a vision-language model for square images of this side."""
     patch_size: int = 16
+    init_std: float = 0.02
+    """The spread of the language model's first weights."""

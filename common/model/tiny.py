@@ -91,6 +91,7 @@ def build_model(processor: Any, spec: TinyModel) -> Any:
         num_hidden_layers=spec.layers,
         num_attention_heads=max(1, spec.hidden // 32),
         max_position_embeddings=32768,
+        initializer_range=spec.init_std,
         tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

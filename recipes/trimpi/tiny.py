@@ -60,4 +60,5 @@ MODEL = TinyModel(
     layers=2,
     vocabulary=400,
     image_size=WORLD.side,
+    init_std=0.1,  # From 0.02, it learns to see late or never, as the seed and the CPU's rounding decide.
 )
