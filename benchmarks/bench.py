@@ -58,7 +58,8 @@ def measure_stock(shape: Shape, arguments: argparse.Namespace) -> dict[int, dict
     for rows in sorted(arguments.stock_micro_batch or shape.stock_rows):
         options = {"micro_batch": rows, "gradient_checkpointing": arguments.stock_checkpointing}
         try:
-            tried[rows] = measure("stock", shape, arguments.steps, not arguments.freeze_vision, **options)
+            result = measure("stock", shape, arguments.steps, not arguments.freeze_vision, **options)
+            tried[rows] = result | {"settings": options}
         except TrainerFailed as failure:
             if not tried:
                 raise
@@ -69,9 +70,8 @@ def measure_stock(shape: Shape, arguments: argparse.Namespace) -> dict[int, dict
 def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[str, Any]:
     vision = not arguments.freeze_vision
     tried = measure_stock(shape, arguments)
-    best = min(tried, key=lambda rows: tried[rows]["step"])
-    options = {"micro_batch": best, "gradient_checkpointing": arguments.stock_checkpointing}
-    sides = {"stock": tried[best], "ours": measure("ours", shape, arguments.steps, vision)}
+    best = min(tried.values(), key=lambda side: side["step"])
+    sides = {"stock": best, "ours": measure("ours", shape, arguments.steps, vision)}
     entry: dict[str, Any] = {"speedup": round(sides["stock"]["step"] / sides["ours"]["step"], 2)}
     for name, side in sides.items():
         entry[f"{name}_seconds"] = side["step"]
@@ -79,8 +79,9 @@ def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[s
         entry[f"{name}_phases"] = {phase: side[phase] for phase in PHASES}
         entry[f"{name}_peak_gb"] = round(side["peak_gb"], 2)
     entry["stock_seconds_by_rows"] = {rows: side["step"] for rows, side in tried.items()}
+    entry["stock_settings"] = best["settings"]
     work = asdict(shape) | {"prompt_tokens": sides["ours"]["prompt_tokens"], "train_vision": vision}
-    return entry | {"floor_seconds": round(sides["ours"]["flop"] / flops, 2), "stock_settings": options, "work": work}
+    return entry | {"floor_seconds": round(sides["ours"]["flop"] / flops, 2), "work": work}
 
 
 def main() -> None:

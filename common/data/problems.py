@@ -91,7 +91,7 @@ def subset(problems: list[Any], limit: int | None) -> list[Any]:
 def hold_out(problems: list[Any], share: float) -> Splits:
     """Split by family, so that copies of a problem stay together. The run's seed plays no part."""
     keys = [derive(problem.family()) for problem in problems]
-    if len(set(keys)) < 2:
+    if len(set(keys)) < 2:  # One family, such as one prompt with many comparisons, can still be split.
         keys = [derive(problem.identity()) for problem in problems]
     distinct = sorted(set(keys))
     if len(distinct) < 2:

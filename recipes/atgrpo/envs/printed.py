@@ -32,7 +32,7 @@ def _factor(node: ast.expr) -> str:
 def _latex(node: ast.expr) -> str:
     match node:
         case ast.Constant(int(value) | float(value)):
-            return format(Decimal(str(value + 0)), "f")
+            return format(Decimal(str(value + 0)), "f")  # Adding 0 makes a number of True.
         case ast.Name(name) if name in _CONSTANTS or len(name) == 1:
             return _CONSTANTS.get(name, name)
         case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS:
