@@ -41,7 +41,7 @@ check: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .typecheck/grpo_recipes
-	for part in cli.py common recipes data; do ln -sfn ../../$$part .typecheck/grpo_recipes/$$part; done
+	for part in $(wildcard *.py) common recipes data; do ln -sfn ../../$$part .typecheck/grpo_recipes/$$part; done
 	ln -sfn ../benchmarks .typecheck/benchmarks
 	cd .typecheck && $(abspath $(BIN))/mypy --config-file ../pyproject.toml grpo_recipes benchmarks
 	$(BIN)/pytest -q tests/test_layout.py

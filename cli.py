@@ -17,10 +17,11 @@ from .common import commands
 from .common.data.problems import subset
 from .common.errors import Interrupted, UserError
 from .common.layers import Choice, resolve
+from .common.progress import is_first_process, say, stdout, take_over_output
 from .common.recipe import Recipe
 from .common.runs import listing
 from .common.runs.compare import planned_runs
-from .common.runs.display import is_first_process, metrics_table, say, stdout, take_over_output, text_table
+from .common.runs.display import metrics_table, text_table
 from .common.runs.faults import explain
 from .common.runs.folder import Mode, RunFolder, as_yaml, config_of
 from .common.runs.report import write_report

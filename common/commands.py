@@ -10,10 +10,10 @@ from .data.sources import Unreachable
 from .errors import UserError, log
 from .files import write_json, write_jsonl, write_text
 from .layers import Choice, resolve
+from .progress import is_first_process
 from .recipe import Purpose, Recipe
 from .results import Evaluation, read_predictions
 from .runs.compare import summarise
-from .runs.display import is_first_process
 from .runs.folder import Mode, RunFolder
 from .runs.report import write_report
 from .runs.tables import comparison_tables, markdown

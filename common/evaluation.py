@@ -11,9 +11,9 @@ from .model.engines import open_engine
 from .model.policies import Policies
 from .model.sampler import Engine, Sampler, Sampling
 from .model.tiny import tiny_folder
+from .progress import counting
 from .recipe import Output, Purpose, Recipe
 from .results import Evaluation
-from .runs.display import counting
 from .seeds import derive
 
 CHUNK = 1024

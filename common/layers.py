@@ -27,6 +27,8 @@ class Choice:
     config: Path | None = None
     flags: Tree = field(default_factory=dict)
     assignments: Sequence[str] = ()
+    rows: Sequence[str] = ()
+    """The sources that `eval` or `predict` reads, which then decide whether the data is the preset's own."""
 
 
 def folder_of(method: type[Recipe]) -> Path:

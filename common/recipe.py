@@ -98,6 +98,13 @@ class Recipe(ABC, Generic[S, P]):
         """Files besides `data` that the settings name, such as a catalog. Resuming notices a change in them."""
         return []
 
+    def user_code(self) -> list[str]:
+        """The user's own code that the settings name, as `FILE.py:NAME` or `MODULE:NAME`. None of it is run here."""
+        return []
+
+    def survey(self, problems: list[P], purpose: Purpose) -> None:
+        """Sees all loaded problems, to settle what no single row can, such as the set of labels."""
+
     def check(self, purpose: Purpose) -> None:
         """Refuse, before any weights load, what settings alone cannot show to be impossible."""
 

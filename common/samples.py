@@ -1,13 +1,21 @@
 """What flows through training: prompts, samples and groups. Token ids are the truth."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-
-from .data.images import Picture
+from PIL import Image
 
 DEFAULT_POLICY = "default"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image that is loaded when needed. Pictures with one key are encoded once."""
+
+    key: str
+    load: Callable[[], Image.Image] = field(compare=False, repr=False)
 
 
 @dataclass(frozen=True)

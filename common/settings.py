@@ -200,6 +200,8 @@ class Settings(Section):
     """Training sources."""
     eval_data: Sources = []
     """Evaluation sources. Empty: part of `data` is held out."""
+    validation_data: Sources = []
+    """Scored every `eval.every` steps, to keep the best checkpoint. Never trained on."""
     columns: dict[str, str] = {}
     """Field → the name of its column in your files."""
     bad_rows: Literal["error", "skip"] = "error"
@@ -207,6 +209,8 @@ class Settings(Section):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seeds problem order, sampling and adapters."""
 
+    parts: Strings = []
+    """Methods whose part is added to this one (`--with`)."""
     steps: NonNegativeInt | None = None
     """Optimiser steps of the RL stage; 0 skips it. Unset: `epochs` decides."""
     epochs: PositiveFloat = 1.0

@@ -16,7 +16,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from .data.images import Picture, data_uri
 from .errors import RunError, UserError, first_line, log, require
 from .files import cache_folder, write_text
-from .runs.display import counting
+from .progress import counting
 from .samples import DEFAULT_POLICY, Conversation, Message
 from .seeds import derive
 from .settings import Section, Settings, Source

@@ -5,27 +5,18 @@ import binascii
 import hashlib
 import io
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
 
 from ..errors import UserError, first_line
+from ..samples import Picture
 from .rows import Row
 
 MAX_PIXELS = 50_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _UNREADABLE = (OSError, ValueError, binascii.Error, Image.DecompressionBombError)
-
-
-@dataclass(frozen=True)
-class Picture:
-    """An image that is loaded when needed. Pictures with one key are encoded once."""
-
-    key: str
-    load: Callable[[], Image.Image] = field(compare=False, repr=False)
 
 
 def picture(reference: str) -> Picture:

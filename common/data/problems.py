@@ -78,7 +78,9 @@ def stream(
 
 
 def load(recipe: Recipe, sources: Sequence[str], purpose: Purpose) -> list[Any]:
-    return list(stream(recipe, sources, purpose))
+    problems = list(stream(recipe, sources, purpose))
+    recipe.survey(problems, purpose)
+    return problems
 
 
 def subset(problems: list[Any], limit: int | None) -> list[Any]:

@@ -57,6 +57,8 @@ class Row:
         self, values: Mapping[str, Any], source: str, place: str, schema: Schema, path: Path | None = None
     ) -> None:
         self.values = {normal(name): value for name, value in values.items()}
+        self.original = values
+        """The cells under the names that they have in the file."""
         self.source, self.place, self.schema, self.path = source, place, schema, path
         self.number = 0
         """Its position among all rows being loaded, from 1."""

@@ -14,8 +14,8 @@ from ..errors import RunError, log
 from ..files import replacing_folder
 from ..model.chat import Chat
 from ..model.loading import load_model, save_merged, uses_bfloat16
+from ..progress import Display
 from ..recipe import Recipe
-from ..runs.display import Display
 from ..runs.folder import RunFolder
 from .checkpoints import Checkpoints, step_of
 

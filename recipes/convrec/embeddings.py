@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from ...common.errors import UserError, first_line, require
-from ...common.runs.display import counting
+from ...common.progress import counting
 from .config import DemonstrationSettings
 
 Embed = Callable[[Sequence[str]], np.ndarray]
