@@ -6,31 +6,40 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+
 from grpo_recipes.common.files import write_json
+from grpo_recipes.common.layers import merge
 from grpo_recipes.common.runs.provenance import hardware, versions
 
 from .shapes import Shape, shapes
+from .worker import MARK
 
+ROOT = Path(__file__).parents[1]
 GROUP_SIZES = (8, 24, 80)
-MOST_STEPS, ENOUGH_SECONDS = 6, 30
+MOST_STEPS, ENOUGH_SECONDS = 5, 20
 """A short step is timed several times, because one alone is at the mercy of the machine's other work."""
+START_SECONDS = 120
+"""What another sampler of stock's may take to start. After that it has twice the plain sampler's time."""
 PHASES = ("rollout", "update", "optimizer")
+SECTIONS = ("bfloat16", "scaling", "drop-in", "recipes", "samplers")
+Result = dict[str, Any]
 
 
 class TrainerFailed(SystemExit):
     """A trainer's process ended early, as it does when memory runs out."""
 
 
-def peak_flops() -> float:
+def peak_flops(bfloat16: bool) -> float:
     """The machine's best rate on a large matrix product, in the precision that training uses."""
     gpu = torch.cuda.is_available()
     size = 8192 if gpu else 1536
-    x = torch.randn(size, size, device="cuda" if gpu else "cpu", dtype=torch.bfloat16 if gpu else torch.float32)
+    x = torch.randn(size, size, device="cuda" if gpu else "cpu", dtype=torch.bfloat16 if bfloat16 else torch.float32)
     seconds = []
     for _ in range(100):
         start = time.perf_counter()
@@ -39,77 +48,192 @@ def peak_flops() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def measure(trainer: str, shape: Shape, steps: int | None, train_vision: bool, **options: Any) -> dict[str, Any]:
-    """Medians over the steps after the first, which pays for allocating the optimiser's state."""
-    job = {"trainer": trainer, "shape": asdict(shape), "train_vision": train_vision, "options": options}
-    job |= {"steps": steps or MOST_STEPS, "enough": None if steps else ENOUGH_SECONDS}
-    done = subprocess.run([sys.executable, "-m", "benchmarks.worker", json.dumps(job)], capture_output=True, text=True)
-    if done.returncode:
-        raise TrainerFailed(f"{trainer} failed on {shape}:\n{done.stderr[-3000:]}")
-    result = json.loads(done.stdout.splitlines()[-1])
+def run(job: str, python: str = sys.executable, limit: float | None = None, **given: Any) -> tuple[Result, str]:
+    """What a worker reported, and why it ended early, if it did."""
+    command = [python, "-m", "benchmarks.worker", job, json.dumps(given)]
+    try:
+        done = subprocess.run(command, capture_output=True, cwd=ROOT, timeout=limit)
+        out, failure = done.stdout, ""
+        if done.returncode:
+            failure = f"{done.stderr.decode(errors='replace')[-3000:].strip()} (exit {done.returncode})"
+    except subprocess.TimeoutExpired as late:
+        out, failure = late.stdout or b"", f"not finished after {limit:.0f} s"
+    result: Result = {}
+    for line in out.decode(errors="replace").splitlines():
+        if line.startswith(MARK):
+            result = merge(result, json.loads(line.removeprefix(MARK)))
+    return result, failure
+
+
+def measure(job: str, shape: Shape, steps: int | None, **given: Any) -> Result:
+    """Medians over the timed steps. On a CPU the warm-up is cut down, unless `steps` is given."""
+    timing = {"steps": steps - 1 if steps else MOST_STEPS, "enough": None if steps else ENOUGH_SECONDS}
+    timing["whole_warm_up"] = bool(steps) or torch.cuda.is_available()
+    result, failure = run(job, work=asdict(shape), **timing | given)
+    if "steps" not in result:
+        raise TrainerFailed(f"{job} failed on {shape}:\n{failure}")
+    if failure:
+        print(f"Leaving out stock's remaining trials: {failure}", file=sys.stderr)
+        result["failure"] = failure.splitlines()[-1]
     if result["completion_tokens"] != shape.completion_tokens:
-        raise SystemExit(f"{trainer} wrote {result['completion_tokens']} tokens, not {shape.completion_tokens}.")
-    return result | {name: round(median(s[name] for s in result["steps"][1:]), 2) for name in ("step", *PHASES)}
+        raise SystemExit(f"{job} wrote {result['completion_tokens']} tokens, not {shape.completion_tokens}.")
+    return result | {name: round(median(s[name] for s in result["steps"]), 2) for name in ("step", *PHASES)}
 
 
-def measure_stock(shape: Shape, arguments: argparse.Namespace) -> dict[int, dict[str, Any]]:
-    """By rows per pass. More rows than the machine can hold are left out, once fewer have run."""
-    tried: dict[int, dict[str, Any]] = {}
-    for rows in sorted(arguments.stock_micro_batch or shape.stock_rows):
-        options = {"micro_batch": rows, "gradient_checkpointing": arguments.stock_checkpointing}
-        try:
-            result = measure("stock", shape, arguments.steps, not arguments.freeze_vision, **options)
-            tried[rows] = result | {"settings": options}
-        except TrainerFailed as failure:
-            if not tried:
-                raise
-            print(f"Leaving out {rows} rows per pass: {failure}", file=sys.stderr)
-    return tried
-
-
-def compare(shape: Shape, flops: float, arguments: argparse.Namespace) -> dict[str, Any]:
-    vision = not arguments.freeze_vision
-    tried = measure_stock(shape, arguments)
-    best = min(tried.values(), key=lambda side: side["step"])
-    sides = {"stock": best, "ours": measure("ours", shape, arguments.steps, vision)}
-    entry: dict[str, Any] = {"speedup": round(sides["stock"]["step"] / sides["ours"]["step"], 2)}
-    for name, side in sides.items():
+def side_by_side(stock: Result, ours: Result) -> Result:
+    entry: Result = {"speedup": round(stock["step"] / ours["step"], 2)}
+    for name, side in (("stock", stock), ("ours", ours)):
         entry[f"{name}_seconds"] = side["step"]
-        entry[f"{name}_timed_steps"] = [round(timed["step"], 2) for timed in side["steps"][1:]]
+        entry[f"{name}_timed_steps"] = [round(timed["step"], 2) for timed in side["steps"]]
         entry[f"{name}_phases"] = {phase: side[phase] for phase in PHASES}
         entry[f"{name}_peak_gb"] = round(side["peak_gb"], 2)
-    entry["stock_seconds_by_rows"] = {rows: side["step"] for rows, side in tried.items()}
-    entry["stock_settings"] = best["settings"]
-    work = asdict(shape) | {"prompt_tokens": sides["ours"]["prompt_tokens"], "train_vision": vision}
-    return entry | {"floor_seconds": round(sides["ours"]["flop"] / flops, 2), "work": work}
+    return entry
 
 
-def main() -> None:
-    names = [*shapes(gpu=False), "scaling"]
+def compare(shape: Shape, flops: float, arguments: argparse.Namespace, trials: Result) -> Result:
+    """`trials` keeps stock's trials by their work. Ties change nothing in it, so `tied` takes those of `short`."""
+    shape = replace(shape, stock_rows=tuple(arguments.stock_micro_batch or shape.stock_rows))
+    vision, checkpointing = not arguments.freeze_vision, arguments.stock_checkpointing
+    work = repr(replace(shape, tied=False))
+    options = {"train_vision": vision, "gradient_checkpointing": checkpointing, "trials": work not in trials}
+    stock = measure("stock.time_steps", shape, arguments.steps, **options)
+    tried = trials.setdefault(work, stock)
+    updates = {min(shape.stock_rows): stock["update"]}
+    updates |= {int(rows): round(seconds, 2) for rows, seconds in tried.get("update_by_rows", {}).items()}
+    by_rows = {rows: round(stock["step"] - stock["update"] + seconds, 2) for rows, seconds in updates.items()}
+    rows = min(by_rows, key=by_rows.__getitem__)
+
+    ours = measure("ours.time_steps", shape, arguments.steps, train_vision=vision)
+    entry = side_by_side(stock | {"step": by_rows[rows], "update": updates[rows]}, ours)
+    entry["stock_seconds_by_rows"] = by_rows
+    entry["stock_settings"] = {"micro_batch": rows, "gradient_checkpointing": checkpointing}
+    entry["stock_rollouts"] = {"plain": stock["rollout"]} | tried.get("rollouts", {})
+    entry["stock_updates"] = {"plain": updates[rows]} | tried.get("updates", {})
+    entry["stock_failures"] = {"remaining trials": tried["failure"]} if "failure" in tried else {}
+    entry["floor_seconds"] = round(ours["flop"] / flops, 2)
+    entry["work"] = asdict(shape) | {"prompt_tokens": ours["prompt_tokens"], "train_vision": vision}
+    return entry | at_its_best(entry)
+
+
+def at_its_best(entry: Result) -> Result:
+    """Stock's fastest rollout phase, its fastest update phase and its optimiser."""
+    tried = {phase: entry[f"stock_{phase}s"] for phase in ("rollout", "update")}
+    chosen = {phase: min(modes, key=modes.get) for phase, modes in tried.items()}
+    saved = sum(tried[phase]["plain"] - tried[phase][mode] for phase, mode in chosen.items())
+    seconds = round(entry["stock_seconds"] - saved, 2)
+    speedup = round(seconds / entry["ours_seconds"], 2)
+    return {"stock_best_seconds": seconds, "stock_best_settings": chosen, "speedup_over_best": speedup}
+
+
+def try_sampler(mode: str, python: str, entries: dict[Shape, Result]) -> None:
+    """Add one more of stock's samplers to the entries, which have one model and one precision."""
+    names = {shape: repr(replace(shape, tied=False)) for shape in entries}
+    plain = {names[shape]: entry["stock_rollouts"]["plain"] for shape, entry in entries.items()}
+    works = {name: asdict(shape) for shape, name in names.items()}
+    seconds, failure = run(
+        "stock.time_rollouts", python, START_SECONDS + 2 * sum(plain.values()), works=works, mode=mode
+    )
+    for shape, entry in entries.items():
+        if names[shape] in seconds:
+            entry["stock_rollouts"][mode] = seconds[names[shape]]
+        else:
+            entry["stock_failures"][mode] = failure.splitlines()[-1]
+        entry |= at_its_best(entry)
+
+
+def other_samplers(vllm_python: Path) -> dict[str, str]:
+    """Each with the interpreter that has it. On a GPU, vLLM already samples for both trainers if it is installed."""
+    found = {"continuous_batching": sys.executable}
+    if not torch.cuda.is_available() and (find_spec("vllm") or vllm_python.exists()):
+        found["vllm"] = sys.executable if find_spec("vllm") else str(vllm_python.absolute())
+    return found
+
+
+def growth(scaling: dict[int, Result]) -> Result:
+    """The largest group's figures over the smallest's."""
+    small, large = min(scaling), max(scaling)
+    return {"rows": large / small} | {
+        name: round(scaling[large][name] / scaling[small][name], 2) for name in scaling[small]
+    }
+
+
+def parse(names: list[str], argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="`samplers` tries stock's other ones")
     parser.add_argument("--model", help="a Hub id or folder for the text shapes")
     parser.add_argument("--vision-model", help="one of the SmolVLM family for the image shape")
+    parser.add_argument("--random-weights", action="store_true", help="of the models' dimensions; needs no download")
     parser.add_argument("--steps", type=int, choices=range(2, 100), metavar="N", help="exactly N, the first untimed")
     parser.add_argument("--freeze-vision", action="store_true", help="for both trainers")
     parser.add_argument("--stock-micro-batch", type=int, nargs="+", help="rows per pass; the fastest counts")
     parser.add_argument("--stock-checkpointing", action="store_true")
-    arguments = parser.parse_args()
+    parser.add_argument("--vllm-python", type=Path, default=ROOT / ".venv-vllm/bin/python", help="has vLLM's CPU build")
+    return parser.parse_args(argv)
 
-    known = shapes(torch.cuda.is_available(), arguments.model, arguments.vision_model)
-    flops = peak_flops()
-    report: dict[str, Any] = {"hardware": hardware(), "versions": versions(), "gflops": round(flops / 1e9)}
-    report |= {"shapes": {}, "scaling": {}}
-    for name in (name for name in known if name in arguments.only):
-        entry = report["shapes"][name] = compare(known[name], flops, arguments)
-        print(f"{name}: stock {entry['stock_seconds']} s, ours {entry['ours_seconds']} s, {entry['speedup']}×")
+
+def main(argv: list[str] | None = None) -> None:
+    arguments, gpu = parse([*shapes(gpu=False), *SECTIONS], argv), torch.cuda.is_available()
+    only, known = arguments.only, shapes(gpu, arguments.model, arguments.vision_model)
+    flops = peak_flops(bfloat16=gpu)
+    report: Result = {"hardware": hardware(), "versions": versions(), "gflops": round(flops / 1e9)}
+    report |= {"random_weights": arguments.random_weights, "shapes": {}, "scaling": {}}
+    trials: Result = {}
+    compared: dict[tuple[str, str], dict[Shape, Result]] = {}
+
+    def located(name: str, **changes: Any) -> Shape:
+        model = known[name].model
+        if arguments.random_weights:
+            from .weights import random_model
+
+            model = random_model(model)
+        return replace(known[name], model=str(Path(model).resolve()) if Path(model).exists() else model, **changes)
+
+    def note(line: str) -> None:
+        print(line, flush=True)
         write_json(arguments.out, report)
-    for size in GROUP_SIZES if "scaling" in arguments.only else ():
-        ours = measure("ours", replace(known["long"], problems=1, group_size=size), arguments.steps, True)
-        report["scaling"][size] = {"seconds": ours["step"], "peak_gb": round(ours["peak_gb"], 2)}
-        print(f"G = {size}: {ours['step']} s, {ours['peak_gb']:.2f} GB")
-        write_json(arguments.out, report)
+
+    def note_speed(name: str, entry: Result) -> None:
+        note(f"{name}: stock {entry['stock_seconds']} s, ours {entry['ours_seconds']} s, {entry['speedup']}×")
+
+    def add(section: str, name: str, shape: Shape, rate: float) -> None:
+        entry = report.setdefault(section, {})[name] = compare(shape, rate, arguments, trials)
+        compared.setdefault((shape.model, shape.dtype), {})[shape] = entry
+        note_speed(name if section == "shapes" else f"{name} in {section}", entry)
+
+    for name in (name for name in known if name in only):
+        add("shapes", name, located(name), flops)
+    if "recipes" in only:
+        report["recipes"], failure = run("tokens.count_steps")
+        for name, entry in report["recipes"].items():
+            note(f"{name}: {entry['seconds']} s, {entry['forwarded']:,} tokens forwarded, ratio {entry['ratio']}")
+        if failure:
+            raise TrainerFailed(f"A recipe's step failed:\n{failure}")
+    for size in GROUP_SIZES if "scaling" in only else ():
+        shape = located("long", problems=1, group_size=size)
+        ours = measure("ours.time_steps", shape, arguments.steps, train_vision=True)
+        tokens = ours["prompt_tokens"] + size * shape.completion_tokens
+        report["scaling"][size] = {
+            "seconds": ours["step"],
+            "peak_gb": round(ours["peak_gb"], 2),
+            "distinct_tokens": tokens,
+        }
+        report["growth"] = growth(report["scaling"])
+        note(f"G = {size}: {ours['step']} s, {ours['peak_gb']:.2f} GB")
+    if "drop-in" in only:
+        shape = located("short", prompt_tokens=400, completion_tokens=16, problems=1)
+        sides = [measure("stock.time_defaults", shape, arguments.steps, drop_in=drop_in) for drop_in in (False, True)]
+        report["drop_in"] = side_by_side(*sides) | {"work": asdict(shape)}
+        note_speed("drop-in", report["drop_in"])
+    if "bfloat16" in only and not gpu and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
+        add("bfloat16", "short", located("short", dtype="bfloat16"), peak_flops(bfloat16=True))
+    for mode, python in other_samplers(arguments.vllm_python).items() if "samplers" in only else ():
+        for entries in compared.values():
+            try_sampler(mode, python, entries)
+            write_json(arguments.out, report)
+    for name, entry in report["shapes"].items():
+        best = ", ".join(f"{phase}: {mode}" for phase, mode in entry["stock_best_settings"].items())
+        note(f"{name}: stock at its best {entry['stock_best_seconds']} s ({best}), {entry['speedup_over_best']}×")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
+
+from grpo_recipes.common.settings import Settings
 
 WORDS = "the a one two red blue box cat tree road water light small large runs finds takes gives near under".split()  # noqa: SIM905
 
@@ -14,16 +16,41 @@ WORDS = "the a one two red blue box cat tree road water light small large runs f
 class Shape:
     model: str
     prompt_tokens: int
-    """With an image: of the text beside it."""
+    """With an image or a system message: of the problem's own text alone."""
     completion_tokens: int
     problems: int = 2
     group_size: int = 8
     tied: bool = False
     """Every second group has equal rewards."""
     image: bool = False
+    system_tokens: int = 0
+    """A system message that all problems have in common."""
+    dtype: Literal["auto", "bfloat16"] = "auto"
     stock_rows: tuple[int, ...] = (2, 8)
     """Stock's rows per forward pass. The best differs between machines, so each is timed and the fastest counts."""
     pack_tokens: int = 2048
+
+    @property
+    def samples(self) -> int:
+        return self.problems * self.group_size
+
+    def settings(self, steps: int, train_vision: bool) -> Settings:
+        return Settings(
+            model=self.model,
+            steps=steps,
+            problems=self.problems,
+            group_size=self.group_size,
+            max_new_tokens=self.completion_tokens,
+            max_prompt_tokens=self.system_tokens + self.prompt_tokens + 128,
+            image_size=512,
+            train_vision=train_vision,
+            pack_tokens=self.pack_tokens,
+            dtype=self.dtype,
+        )
+
+    def reduced(self) -> "Shape":
+        """The work of a warm-up."""
+        return Shape(self.model, 48, 2, problems=1, group_size=2)
 
 
 def shapes(gpu: bool, model: str | None = None, vision_model: str | None = None) -> dict[str, Shape]:
@@ -35,7 +62,8 @@ def shapes(gpu: bool, model: str | None = None, vision_model: str | None = None)
         long = replace(short, prompt_tokens=538, completion_tokens=16, stock_rows=(2, 4))
     vision_model = vision_model or "HuggingFaceTB/SmolVLM-256M-Instruct"
     image = replace(long, model=vision_model, prompt_tokens=24, image=True, stock_rows=(64 if gpu else 2,))
-    return {"short": short, "long": long, "tied": replace(short, tied=True), "image": image}
+    rulebook = replace(long, system_tokens=500, prompt_tokens=30, completion_tokens=8, problems=4, group_size=4)
+    return {"short": short, "long": long, "tied": replace(short, tied=True), "image": image, "rulebook": rulebook}
 
 
 def text_of(number: int, tokens: int) -> str:
@@ -50,11 +78,16 @@ def image_of(number: int) -> Image.Image:
 
 def words_for(shape: Shape, tokenizer: Any) -> int:
     """How many words make a prompt of the shape's length, once the chat template is around them."""
-    if shape.image:
+    if shape.image or shape.system_tokens:
         return shape.prompt_tokens
     message = [{"role": "user", "content": text_of(0, 10)}]
     rendered = tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True)
     return shape.prompt_tokens - len(tokenizer(rendered, add_special_tokens=False)["input_ids"]) + 10
+
+
+def messages_of(shape: Shape, number: int, words: int) -> list[dict[str, str]]:
+    system = [{"role": "system", "content": text_of(2**31, shape.system_tokens)}] if shape.system_tokens else []
+    return [*system, {"role": "user", "content": text_of(number, words)}]
 
 
 def reward_of(shape: Shape, position: int) -> float:

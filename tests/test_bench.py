@@ -1,39 +1,99 @@
-"""Which of stock's runs the benchmark compares with. Nothing is timed here."""
+"""What the benchmark compares with, and how it counts tokens. No time is asserted here."""
 
-from argparse import Namespace
+import json
 from pathlib import Path
 
+import kit
 import pytest
+from grpo_recipes.common.samples import Prompt
 
 
-def compare(monkeypatch, seconds_by_rows):
+@pytest.fixture(autouse=True)
+def _importable(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1])  # The benchmarks are not installed.
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the benchmark with each worker's answer given. Stock's step takes 40 s at 2 rows per pass, and ours 10."""
     from benchmarks import bench
 
-    def measure(trainer, shape, steps, train_vision, micro_batch=None, **options):
-        seconds = seconds_by_rows[micro_batch] if trainer == "stock" else 10.0
-        if seconds is None:
-            raise bench.TrainerFailed("out of memory")
-        result = dict.fromkeys(("step", "peak_gb", *bench.PHASES), seconds)
-        return result | {"steps": [result, result], "prompt_tokens": 107, "flop": 1.0}
+    def start(only=("short",), trials=None, failure="", samplers=None, crashes=False):
+        def run(job, python=None, limit=None, **given):
+            start.jobs.append(given)
+            if job == "stock.time_rollouts":
+                seconds = (samplers or {}).get(given["mode"])
+                return (dict.fromkeys(given["works"], seconds), "") if seconds else ({}, "Traceback\nno kernel")
+            step = {"step": 40.0, "rollout": 9.0, "update": 30.0, "optimizer": 1.0}
+            result = {"peak_gb": 1.0, "completion_tokens": given["work"]["completion_tokens"]}
+            if job == "ours.time_steps":
+                return result | {"steps": [dict.fromkeys(step, 10.0)], "prompt_tokens": 107, "flop": 1.0}, ""
+            if crashes:
+                return {}, failure
+            return result | {"steps": [step]} | (trials or {} if given["trials"] else {}), failure
 
-    monkeypatch.setattr(bench, "measure", measure)
-    arguments = Namespace(steps=None, freeze_vision=False, stock_micro_batch=None, stock_checkpointing=False)
-    return bench.compare(bench.shapes(gpu=False)["short"], 1.0, arguments)
+        monkeypatch.setattr(bench, "run", run)
+        monkeypatch.setattr(bench, "peak_flops", lambda bfloat16: 1e9)
+        bench.main(["--out", str(tmp_path / "out.json"), "--only", *only, "--vllm-python", __file__])
+        return json.loads((tmp_path / "out.json").read_text())
+
+    start.jobs = []
+    return start
 
 
-@pytest.mark.parametrize(("seconds", "rows"), [({2: 30.0, 8: 40.0}, 2), ({2: 40.0, 8: 30.0}, 8)])
-def test_stock_counts_at_its_fastest(monkeypatch, seconds, rows):
-    entry = compare(monkeypatch, seconds)
-    assert (entry["speedup"], entry["stock_settings"]["micro_batch"]) == (3.0, rows)
-    assert entry["stock_seconds_by_rows"] == seconds
+@pytest.mark.parametrize(("update", "rows", "speedup"), [(35.0, 2, 4.0), (20.0, 8, 3.0)])
+def test_stock_counts_at_its_fastest_number_of_rows(bench, update, rows, speedup):
+    entry = bench(trials={"update_by_rows": {"8": update}})["shapes"]["short"]
+    assert (entry["speedup"], entry["stock_settings"]["micro_batch"]) == (speedup, rows)
+    assert entry["stock_seconds_by_rows"] == {"2": 40.0, "8": 10.0 + update}
 
 
-def test_more_rows_than_fit_are_left_out_with_a_notice(monkeypatch, capsys):
-    assert compare(monkeypatch, {2: 40.0, 8: None})["stock_seconds_by_rows"] == {2: 40.0}
-    assert "Leaving out 8 rows per pass: out of memory" in capsys.readouterr().err
+def test_more_rows_than_fit_are_left_out_with_a_notice(bench, capsys):
+    entry = bench(failure="out of memory")["shapes"]["short"]
+    assert entry["stock_seconds_by_rows"] == {"2": 40.0}
+    assert entry["stock_failures"] == {"remaining trials": "out of memory"}
+    assert "out of memory" in capsys.readouterr().err
 
 
-def test_the_benchmark_stops_if_the_fewest_rows_fail(monkeypatch):
+def test_the_benchmark_stops_if_the_fewest_rows_fail(bench):
     with pytest.raises(SystemExit, match="out of memory"):
-        compare(monkeypatch, {2: None, 8: 30.0})
+        bench(failure="out of memory", crashes=True)
+
+
+def test_stock_at_its_best_joins_its_fastest_phases_and_leaves_the_plain_column_alone(bench):
+    trials = {"rollouts": {"unpadded": 8.0}, "updates": {"2 rows, unpadded": 21.0}}
+    report = bench(("short", "tied", "samplers"), trials, samplers={"vllm": 3.0})
+    for entry in report["shapes"].values():
+        assert (entry["stock_seconds"], entry["speedup"]) == (40.0, 4.0)
+        assert (entry["stock_best_seconds"], entry["speedup_over_best"]) == (25.0, 2.5)
+        assert entry["stock_best_settings"] == {"rollout": "vllm", "update": "2 rows, unpadded"}
+        assert entry["stock_failures"] == {"continuous_batching": "no kernel"}
+    assert [job["trials"] for job in bench.jobs if "trials" in job] == [True, False]
+
+
+def test_growth_compares_ten_times_the_rows(bench):
+    tokens = round((107 + 80 * 16) / (107 + 8 * 16), 2)
+    assert bench(("scaling",))["growth"] == {"rows": 10, "seconds": 1, "peak_gb": 1, "distinct_tokens": tokens}
+
+
+def test_the_trie_tells_policies_and_images_apart():
+    from benchmarks.tokens import distinct_tokens
+
+    text = Prompt((1, 2, 3))
+    routes = [("a", text, [4, 5, 6]), ("a", text, [4, 7, 8]), ("a", Prompt((1, 2, 3, 4, 5)), [9, 9])]
+    assert distinct_tokens(routes) == 3 + 3 + 1
+    assert distinct_tokens([*routes, ("b", text, [4])]) == 7 + 3
+    seen = [("a", Prompt((1, 0, 0, 2, 0, 0), (kit.noise(0), kit.noise(second))), [5]) for second in (1, 2)]
+    assert distinct_tokens(seen, image_token=0) == 4 + 2 * 2
+
+
+@pytest.mark.slow
+def test_every_section_runs_on_small_models(models, tmp_path):
+    from benchmarks import bench
+
+    out = tmp_path / "out.json"
+    bench.main(["--out", str(out), "--model", models(), "--only", "short", "rulebook", "samplers", "drop-in"])
+    report = json.loads(out.read_text())
+    for entry in report["shapes"].values():
+        assert {"plain", "unpadded", "continuous_batching"} <= set(entry["stock_rollouts"])
+    assert report["drop_in"]["ours_timed_steps"]
