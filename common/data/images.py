@@ -5,6 +5,8 @@ import binascii
 import hashlib
 import io
 import warnings
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from .rows import Row
 
 MAX_PIXELS = 50_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_UNREADABLE = (OSError, ValueError, binascii.Error, Image.DecompressionBombError)
+_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, binascii.Error, Image.DecompressionBombError)
 
 
 def picture(reference: str) -> Picture:
@@ -50,28 +52,42 @@ def _load(reference: str) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
 
 
+def _decode(reference: str) -> None:
+    """A file that is cut short has a sound header, so all of it is read."""
+    with _open(reference) as image:
+        image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+        image.load()
+
+
+@lru_cache(maxsize=2**16)
+def _decode_file(path: str, modified: int, limit: int) -> None:
+    _decode(path)
+
+
 def locate(name: str, folder: Path) -> str:
     """A checked reference to the image that a file in `folder` calls `name`. Raises `ValueError`."""
+    if name.startswith(("http://", "https://")):
+        raise ValueError(f"the image {name[:200]} is not fetched. Download it, and give its path.")
     if not name.startswith("data:"):
-        relative = name.replace("\\", "/")
+        relative = name.removeprefix("file://").replace("\\", "/")
         places = [folder / inner / relative for inner in ("", "images", "imgs", "image")]
         found = next((place for place in places if place.is_file()), None)
         if found is None:
             raise ValueError(f"the image '{name[:200]}' is not in {folder}. Paths are relative to that folder.")
         name = str(found.resolve())
     try:
-        _open(name).close()
+        _decode(name) if name.startswith("data:") else _decode_file(name, Path(name).stat().st_mtime_ns, MAX_PIXELS)
     except _UNREADABLE as error:
         raise ValueError(f"cannot use the image {name[:100]} ({first_line(error)}). Replace it.") from error
     return name
 
 
-def image_references(row: Row, name: str = "images", folder: str | None = None) -> list[str]:
-    """The row's images: paths relative to `folder` or else to its file, `data:` URIs, or embedded bytes."""
+def image_references(row: Row, name: str = "images", folder: str | None = None, more: Sequence[Any] = ()) -> list[str]:
+    """The row's images and `more`: paths relative to `folder` or else to its file, `data:` URIs, or embedded bytes."""
 
     def reference(value: Any) -> str:
         if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path")
+            value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, bytes):
             value = f"data:image;base64,{base64.b64encode(value).decode()}"
         try:
@@ -79,4 +95,4 @@ def image_references(row: Row, name: str = "images", folder: str | None = None) 
         except (ValueError, OSError) as error:
             raise row.error(str(error)) from error
 
-    return [reference(value) for value in row.items(name)]
+    return [reference(value) for value in (*row.items(name), *more)]

@@ -1,55 +1,88 @@
-"""Math questions in their public schemas: GSM8K, MATH, MATH-500, SVAMP, MAWPS, ASDiv, AIME, AMC and others."""
+"""Math questions in their public schemas: GSM8K, MATH, MATH-500, SVAMP, MAWPS, ASDiv, AIME, AMC, verl and others."""
 
+import datetime
 import re
 
-from ..grading.answers import last_box
-from ..grading.grader import math_grader
+from ..grading.answers import closing_boxes, final_answer, tagged
+from ..grading.grader import math_grader, plain_number
+from .decimals import with_decimal_point
 from .rows import KnownFlaw, Row
-from .sources import suffix_of
+from .turns import TURN_FIELDS, flatten, reply_of, turns_of
 
 MATH_FIELDS = {
-    "question": ("problem", "prompt", "input", "query"),
-    "body": (),
-    "answer": ("final_answer", "target", "gold", "ground_truth", "label"),
+    **TURN_FIELDS,
+    "answer": (
+        *("final_answer", "target", "gold", "ground_truth", "label", "reward_model.ground_truth"),
+        *("correct_answer", "expected_answer", "gold_answer", "reference_answer", "gt_answer"),
+    ),
     "solution": (),
     "level": (),
 }
+_MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N")
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_MADE_A_DATE = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d")
 
 
 def question_of(row: Row) -> str:
-    """Of chat messages, the user's last: a reply after it may hold the answer."""
-    asked = [message for message in row.messages("question") if message["role"] in ("user", "human")]
-    if not asked:
-        raise row.error("'question' has no message with the role 'user'. Add one.")
-    question, body = asked[-1]["content"], row.text("body", "")
-    if not body:
-        return question
-    return f"{body}{'.' if body[-1].isalnum() else ''} {question}"
+    """All that the row asks as one text, with its system message and earlier turns."""
+    turns = turns_of(row)
+    if turns.images:
+        raise row.error("'question' holds an image, which is not read here. Remove the row.")
+    return flatten([*turns.history, {"role": "user", "content": turns.question}])
+
+
+def _worked(text: str) -> tuple[str | None, str | None]:
+    """The final answer that a text marks as such, and the working before it."""
+    worked = re.fullmatch(r"(?s)(.*)(?:####|\nA:)(.+)", text)  # GSM8K, unless it is a Markdown heading
+    if worked and "\n" not in worked[2].strip() and not closing_boxes(worked[2]):
+        return worked[2].strip(), re.sub(r"<<.*?>>", "", worked[1]).strip() or None
+    if inside := tagged(text):
+        return closing_boxes(inside) or inside, text
+    boxed = closing_boxes(text)
+    return boxed, boxed and text
+
+
+def _from_solution(solution: str) -> tuple[str | None, str | None]:
+    """A row without an answer column. Its solution may be the bare answer."""
+    if "\\boxed" in solution and not tagged(solution):
+        return closing_boxes(solution), solution
+    answer, working = _worked(solution)
+    if answer is not None:
+        return answer, working
+    if plain_number(solution) is not None or re.fullmatch(r"\$[^$]+\$|\S+", solution):
+        return solution, None
+    return final_answer(solution), solution
+
+
+def _written(row: Row) -> str:
+    value = row.get("answer")
+    if isinstance(value, str) and re.match(r"""\s*\[\s*['"]""", value):  # A list of texts, saved in a table's cell
+        value = row.nested("answer")
+    answer = ", ".join(row.texts("answer")) if isinstance(value, list) else row.text("answer")
+    if _MISSING.fullmatch(answer):
+        raise row.error(f"'answer' is missing: it holds {answer}. Fill it in.")
+    if isinstance(value, datetime.date) or _MADE_A_DATE.fullmatch(answer):
+        raise row.error(f"the answer {answer} is a date, as a spreadsheet makes of 1/2. Type it into a text cell.")
+    return answer
 
 
 def answer_and_solution(row: Row) -> tuple[str | None, str | None]:
     """The final answer and the worked solution, where the row has them."""
     several = isinstance(row.get("solution"), list)  # OlympiadBench
     solution = next(filter(None, row.texts("solution") if several else [row.text("solution", "")]), None)
-    value = row.get("answer")
-    if value is None:
-        return solution and last_box(solution), solution
-    answer = ", ".join(row.texts("answer")) if isinstance(value, list) else row.text("answer")
-    if worked := re.fullmatch(r"(?s)(.*)(?:####|\nA:)(.+)", answer):  # GSM8K
-        solution = solution or re.sub(r"<<.*?>>", "", worked[1]).strip() or None
-        answer = worked[2].strip()
-    elif boxed := last_box(answer):
-        solution, answer = solution or answer, boxed
+    if not row.has("answer"):
+        solution = solution or reply_of(row)
+        return _from_solution(solution) if solution else (None, None)
+    answer = _written(row)
+    final, working = _worked(answer)
+    answer = final or with_decimal_point(row, answer)
+    solution = (
+        solution
+        or working
+        or (reply_of(row) if row.column("question") in (None, "input", "messages", "conversations") else None)
+    )
     if row.has("body"):  # ASDiv writes `9 (apples)`.
         answer = re.sub(r"(?<=\S) \([^\d()][^()]*\)$", "", answer)
-    if (
-        row.path
-        and suffix_of(row.path) in (".csv", ".tsv")
-        and re.fullmatch(r"-?[\d.]+,(\d\d?|\d{4,})|-?0,\d+", answer)
-    ):
-        raise row.error(
-            f"'{answer}' could be a decimal or two numbers. Write a decimal with a point, and a list with spaces."
-        )
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", answer):
         answer = answer.replace(",", "")
     return answer, solution
@@ -70,5 +103,5 @@ def gold_answer(row: Row) -> tuple[str, str | None]:
 
 def level_of(row: Row) -> int | None:
     """MATH's difficulty: `Level 5` or 5. `Level ?` has none."""
-    digits = re.search(r"\d{1,6}", row.text("level", ""))
+    digits = re.search(r"\d{1,6}", str(row.get("level")))
     return int(digits[0]) if digits else None

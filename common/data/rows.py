@@ -1,17 +1,18 @@
 """One row of a user's data, read by field rather than by column name."""
 
-import ast
-import json
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from .cells import is_blank, is_spreadsheet_error, number_text, unpacked
+
+_ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+_PRINTED_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 
 
 class RowError(UserError):
@@ -25,7 +26,7 @@ class KnownFlaw(RowError):
 @lru_cache(maxsize=4096)
 def normal(name: object) -> str:
     """A column name without its letter case, spaces and hyphens."""
-    return re.sub(r"[\s_\-]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_\-]+", "_", str(name).lstrip("\ufeff").strip().casefold())
 
 
 @dataclass(frozen=True)
@@ -33,35 +34,82 @@ class Schema:
     fields: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     columns: Mapping[str, str] = field(default_factory=dict)
     """The user's own mapping, which replaces a field's usual names."""
+    conventions: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that say what a file may leave open, such as `label_base`."""
+    rewarded: bool = False
+    """True when a reward of the user's gets every column."""
 
     def names(self, name: str) -> tuple[str, ...]:
         return (normal(self.columns[name]),) if name in self.columns else (name, *self.fields.get(name, ()))
 
     def known(self) -> set[str]:
-        return {column for name in self.fields for column in self.names(name)}
+        names = {column for name in self.fields for column in self.names(name)}
+        return names | {column.partition(".")[0] for column in names}
 
 
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, float) and math.isnan(value))
+@dataclass
+class Origin:
+    """The file or dataset that rows came from, for what no single row can show."""
+
+    name: str
+    rows: Callable[[], Iterable["Row"]]
+    """Reads it again from the start."""
+    delimiter: str | None = None
+    """None unless it is a table of text cells. Empty for a workbook."""
+    settled: dict[str, Any] = field(default_factory=dict)
 
 
-def number_text(value: float) -> str:
-    """43.0 → `43`, and never an exponent."""
-    return format(Decimal(repr(value)).normalize(), "f")
+class _Cells(dict[str, Any]):
+    """Remembers which cells were asked for."""
+
+    asked: set[str]
+
+    def __getitem__(self, name: str) -> Any:
+        self.asked.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
+        return super().get(name, default)
+
+
+def _inside(value: Any, path: list[str]) -> Any:
+    for step in path:
+        value = unpacked(value)
+        if isinstance(value, list | tuple) and re.fullmatch(r"[0-9]{1,9}", step) and int(step) < len(value):
+            value = value[int(step)]
+        elif isinstance(value, dict):
+            value = next((item for name, item in value.items() if normal(name) == step), None)
+        else:
+            return None
+    return value
+
+
+def _first_of(message: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next(
+        (value for key in keys for name, value in message.items() if value is not None and normal(name) == key), None
+    )
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a cell is a list of messages, as OpenAI or ShareGPT writes them."""
+    if not (isinstance(value, list) and value):
+        return False
+    return all(isinstance(item, dict) and _first_of(item, _ROLE_KEYS) is not None for item in value)
 
 
 class Row:
     def __init__(
         self, values: Mapping[str, Any], source: str, place: str, schema: Schema, path: Path | None = None
     ) -> None:
-        self.values = {normal(name): value for name, value in values.items()}
+        self.values = _Cells({normal(name): value for name, value in values.items()})
+        self.values.asked = set()
         self.original = values
         """The cells under the names that they have in the file."""
         self.source, self.place, self.schema, self.path = source, place, schema, path
         self.number = 0
         """Its position among all rows being loaded, from 1."""
+        self.origin: Origin | None = None
 
     @property
     def where(self) -> str:
@@ -74,12 +122,30 @@ class Row:
     def error(self, message: str) -> RowError:
         return RowError(f"{self.where}: {message}")
 
-    def get(self, name: str) -> Any:
-        """The field's value, or None when it is absent or blank."""
+    def _find(self, name: str) -> tuple[str | None, Any]:
         for column in self.schema.names(name):
-            if not is_blank(value := self.values.get(column)):
-                return value
-        return None
+            if column in self.values:
+                value = self.values[column]
+            elif "." in column and (path := column.split("."))[0] in self.values:
+                value = _inside(self.values[path[0]], path[1:])
+            else:
+                continue
+            if not is_blank(value):
+                return column, value
+        return None, None
+
+    def get(self, name: str) -> Any:
+        """The field's value, or None when it is absent or blank. A dotted column name reaches into a cell."""
+        return self._find(name)[1]
+
+    def column(self, name: str) -> str | None:
+        """The column that gives the field its value."""
+        return self._find(name)[0]
+
+    def unread(self) -> list[str]:
+        """The columns with a value that reading the row did not look at."""
+        left = self.values.keys() - self.values.asked
+        return [name for name, value in self.original.items() if normal(name) in left and not is_blank(value)]
 
     def has(self, name: str) -> bool:
         return self.get(name) is not None
@@ -97,7 +163,12 @@ class Row:
     def text(self, name: str, default: str | None = None) -> str:
         if default is not None and not self.has(name):
             return default
-        return self.as_text(self.need(name), name)
+        return self.checked(self.as_text(self.need(name), name), name)
+
+    def checked(self, text: str, name: str) -> str:
+        if is_spreadsheet_error(text):
+            raise self.error(f"'{name}' is missing: it holds the spreadsheet error {text}. Fill it in.")
+        return text
 
     def as_text(self, value: Any, name: str) -> str:
         if isinstance(value, bool):
@@ -111,14 +182,7 @@ class Row:
 
     def nested(self, name: str) -> Any:
         """The field, with a list or object that a spreadsheet cell holds as text read back."""
-        value = self.get(name)
-        if isinstance(value, str) and value.lstrip()[0] in "[{":
-            for parse in (json.loads, ast.literal_eval):
-                try:
-                    return parse(value)
-                except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                    continue
-        return value
+        return unpacked(self.get(name))
 
     def items(self, name: str) -> list[Any]:
         """The field as a list. A single value is a list of one."""
@@ -134,11 +198,36 @@ class Row:
             raise self.error(f"'{name}' must be a whole number, not '{text[:60]}'.")
         return int(text.partition(".")[0])
 
-    def messages(self, name: str) -> list[dict[str, str]]:
-        """The field as chat messages. Plain text is one message from the user."""
+    def messages(self, name: str, images: list[Any] | None = None) -> list[dict[str, str]]:
+        """The field as chat messages. Plain text is one message from the user.
+
+        Images among a message's typed parts are added to `images`, and refused without it.
+        """
         value = self.nested(name)
+        if isinstance(value, str) and _PRINTED_CHAT.match(value):
+            raise self.error(f"'{name}' starts like a list of messages but is cut short or damaged. Write it as JSON.")
         if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
             return [{"role": "user", "content": self.text(name)}]
-        if not all("role" in item and "content" in item for item in value):
-            raise self.error(f"each message in '{name}' needs a 'role' and a 'content'.")
-        return [{"role": str(m["role"]).lower(), "content": self.as_text(m["content"], name)} for m in value]
+        if all("type" in item for item in value) and not is_chat(value):
+            value = [{"role": "user", "content": value}]
+        messages = []
+        for item in value:
+            role, content = _first_of(item, _ROLE_KEYS), _first_of(item, _CONTENT_KEYS)
+            if role is None or content is None:
+                raise self.error(f"each message in '{name}' needs a 'role' and a 'content'.")
+            role = str(role).strip().lower()
+            messages.append({"role": _ROLES.get(role, role), "content": self._content(content, name, images)})
+        return messages
+
+    def _content(self, content: Any, name: str, images: list[Any] | None) -> str:
+        texts = []
+        for part in content if isinstance(content, list) else [content]:
+            kind = str(part.get("type") or "text") if isinstance(part, dict) else None
+            if kind is None or kind.endswith("text"):
+                texts.append(self.as_text(part if kind is None else _first_of(part, _CONTENT_KEYS), name))
+            elif "image" in kind and images is not None:
+                # A part without an image of its own only marks the place of one in the row's image column.
+                images.extend(filter(None, [_first_of(part, ("image", "image_url", "url", "path"))]))
+            else:
+                raise self.error(f"'{name}' holds a part of the type '{kind[:30]}', which is not read here. Remove it.")
+        return "\n".join(texts)

@@ -8,6 +8,10 @@ AnswerFormat = Literal["boxed", "marked", "any"]
 `any`: else the last number."""
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BARE_BOX, _BRACE = re.compile(r"[^\s$]+"), re.compile(r"\\.|[{}]")
+_BESIDE = re.compile(
+    r"(?:[\s$,;&~]|\\[ ,;()\[\]]|\\q?quad|\\(?:text|mbox)\{[ ,]*(?:and|or)? *\}|and|or|[a-zA-Z](?:_\{?\w\}?)? ?&?=)*+"
+)
 _MARKER = re.compile(r"(?:^####|^A:|(?i:\banswer(?:\*\*)?(?: is\b:?|:)))[ \t*]*(?=\S)", re.MULTILINE)
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+)?")
 _FORMULA_OR_END = re.compile(
@@ -17,21 +21,42 @@ _FORMULA_OR_END = re.compile(
 )
 
 
+def _box_at(text: str, start: int) -> tuple[str | None, int]:
+    """The content of the box whose command ends at `start`, and where it ends."""
+    if not text.startswith("{", start):
+        bare = _BARE_BOX.match(text, start)
+        return (bare[0].rstrip(".,") or None, bare.end()) if bare else (None, start)
+    depth = 0
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start + 1 : brace.start()].strip() or None, brace.end()
+    return None, len(text)
+
+
 def last_box(text: str) -> str | None:
     """The content of the last `\\boxed`, with nested braces matched. None if it is empty or never closed."""
     starts = [match.end() for match in _BOX.finditer(text)]
-    if not starts:
-        return None
-    rest = text[starts[-1] :]
-    if not rest.startswith("{"):
-        bare = re.match(r"[^\s$]+", rest)
-        return (bare[0].rstrip(".,") or None) if bare else None
-    depth = 0
-    for brace in re.finditer(r"\\.|[{}]", rest):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return rest[1 : brace.start()].strip() or None
-    return None
+    return _box_at(text, starts[-1])[0] if starts else None
+
+
+def closing_boxes(solution: str) -> str | None:
+    """A worked solution's gold: its last box, with those that stand side by side with it."""
+    found: list[str] = []
+    following = None
+    for match in reversed(list(_BOX.finditer(solution))):
+        content, end = _box_at(solution, match.end())
+        if content is None or (following is not None and not _BESIDE.fullmatch(solution, end, following)):
+            break
+        found, following = [content, *found], match.start()
+    return ", ".join(found if len(set(found)) > 1 else found[:1]) or None
+
+
+def tagged(text: str) -> str | None:
+    """What the last `<answer>` element holds."""
+    inside, closed, _ = text.rpartition("</answer>")
+    _, opened, inside = inside.rpartition("<answer>")
+    return (inside.strip() or None) if opened and closed else None
 
 
 def after_thinking(text: str) -> str:

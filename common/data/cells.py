@@ -1,0 +1,70 @@
+"""Single cells: blanks, numbers, spreadsheet errors, and lists or objects that were saved as text."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from decimal import Decimal
+from typing import Any
+
+_SPREADSHEET_ERROR = re.compile(r"(?i:#(N/[ADB]|NV|NAME\?|DIV/0!))|#[A-Z¡¿][A-ZÀ-ÞА-Я/0_]{2,11}[!?]|Err:5\d\d|#{5,}")
+_TOKEN = re.compile(r"""b?'(?:[^'\\]|\\.)*+'|b?"(?:[^"\\]|\\.)*+"|,\s*dtype=[^)]*|[\w.]+\(|[\w.+-]+|\S""", re.DOTALL)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_spreadsheet_error(text: str) -> bool:
+    """`#N/A`, `#REF!` and their translations."""
+    return bool(_SPREADSHEET_ERROR.fullmatch(text))
+
+
+def number_text(value: float) -> str:
+    """43.0 → `43`, and never an exponent."""
+    return format(Decimal(repr(value)).normalize(), "f")
+
+
+def _printed(text: str) -> Any:
+    """A value as Python or NumPy prints it. NumPy leaves out the commas, and Python would join `'a' 'b'` into one."""
+    tokens: list[str] = []
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if token == "...":
+            raise ValueError("part of the list is left out")
+        if token[0] == "," and token != ",":
+            continue
+        if re.fullmatch(r"array\(|np\.\w+\(", token):
+            token = "("
+        if tokens and tokens[-1] not in "[{(,:" and token not in "]}),:":
+            tokens.append(",")
+        tokens.append(token)
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval("".join(tokens))
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a cell holds as text, or else the cell."""
+    if isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("[]", "{}"):
+        for parse in (json.loads, _printed):
+            try:
+                return parse(text)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def as_json(value: Any) -> Any:
+    """A cell as JSON can hold it. Bytes and numbers that are not finite become null; dates become text."""
+    if isinstance(value, dict):
+        return {str(name): as_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    if isinstance(value, Decimal):
+        return float(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
