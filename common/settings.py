@@ -1,5 +1,6 @@
 """The settings that every recipe has. A recipe's `config.py` adds its own."""
 
+import glob
 import math
 import re
 from pathlib import Path
@@ -27,8 +28,16 @@ Schedule = Literal["constant_with_warmup", "constant", "linear", "cosine", "cosi
 
 
 def _anchored(name: str) -> str:
-    path = Path(name).expanduser()
-    return str(path.resolve()) if name not in ("", "tiny") and len(name) < 255 and path.exists() else name
+    if name in ("", "tiny") or len(name) >= 255:
+        return name
+    path, (whole, _, part) = Path(name).expanduser(), name.rpartition("@")
+    if path.exists():
+        return str(path.resolve())
+    if whole and Path(whole).expanduser().exists():
+        return f"{_anchored(whole)}@{part}"
+    if set(name) & set("*?[") and glob.glob(str(path), recursive=True):  # noqa: PTH207
+        return str(glob.escape(str(Path.cwd())) / path)
+    return name
 
 
 def template(*slots: str) -> AfterValidator:
@@ -114,6 +123,8 @@ _OURS_INSTEAD = {
     "loss_type": "average",
     "scale_rewards": "advantage",
     "use_vllm": "engine",
+    "vllm_server_host": "trl.vllm_server_base_url",
+    "vllm_server_port": "trl.vllm_server_base_url",
     "bf16": "dtype",
     "eval_steps": "eval.every",
     "log_completions": "save_rollouts_every",
@@ -121,10 +132,8 @@ _OURS_INSTEAD = {
 _UNSUPPORTED = {
     "deepspeed": "DeepSpeed steps inside backward, which breaks accumulation over packs. Use FSDP2",
     "fsdp": "sharding is configured at launch. Use accelerate launch --config_file configs/fsdp2.yaml",
-    "vllm_mode": "server mode makes every generate call collective and merges distinct prompts. "
-    "Remove it: vLLM runs colocated",
-    "vllm_tensor_parallel_size": "tensor parallelism makes every generate call collective, and rollouts "
-    "differ in their number of calls. Remove it: each process runs its own engine",
+    "vllm_tensor_parallel_size": "between colocated engines it makes every generate call collective, and rollouts "
+    "differ in their number of calls. Set trl.vllm_mode=server, and give the server --tensor-parallel-size",
 }
 
 
@@ -165,8 +174,14 @@ class TrlSettings(Section):
     """Run the model repository's own code."""
     run_name: str | None = None
     """Name shown by trackers."""
-    vllm_gpu_memory_utilization: Fraction = 0.3
-    """Share of the GPU given to vLLM."""
+    vllm_mode: Literal["colocate", "server"] = "colocate"
+    """Whether vLLM runs inside each process, or as a server on other GPUs."""
+    vllm_server_base_url: Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")] = "http://127.0.0.1:8000"
+    """Where that server listens."""
+    vllm_server_timeout: PositiveFloat = 240.0
+    """Seconds to wait for the server to start, or to show a sign of life."""
+    vllm_gpu_memory_utilization: Fraction | None = None
+    """Share of the GPU given to vLLM. Unset: derived from the model and the GPU."""
     vllm_enable_sleep_mode: bool = False
     """Free vLLM's memory during updates."""
     vllm_max_model_length: PositiveInt | None = None
@@ -193,6 +208,17 @@ class TrlSettings(Section):
         return values
 
 
+class Hardware(Section):
+    """The machine that a dry run estimates memory for. What is unset is taken from this one."""
+
+    gpu_gb: PositiveFloat | None = None
+    """Memory of one GPU."""
+    gpus: PositiveInt | None = None
+    """GPUs that train."""
+    sharded: bool | None = None
+    """Whether the launch is with FSDP2."""
+
+
 class Settings(Section):
     model: Source = "tiny"
     """A Hub id, a folder, or `tiny` for the recipe's own small model."""
@@ -206,6 +232,12 @@ class Settings(Section):
     """Field → the name of its column in your files."""
     bad_rows: Literal["error", "skip"] = "error"
     """What to do with an unusable or over-long row. Skipped rows are named."""
+    label_base: Annotated[int, Field(ge=0, le=1)] | None = None
+    """Whether numbered labels count from 0 or 1. Unset: each file must show it."""
+    answer_kind: Literal["letter", "text", "index"] | None = None
+    """How answers name an option. Unset: each file must show it."""
+    decimal_mark: Literal["point", "comma"] | None = None
+    """The decimal mark of math answers. Unset: each file must show it."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seeds problem order, sampling and adapters."""
 
@@ -231,6 +263,8 @@ class Settings(Section):
     """0 trains all weights."""
     lora_alpha: PositiveFloat | None = None
     """Unset: twice the rank."""
+    lora_experts: bool = False
+    """In a mixture of experts, give the routed experts adapters too. Needs `engine=local`."""
     train_vision: bool = False
     """Also train the vision tower when all weights are trained."""
 
@@ -274,6 +308,8 @@ class Settings(Section):
     """Tokens per forward pass in training. Changes memory, not the gradient."""
     sample_rows: PositiveInt = 128
     """Most sequences decoded at once."""
+    sync_folder: Source = ""
+    """Where weights are written for a vLLM server, which must see the same path. Empty: the current folder."""
 
     report_to: Strings = []
     """Trackers, such as wandb or tensorboard."""
@@ -283,6 +319,7 @@ class Settings(Section):
     """Problems in each saved transcript."""
     eval: EvalSettings = EvalSettings()
     trl: TrlSettings = TrlSettings()
+    hardware: Hardware = Hardware()
 
     @model_validator(mode="after")
     def _check_batches(self) -> Self:

@@ -2,34 +2,33 @@
 
 import os
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from .errors import UserError
+from . import launch
+from .errors import RunError, UserError
 
 T = TypeVar("T")
+TIMEOUT = timedelta(hours=24)
+"""How long processes wait for each other: for the slowest rollout, or for a whole teacher stage on the first."""
 
 
 def start() -> None:
     """Join the other processes, if a launcher started any."""
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-        raise UserError(
-            "DeepSpeed is not supported: it steps inside backward, which breaks accumulation over packs. "
-            "Launch with configs/fsdp2.yaml instead."
-        )
-    if os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG") == "true":
-        raise UserError("Tensor and context parallelism are not supported. Launch with configs/fsdp2.yaml.")
-    if sharded() and os.environ.get("FSDP_VERSION") != "2":
-        raise UserError("FSDP1 is not supported. Set fsdp_version: 2, as configs/fsdp2.yaml does.")
-    PartialState(cpu=not torch.cuda.is_available())
+    launch.check()
+    if os.environ.get("WORLD_SIZE") == "1" and not sharded():
+        os.environ.pop("LOCAL_RANK", None)  # Accelerate takes it as the sign for DDP, which holds gradients twice.
+    PartialState(cpu=not torch.cuda.is_available(), timeout=TIMEOUT)  # A group keeps its first time-out.
 
 
 def sharded() -> bool:
     """Whether Accelerate will shard the trained model. It does not on CPUs."""
-    return os.environ.get("ACCELERATE_USE_FSDP") == "true" and torch.cuda.is_available()
+    return launch.asks_for_sharding() and torch.cuda.is_available()
 
 
 def size() -> int:
@@ -54,20 +53,24 @@ def gather(value: T) -> list[T]:
 
 
 def on_main(action: Callable[[], T]) -> T:
-    """Run `action` on the first process and give everyone its result, or its `UserError`."""
+    """Run `action` on the first process and give everyone its result, or the error that it explains."""
     if size() == 1:
         return action()
     try:
         outcome: Any = action() if is_main() else None
-    except UserError as error:
+    except (UserError, RunError) as error:
         outcome = error
     outcome = gather(outcome)[0]
-    if isinstance(outcome, UserError):
+    if isinstance(outcome, UserError | RunError):
         raise outcome
     return outcome
 
 
 def split_work(items: Sequence[Any], work: Callable[[list[Any]], list[T]]) -> list[T]:
-    """Give each process a contiguous part of `items`, and everyone the results in order."""
-    begin, end = (len(items) * part // size() for part in (rank(), rank() + 1))
-    return [result for part in gather(work(list(items[begin:end])) if end > begin else []) for result in part]
+    """Deal `items` out in turn, so that sorted data is shared evenly, and give everyone the results.
+
+    They are in the order of `items` if `work` returns one for each.
+    """
+    own, absent = list(items)[rank() :: size()], object()
+    parts = gather(work(own) if own else [])
+    return [result for turn in zip_longest(*parts, fillvalue=absent) for result in turn if result is not absent]  # type: ignore[misc]

@@ -19,9 +19,9 @@ from ..errors import UserError, first_line, log
 from ..files import read_json, write_json
 from ..settings import Settings
 from .chat import Chat
+from .locating import ADAPTER_CONFIG, adapter_base, full_model, unknown_model
+from .locating import policy_folders as policy_folders
 from .network import vision_parameters
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def device() -> torch.device:
@@ -34,26 +34,6 @@ def uses_bfloat16(settings: Settings) -> bool:
     return settings.dtype == "bfloat16"
 
 
-def policy_folders(source: str) -> dict[str, Path]:
-    """The policies of a folder that holds one subfolder for each."""
-    root = Path(source)
-    if not root.is_dir() or _is_model(root):
-        return {}
-    return {path.name: path for path in sorted(root.iterdir()) if _is_model(path)}
-
-
-def _is_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
-
-
-def adapter_base(source: str) -> str | None:
-    """The model under an adapter, or None if `source` is not an adapter."""
-    if not (file := Path(source) / ADAPTER_CONFIG).is_file():
-        return None
-    base = read_json(file)["base_model_name_or_path"]
-    return str((Path(source) / base).resolve()) if base.startswith("..") else base
-
-
 def make_base_relative(adapter: Path, root: Path) -> None:
     """Let an adapter find a base model in the same run folder wherever that folder moves."""
     config = read_json(adapter / ADAPTER_CONFIG)
@@ -62,34 +42,22 @@ def make_base_relative(adapter: Path, root: Path) -> None:
         write_json(adapter / ADAPTER_CONFIG, config | {"base_model_name_or_path": os.path.relpath(base, adapter)})
 
 
-def _full_model(source: str) -> str:
-    source = str(next(iter(policy_folders(source).values()), source))
-    return adapter_base(source) or source
-
-
-def _unknown_model(source: str, error: Exception) -> UserError:
-    return UserError(
-        f"Cannot load the model '{source}' ({first_line(error)}). "
-        "Give --model a Hub id that you can reach (OWNER/NAME), or a folder with config.json and safetensors."
-    )
-
-
 def _config(source: str, settings: Settings) -> Any:
     try:
         return AutoConfig.from_pretrained(source, trust_remote_code=settings.trl.trust_remote_code)
     except Exception as error:  # The Hub client's errors share no base class.
-        raise _unknown_model(source, error) from error
+        raise unknown_model(source, first_line(error)) from error
 
 
 def load_chat(source: str, settings: Settings) -> Chat:
     """Everything about a model but its weights."""
-    source = _full_model(source)
+    source = full_model(source)
     config = _config(source, settings)
     loader = AutoProcessor if hasattr(config, "vision_config") else AutoTokenizer
     try:
         processor = loader.from_pretrained(source, trust_remote_code=settings.trl.trust_remote_code)
     except (OSError, ValueError, ImportError) as error:
-        raise _unknown_model(source, error) from error
+        raise unknown_model(source, first_line(error)) from error
     if not processor.chat_template:
         raise UserError(f"'{source}' has no chat template. Give --model an instruction-tuned model.")
     images = getattr(processor, "image_processor", None)
@@ -130,7 +98,7 @@ def load_model(source: str, settings: Settings, frozen: bool = False) -> Any:
                 trust_remote_code=settings.trl.trust_remote_code,
             )
         except (OSError, ValueError) as error:
-            raise _unknown_model(source, error) from error
+            raise unknown_model(source, first_line(error)) from error
     for parameter in () if settings.train_vision else vision_parameters(model):
         parameter.requires_grad_(False)
     # cuDNN's attention builds a plan for every new shape, and sampled lengths never repeat. The switch is for the

@@ -1,11 +1,14 @@
 """What a run will do, and the checks that it can, before any weights load."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.problems import Splits
-from ..errors import UserError
+from ..errors import UserError, log
+from ..launch import GB, Machine
+from ..model.memory import Budget, advice, total
+from ..model.shapes import Shape
 from ..recipe import Recipe
 from ..settings import Settings
 from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
@@ -27,6 +30,8 @@ class Plan:
     recipe: Recipe
     splits: Splits | None
     """None in a dry run whose data is out of reach."""
+    memory: dict[str, Any] = field(default_factory=dict)
+    """What `preflight` returned."""
 
     def summary(self) -> dict[str, Any]:
         settings, rows = self.recipe.settings, self.splits.train if self.splits else []
@@ -46,7 +51,7 @@ class Plan:
             "train_rows": len(rows) or "unknown",
             "eval_rows": len(self.splits.held_out) if self.splits else "unknown",
             "stages": stages or "none: the model is only evaluated",
-        }
+        } | self.memory
 
     def _reinforcement(self, settings: Settings, rows: int) -> dict[str, Any]:
         steps = settings.step_count(rows)
@@ -60,6 +65,39 @@ class Plan:
             "samples": rollouts * samples or "unknown",
             "epochs": round(rollouts * settings.problems / rows, 2) if rows else "unknown",
         }
+
+
+def memory_summary(
+    recipe: Recipe, stages: list[Stage], shape: Shape, machine: Machine, prompt: int, engine: str
+) -> dict[str, Any]:
+    """The peak on one device with its parts, and a notice if it does not fit."""
+    settings = recipe.settings
+    bfloat16 = settings.dtype == "bfloat16" or (settings.dtype == "auto" and machine.gpu)
+    budget = Budget(recipe, shape, machine, prompt, bfloat16)
+    needs = [("evaluation", budget.evaluation(), 0)] if engine == "local" or not stages else []
+    for stage in stages:
+        if isinstance(stage, Reinforcement):
+            needs.append((stage.name, budget.reinforcement(engine), settings.lora_rank))
+        elif not isinstance(stage, Preparation):
+            parts = budget.supervised(stage.settings, reference=isinstance(stage, Preference))
+            needs.append((stage.name, parts, stage.settings.lora_rank))
+    if engine == "colocate" and machine.gpu and budget.vllm() < 2 * shape.parameters:
+        raise UserError(
+            f"trl.vllm_gpu_memory_utilization gives vLLM {budget.vllm() / GB:.1f} GB, and the model's weights take "
+            f"{2 * shape.parameters / GB:.1f}. Set it to null, and the share is derived."
+        )
+    name, parts, rank = max(needs or [("evaluation", budget.evaluation(), 0)], key=lambda need: total(need[1]))
+    if total(parts) > machine.memory:
+        other = "" if machine.gpu else " For a GPU's estimate, add --set hardware.gpu_gb=80."
+        log.warning(
+            f"The {name} stage needs about {total(parts) / GB:.1f} GB per device, which does not fit ({machine}). "
+            f"To make room: {'; '.join(advice(budget, name, parts, rank))}.{other}"
+        )
+    return {
+        "memory_gb": round(total(parts) / GB, 1),
+        "memory_parts": {part: size for part, value in parts.items() if (size := round(value / GB, 2))},
+        "memory_for": f"the {name} stage on {'a ' if machine.processes == 1 else ''}{machine}",
+    }
 
 
 def check_processes(recipe: Recipe, stages: list[Stage], processes: int, sharded: bool) -> None:

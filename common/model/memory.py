@@ -1,0 +1,162 @@
+"""The memory that a stage needs on one device, in bytes by part, from the settings and the model's shape."""
+
+from dataclasses import dataclass
+
+from ..launch import GB, Machine
+from ..recipe import Recipe, Step
+from ..settings import StageSettings
+from .shapes import Shape
+
+Parts = dict[str, float]
+USABLE = 0.92
+"""The share of a GPU that is planned with. Its allocator loses the rest to gaps."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    recipe: Recipe
+    shape: Shape
+    machine: Machine
+    prompt: int
+    """The longest prompt, in tokens."""
+    bfloat16: bool
+
+    @property
+    def _width(self) -> int:
+        """Bytes of a value that is computed, or of a frozen weight."""
+        return 2 if self.bfloat16 else 4
+
+    @property
+    def _episode(self) -> int:
+        return self.prompt + self.recipe.generated_tokens()
+
+    def supervised(self, stage: StageSettings, reference: bool = False) -> Parts:
+        tokens = min(stage.micro_batch_size, stage.batch_size) * self._episode * (2 if reference else 1)
+        return self._resident(stage.lora_rank, reference) | self._update(stage.lora_rank, tokens)
+
+    def reinforcement(self, engine: str) -> Parts:
+        """The larger of an update and a rollout. `engine` is `local`, `colocate` or `server`."""
+        resident, update = self._reinforcing()
+        if engine == "server":
+            return resident | update
+        if engine == "local":
+            copy = {"sampler's copy": self._weights(self.recipe.settings.lora_rank)} if self.machine.sharded else {}
+            return resident | copy | max(update, {"sampling": self._decoding()}, key=total)
+        vllm = {"vllm": self.vllm()}
+        sleeps = self.recipe.settings.trl.vllm_enable_sleep_mode
+        return resident | (max(update, vllm, key=total) if sleeps else update | vllm)
+
+    def evaluation(self) -> Parts:
+        return {
+            "runtime": self._runtime(),
+            "weights": self._width * self.shape.parameters,
+            "sampling": self._decoding(),
+        }
+
+    def vllm(self) -> float:
+        """What a colocated engine takes: the room that training leaves, as far as its sequences can use it."""
+        settings = self.recipe.settings
+        if share := settings.trl.vllm_gpu_memory_utilization:
+            return share * self.machine.memory
+        resident, update = self._reinforcing()
+        taken = total(resident) + (0 if settings.trl.vllm_enable_sleep_mode else total(update))
+        room = USABLE * self.machine.memory - taken
+        return max(self.vllm_for(1), min(room, self.vllm_for(settings.sample_rows)))
+
+    def vllm_for(self, sequences: int) -> float:
+        """Weights, a cache for so many whole episodes, and room for logits, graphs and one pass."""
+        shape, settings = self.shape, self.recipe.settings
+        length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + self.recipe.generated_tokens()
+        working = GB * (2.5 if shape.vision else 1.5) + 24 * settings.sample_rows * shape.vocabulary
+        adapters = len(self.recipe.policies()) * shape.adapter(settings.lora_rank)
+        return 2 * (shape.parameters + adapters + sequences * length * shape.cache) + working
+
+    def _reinforcing(self) -> tuple[Parts, Parts]:
+        recipe, settings = self.recipe, self.recipe.settings
+        reference = any(term.weight and {"reference", "divergence"} & set(term.needs) for term in recipe.loss(Step()))
+        problems = -(-settings.problems // (self.machine.processes * settings.minibatches))
+        step = problems * (self.prompt + recipe.samples_per_problem() * settings.max_new_tokens)
+        tokens = max(self._episode, min(settings.pack_tokens, step))
+        policies = len(recipe.policies())
+        return self._resident(settings.lora_rank, reference, policies), self._update(
+            settings.lora_rank, tokens, policies
+        )
+
+    def _runtime(self) -> float:
+        return GB * (1.0 if self.machine.gpu else 0.6)
+
+    def _trained(self, rank: int) -> int:
+        frozen = 0 if self.recipe.settings.train_vision else self.shape.vision
+        return self.shape.adapter(rank) if rank else self.shape.parameters - frozen
+
+    def _weights(self, rank: int, policies: int = 1) -> float:
+        if rank:
+            return self._width * self.shape.parameters + 4 * policies * self.shape.adapter(rank)
+        return 4 * policies * self.shape.parameters
+
+    def _resident(self, rank: int, reference: bool, policies: int = 1) -> Parts:
+        """What stays between steps."""
+        machine = self.machine
+        shards = machine.processes if machine.sharded else 1
+        frozen = self.shape.parameters * (self._width / shards if machine.sharded else 4)
+        return {
+            "runtime": self._runtime() + (GB if machine.gpu and machine.processes > 1 else 0),
+            "weights": self._weights(rank, policies) / shards,
+            "optimiser": 8 * policies * self._trained(rank) / shards,
+            "reference": frozen if reference and not rank else 0,
+            "DDP buckets": 4 * self._trained(rank) if machine.processes > shards else 0,
+        }
+
+    def _update(self, rank: int, tokens: int, policies: int = 1) -> Parts:
+        shape, machine, width = self.shape, self.machine, self._width
+        shards = machine.processes if machine.sharded else 1
+        attention = 2 * (shape.queries + shape.keys)
+        if not machine.gpu:
+            layer = width * (4 * shape.hidden + attention + 2 * shape.inner)
+        else:  # Each adapter keeps a copy of its input.
+            layer = 16 * shape.hidden + width * (2 * attention + 4 * shape.inner + (4 if rank else 2) * shape.hidden)
+        if self.recipe.settings.trl.gradient_checkpointing:
+            kept = shape.layers * (width if rank or machine.sharded else 4) * shape.hidden + 1.5 * layer
+        else:
+            kept = shape.layers * layer
+        logits = 12 * min(tokens, 4096) * min(shape.vocabulary, 32768) if machine.gpu else 0
+        head = 0 if rank else 4 * shape.vocabulary * shape.hidden  # Its gradient, before that is added up.
+        if machine.sharded:  # Whole while in use: two layers and the embeddings, with their gradients.
+            copies = (width + (0 if rank else 4)) * (2 * shape.layer + shape.embeddings + shape.vision)
+        else:
+            copies = 2 * self._trained(rank) if self.bfloat16 else 0
+        return {
+            "gradients": 4 * policies * self._trained(rank) / shards + head,
+            "activations": tokens * kept + logits,
+            "working copies": copies,
+        }
+
+    def _decoding(self) -> float:
+        """The local sampler's cache, with each prompt once, and its logits."""
+        settings, group = self.recipe.settings, self.recipe.samples_per_problem()
+        rows = min(settings.sample_rows, max(settings.problems * group, settings.eval.limit or 0))
+        tokens = rows * self.recipe.generated_tokens() + min(rows * self.prompt, 128 * settings.sample_rows)
+        return self._width * tokens * self.shape.cache + 16 * rows * self.shape.vocabulary
+
+
+def total(parts: Parts) -> float:
+    return sum(parts.values())
+
+
+def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
+    """What to change, with what leaves the result alone first."""
+    settings, machine, large = budget.recipe.settings, budget.machine, 0.1 * total(parts)
+    prefix, tokens = ("", "pack_tokens") if stage == "rl" else (f"{stage}.", f"{stage}.micro_batch_size")
+    heavy = parts.get("activations", 0) > large
+    options = {
+        "set trl.gradient_checkpointing=true": heavy and not settings.trl.gradient_checkpointing,
+        f"lower {tokens}": heavy,
+        "lower sample_rows": parts.get("sampling", 0) > large,
+        "set trl.vllm_enable_sleep_mode=true": "vllm" in parts and not settings.trl.vllm_enable_sleep_mode,
+        "set trl.vllm_gpu_memory_utilization=null": "vllm" in parts and settings.trl.vllm_gpu_memory_utilization,
+        "sample on other GPUs with trl.vllm_mode=server": "vllm" in parts or "sampler's copy" in parts,
+        "launch on more GPUs with configs/fsdp2.yaml": machine.gpu and len(budget.recipe.policies()) == 1,
+        f"set {prefix}lora_rank=16": not rank and "optimiser" in parts,
+        "take a smaller model": True,
+    }
+    return [text for text, applies in options.items() if applies]

@@ -1,0 +1,191 @@
+"""Whatever would stop a run in its first minute, found before any weights load. A dry run does the same.
+
+torch and transformers are imported only for a check that cannot be settled without them.
+"""
+
+import tempfile
+from collections.abc import Callable
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from .. import launch
+from ..data.problems import Splits
+from ..data.sources import Unreachable
+from ..errors import UserError, first_line, log, require, suggest
+from ..files import read_json
+from ..launch import Machine
+from ..model.locating import model_files, token_counter
+from ..model.shapes import PUBLISHED, shape_of, tiny_shape
+from ..recipe import Purpose, Recipe
+from ..settings import Hardware, Settings, TrlSettings
+from ..stages import Preference, Reinforcement, Stage, Supervised
+from .plan import active_stages, check_processes, memory_summary
+
+MESSAGE_TOKENS = 12
+"""The most that a chat template puts around one message."""
+Counter = tuple[Callable[[list[str]], list[int]], int]
+
+
+def preflight(recipe: Recipe, splits: Splits | None, dry: bool = False, model: str | None = None) -> dict[str, Any]:
+    """Raises `UserError`, or returns the memory estimate for the plan.
+
+    `splits` is None where the data is out of reach. `model` is the copy that a resumed run kept.
+    """
+    settings, model = recipe.settings, model or recipe.settings.model
+    launch.check()
+    machine = launch.machine(settings.hardware if dry else Hardware())
+    stages = active_stages(recipe, splits.train if splits else [])
+    check_processes(recipe, stages, machine.processes, machine.sharded)
+    _check_optimiser(settings)
+    _check_schedules(settings, stages)
+    _check_trackers(settings.report_to)
+    engine = _check_engine(settings, machine, dry)
+    folder = None if model == "tiny" else model_files(model)
+    try:
+        if splits or settings.data:  # A preset that names no data has said so, and can still be looked at.
+            recipe.check("train")
+    except Unreachable as error:
+        if not dry:
+            raise
+        log.warning(error)
+
+    prompt = settings.max_prompt_tokens
+    config = read_json(folder / "config.json") if folder else {}
+    if splits and (folder or model == "tiny"):
+        prompt = _longest_prompt(recipe, splits, folder, config, exact=dry)
+    shape = tiny_shape(recipe.tiny_model()) if model == "tiny" else shape_of(config) or PUBLISHED.get(model)
+    return memory_summary(recipe, stages, shape, machine, prompt, engine) if shape else {"memory_gb": "unknown"}
+
+
+def _check_optimiser(settings: Settings) -> None:
+    trl = settings.trl
+    if trl.optim == TrlSettings().optim and not trl.optim_args:
+        return
+    import torch
+    from transformers import Trainer
+    from transformers.training_args import OptimizerNames
+
+    if trl.optim not in (known := [name.value for name in OptimizerNames]):
+        raise UserError(f"Setting trl.optim: there is no optimiser '{trl.optim}'. {suggest(trl.optim, known)}")
+    given = trl.model_dump() | {"optim": OptimizerNames(trl.optim), "optim_target_modules": None}
+    try:
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(SimpleNamespace(**given, learning_rate=1e-3))
+        kind([torch.nn.Parameter(torch.zeros(2, 2))], **options)
+    except (ImportError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"Settings trl.optim and trl.optim_args: {trl.optim} cannot be built ({first_line(error)}). "
+            "Arguments are written as NAME=VALUE,NAME=VALUE."
+        ) from error
+
+
+def _check_schedules(settings: Settings, stages: list[Stage]) -> None:
+    for stage in stages:
+        if isinstance(stage, Supervised | Preference) and stage.settings.schedule == "cosine_with_min_lr":
+            raise UserError(f"The {stage.name} stage has no min_lr for cosine_with_min_lr. Set its schedule to cosine.")
+    name, options = settings.trl.lr_scheduler_type, settings.trl.lr_scheduler_kwargs
+    if not any(isinstance(stage, Reinforcement) for stage in stages):
+        return
+    if name == "cosine_with_min_lr" and not options:
+        raise UserError("The schedule cosine_with_min_lr needs min_lr. Add --set trl.lr_scheduler_kwargs.min_lr=1e-7.")
+    if options:
+        import torch
+        from transformers import get_scheduler
+
+        try:
+            get_scheduler(name, torch.optim.SGD([torch.zeros(1)], settings.learning_rate), 0, 10, dict(options))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"Setting trl.lr_scheduler_kwargs does not suit {name}: {first_line(error)}") from error
+
+
+def _check_trackers(names: list[str]) -> None:
+    if not names:
+        return
+    from transformers.integrations import get_reporting_integration_callbacks
+
+    try:
+        for tracker in get_reporting_integration_callbacks(names):
+            tracker()
+    except (ValueError, RuntimeError, ImportError) as error:
+        raise UserError(f"Setting report_to: {first_line(error)}") from error
+
+
+def _check_engine(settings: Settings, machine: Machine, dry: bool) -> str:
+    """What will sample: `local`, `colocate` or `server`."""
+    trl = settings.trl
+    if settings.engine == "local":
+        return "local"
+    if settings.lora_experts:
+        raise UserError("vLLM is not given adapters on experts. With lora_experts=true, also set engine=local.")
+    if trl.vllm_mode == "server":
+        from ..model.vllm_client import Client
+
+        try:
+            tempfile.TemporaryFile(dir=settings.sync_folder or ".").close()
+        except OSError as error:
+            raise UserError(
+                f"Setting sync_folder: cannot write to '{settings.sync_folder}' ({error.strerror})."
+            ) from error
+        if dry and not Client(settings).alive():
+            log.warning(f"No vLLM server answers at {trl.vllm_server_base_url} yet, so it is not checked.")
+        else:
+            Client(settings).check(settings.lora_rank)
+        return "server"
+    if trl.vllm_server_base_url != TrlSettings().vllm_server_base_url:
+        log.warning("trl.vllm_server_base_url is not used without trl.vllm_mode=server.")
+    if settings.engine == "vllm" and not find_spec("vllm"):
+        require("vllm", "vllm", "engine=vllm")
+    described = dry and settings.hardware.gpu_gb  # Then the vLLM that counts is that machine's.
+    return "colocate" if settings.engine == "vllm" or described or (machine.gpu and find_spec("vllm")) else "local"
+
+
+def _longest_prompt(recipe: Recipe, splits: Splits, folder: Path | None, config: dict[str, Any], exact: bool) -> int:
+    """From plain token counts. With `exact`, rows that may be too long go through the real template and check."""
+    settings = recipe.settings
+    counter = token_counter(folder) if folder else ((lambda texts: [len(text.encode()) for text in texts]), 0)
+    positions = (config | (config.get("text_config") or {})).get("max_position_embeddings") or 2**31
+    limit = min(settings.max_prompt_tokens, positions - recipe.generated_tokens())
+    longest, chat = 0, None
+    parts: dict[Purpose, list[Any]] = {"train": splits.train, "eval": splits.held_out}
+    for purpose, problems in parts.items():
+        rows = problems if exact else problems[:: 1 + len(problems) // 256]  # A real run checks them all later.
+        lengths = _lengths(recipe, rows, purpose, counter) if counter else [limit + 1] * len(rows)
+        slack = counter[1] if counter else 0
+        longest = max([longest, *lengths])
+        if exact and any(length + slack > limit for length in lengths):
+            from ..evaluation import fitting
+
+            chat = chat or _chat(recipe, folder)
+            doubtful = [row for row, length in zip(rows, lengths, strict=True) if length + slack > limit]
+            cleared = (row for row, length in zip(rows, lengths, strict=True) if length + slack <= limit)
+            fitting(recipe, chat, [*doubtful, *islice(cleared, 1)], purpose)  # With none that fits, it never skips.
+    return min(longest, settings.max_prompt_tokens)
+
+
+def _lengths(recipe: Recipe, problems: list[Any], purpose: Purpose, counter: Counter) -> list[int]:
+    """Each problem's longest context. Only the processor knows what an image adds, so that counts as too long."""
+    lengths = []
+    for problem in problems:
+        own = [0]
+        for context in recipe.contexts(problem, purpose):
+            if any(not isinstance(part, str) for message in context for part in message.parts):
+                own.append(recipe.settings.max_prompt_tokens + 1)
+            else:
+                own.append(sum(counter[0]([message.text for message in context])) + MESSAGE_TOKENS * len(context))
+        lengths.append(max(own))
+    return lengths
+
+
+def _chat(recipe: Recipe, folder: Path | None) -> Any:
+    from ..evaluation import locate_model
+    from ..model.chat import Chat
+    from ..model.loading import load_chat
+    from ..model.tiny import build_processor
+
+    if folder:
+        return load_chat(locate_model(recipe, recipe.settings.model), recipe.settings)
+    spec = recipe.tiny_model()  # Its tokenizer alone, which spares the warm-up.
+    texts = [message.text for i in range(1000) for message in spec.conversation(i)]
+    return Chat(build_processor(texts, spec), image_size=recipe.settings.image_size)
