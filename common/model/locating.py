@@ -68,9 +68,10 @@ def _from_hub(name: str) -> Path | None:
                 break
         else:
             return Path(cached).parent
-        folder = Path(hf_hub_download(name, "config.json")).parent
+        for file in ("config.json", "tokenizer_config.json"):
+            folder = Path(hf_hub_download(name, file)).parent
         for file in _TEXT_FILES:
-            with suppress(errors.RemoteEntryNotFoundError):
+            with suppress(errors.EntryNotFoundError):
                 hf_hub_download(name, file)
         return folder
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, errors.HFValidationError) as error:
