@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -11,33 +12,37 @@ MOVED = {
         ("Display", "counting", "is_first_process", "printable", "say", "stderr", "stdout", "take_over_output"),
         "common.progress",
     ),
+    "recipes.expo.data": {"Question": "common.data.questions"},
+    "recipes.spine.data": {"Question": "common.data.questions"},
 }
 """Old module → a name that it had → the module that has it now."""
 
 
-class _Forwarder:
+class _Forwarder(Loader):
     """Gives each module of `MOVED` a `__getattr__`, so that no layer has to import another for old names' sake."""
 
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+    def __init__(self, moved: dict[str, str], own: ModuleSpec | None) -> None:
+        self.moved, self.own = moved, own and own.loader
+
+    @classmethod
+    def find_spec(cls, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")
-        moved = MOVED.get(module) if package == __package__ else None
-        if moved is None or (spec := PathFinder.find_spec(name, path)) is None:
+        if package != __package__ or module not in MOVED:
             return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def forward(attribute: str) -> Any:
-            if attribute not in moved:
-                raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
-            return getattr(importlib.import_module(f"{package}.{moved[attribute]}"), attribute)
-
-        def exec_module(loaded: Any) -> None:
-            loaded.__getattr__ = forward
-            execute(loaded)
-
-        loader.exec_module = exec_module
+        own = PathFinder.find_spec(name, path)  # None where the whole module is gone.
+        spec = own or ModuleSpec(name, None)
+        spec.loader = cls(MOVED[module], own)
         return spec
+
+    def exec_module(self, module: Any) -> None:
+        def forward(name: str) -> Any:
+            if name not in self.moved:
+                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+            return getattr(importlib.import_module(f"{__package__}.{self.moved[name]}"), name)
+
+        module.__getattr__ = forward
+        if self.own:
+            self.own.exec_module(module)
 
 
 def install() -> None:

@@ -1,21 +1,28 @@
 """Resolving settings: defaults < preset < variant < config file < flags."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
-from .data.text import read_text
+from .data.sources import BUILTIN
 from .errors import UserError, suggest
 from .recipe import Recipe
 from .settings import Settings
+from .yamltext import Tree, flatten, merge, nested, parse_value, read_settings, read_yaml
 
-Tree = dict[str, Any]
+__all__ = ["Choice", "Tree", "flatten", "merge", "read_yaml", "resolve"]
 DEFAULT_PRESET = "demo"
+PLAIN = Path(__file__).parent / "grpo"
+"""Plain GRPO's folder, whose presets also serve a recipe that has none."""
+_STORED = {"method", "preset", "variant", "columns", "bad_rows", "pack_tokens", "save_rollouts_problems", "eval", "trl"}
+"""Keys that stand together only in a configuration that a run wrote."""
+_SCORED = ("eval_data", "validation_data")
 
 
 @dataclass
@@ -31,8 +38,14 @@ class Choice:
     """The sources that `eval` or `predict` reads, which then decide whether the data is the preset's own."""
 
 
+def _holder(method: type[Recipe], name: str) -> Path | None:
+    """The folder, of the recipe's class or of one that it extends, that holds `name`."""
+    files = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in method.__mro__)
+    return next((Path(file).parent for file in files if file and list(Path(file).parent.glob(name))), None)
+
+
 def folder_of(method: type[Recipe]) -> Path:
-    return Path(inspect.getfile(method)).parent
+    return _holder(method, "presets/*.yaml") or PLAIN
 
 
 def presets(method: type[Recipe]) -> list[str]:
@@ -43,58 +56,100 @@ def presets(method: type[Recipe]) -> list[str]:
 
 def variants(method: type[Recipe]) -> dict[str, Tree]:
     """Name → `about` and `set`. The first is the method itself."""
-    return read_yaml(folder_of(method) / "variants.yaml")
+    folder = _holder(method, "variants.yaml")
+    known = read_yaml(folder / "variants.yaml") if folder else {}
+    if method.origin and method.name not in known:
+        return {method.name: {"about": method.summary}} | dict(list(known.items())[1:])
+    return known or {method.name: {"about": method.summary}}
 
 
-def read_yaml(path: Path) -> Tree:
-    try:
-        tree = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML. Correct it: {' '.join(str(error).split())}") from error
-    if not isinstance(tree, dict | None):
-        raise UserError(f"{path} must hold `name: value` lines.")
-    return tree or {}
+def parts_in(choice: Choice) -> list[str]:
+    """The methods to add. They bring settings of their own, so they are known before the rest is resolved."""
+    assigned = parse_assignments(Settings, [text for text in choice.assignments if text.startswith("parts=")])
+    given = ((read_settings(choice.config) if choice.config else {}) | choice.flags | assigned).get("parts") or []
+    return [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
 
 
 def resolve(method: type[Recipe], choice: Choice) -> Recipe:
     """The recipe, with every layer applied and checked."""
-    config = read_yaml(choice.config) if choice.config else {}
+    config = read_settings(choice.config) if choice.config else {}
+    stored = config.keys() >= _STORED
     if (written_for := config.pop("method", method.name)) != method.name:
         raise UserError(f"{choice.config} is for '{written_for}', not '{method.name}'. Name that method.")
-    known = variants(method)
-    preset = choice.preset or config.get("preset") or DEFAULT_PRESET
-    variant = choice.variant or config.get("variant") or next(iter(known))
+    known, named = variants(method), {kind: config.pop(kind, None) for kind in ("preset", "variant")}
+    preset = choice.preset or named["preset"] or DEFAULT_PRESET
+    variant = choice.variant or named["variant"] or next(iter(known))
     for kind, name, names in (("preset", preset, presets(method)), ("variant", variant, list(known))):
         if name not in names:
             raise UserError(f"{method.name} has no {kind} '{name}'. {suggest(str(name), names)}")
-        config.pop(kind, None)
+    flags = merge(choice.flags, parse_assignments(method.settings_type, choice.assignments))
+    _refuse_misplaced(method, config | flags)
 
-    tree: Tree = {}
-    for layer in (
-        read_yaml(folder_of(method) / "presets" / f"{preset}.yaml"),
-        known[variant].get("set", {}),
-        config,
-        merge(choice.flags, parse_assignments(method.settings_type, choice.assignments)),
-    ):
-        if "data" in layer and "eval_data" not in layer and layer["data"] != tree.get("data"):
-            tree.pop("eval_data", None)  # A preset's test set says nothing about the user's own data.
+    # A stored configuration is whole. A setting added since then takes its default, and never today's preset's value.
+    upper = [{} if stored and variant == named["variant"] else known[variant].get("set", {}), config, flags]
+    asked = reduce(merge, upper, {"data": list(choice.rows)} if choice.rows else {})
+    tree = {} if stored else _preset(method, preset, asked)
+    for donor in method.added if not stored or "parts" in flags else ():
+        tree = merge(_part_preset(donor, preset, asked), tree)
+    for layer in upper:
+        if "data" in layer and layer["data"] != tree.get("data"):
+            # A preset's test set says nothing about the user's own data.
+            tree = {key: value for key, value in tree.items() if key not in _SCORED}
         tree = merge(tree, layer)
     return method(validate(method.settings_type, tree), preset, variant)
 
 
-def merge(base: Tree, layer: Mapping[str, Any]) -> Tree:
-    merged = dict(base)
-    for key, value in layer.items():
-        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value) if both else value
-    return merged
+def _refuse_misplaced(method: type[Recipe], given: Tree) -> None:
+    if given.get("reward") and "reward_weights" not in method.settings_type.model_fields:
+        if "reward" in method.settings_type.model_fields and not isinstance(given["reward"], list):
+            return  # A setting of the recipe's own, under the same name.
+        raise UserError(
+            f"--reward does not apply to {method.name}, whose reward is part of the method. "
+            "Train grpo or expo with it; --with spine adds SPINE's part to either."
+        )
+    if given.get("parts") and not method.added:
+        raise UserError(f"Setting parts: {method.name} was chosen without them. Use --with, or `recipes.select`.")
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
-    flat: Tree = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+def _preset(method: type[Recipe], name: str, asked: Tree) -> Tree:
+    """A preset's values, with those for its own data or for other data, and those for the chosen checker."""
+    tree = _read_preset(folder_of(method) / "presets" / f"{name}.yaml")
+    own, other, by_checker = (tree.pop(section, {}) for section in ("own_data", "other_data", "by_checker"))
+    borrowed = _holder(method, "presets/*.yaml") is None
+    is_own = not borrowed and all(_is_own(key, asked[key], tree, method) for key in method.subject if key in asked)
+    tree = merge(merge(tree, own if is_own else other), by_checker.get(str(asked.get("checker")), {}))
+    if not borrowed:
+        return tree
+    usual, declared = Settings.model_fields, method.settings_type.model_fields
+    return {
+        key: value
+        for key, value in tree.items()
+        if key in usual and key not in ("data", *_SCORED) and declared[key].default == usual[key].default
+    }
+
+
+def _read_preset(file: Path) -> Tree:
+    """Empty where a part's method lacks the preset. `extends` names one beside it to start from."""
+    tree = read_yaml(file) if file.exists() else {}
+    return merge(_read_preset(file.with_stem(tree.pop("extends"))), tree) if "extends" in tree else tree
+
+
+def _is_own(key: str, value: Any, preset: Tree, method: type[Recipe]) -> bool:
+    if key != "data":
+        return value == preset.get(key, method.settings_type.model_fields[key].default)
+    own = [source for name in ("data", *_SCORED) for source in _listed(preset.get(name, []))]
+    return all(source in own or str(source).startswith(BUILTIN) for source in _listed(value))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _part_preset(donor: type[Recipe], name: str, asked: Tree) -> Tree:
+    """What the donor's preset of the same name sets of its part, on data that is not its own."""
+    assert donor.part and donor.part.part_settings
+    tree = _preset(donor, name, asked | {"data": ["other"]})
+    return {key: value for key, value in tree.items() if key in donor.part.part_settings.model_fields}
 
 
 def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -113,26 +168,8 @@ def parse_assignments(section: type[Settings], assignments: Sequence[str]) -> Tr
         key, equals, text = assignment.partition("=")
         if not equals or not key:
             raise UserError(f"--set {assignment}: write it as KEY=VALUE.")
-        value = _parse_value(key, text, str if key.startswith("columns.") else types.get(key))
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        tree = merge(tree, value)
+        tree = merge(tree, nested(key, parse_value(key, text, str if key.startswith("columns.") else types.get(key))))
     return tree
-
-
-def _parse_value(key: str, text: str, annotation: Any) -> Any:
-    """Text settings stay as typed, so that `off`, `007` and `{question}` survive. The rest is YAML."""
-    options = get_args(annotation)
-    if text == "null" and type(None) in options:
-        return None
-    if annotation is str or get_origin(annotation) is Literal or options == (str, type(None)):
-        return text
-    if annotation == list[str] and not text.startswith("["):
-        return text
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UserError(f"--set {key}: cannot read '{text}'. Write a number, true, false or [a, b].") from error
 
 
 def validate(section: type[Settings], tree: Tree) -> Settings:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,12 @@ class Sample:
 
     reward: float | None = None
     """None: unscorable. The sample then stays out of its group's baseline."""
+    rewards: np.ndarray | None = None
+    """One per segment, where credit is given by segment. A group is then tied only if these are equal."""
+    answer: str | None = None
+    """What the checker found in the text."""
+    taught: bool = False
+    """A supervised target: the explanation term raises its likelihood."""
     compared: bool = True
     """False for a sample that only travels with its group, such as a supervised target."""
     advantages: np.ndarray | None = None
@@ -135,8 +142,9 @@ class Group:
 
     @property
     def tied(self) -> bool:
-        rewards = [sample.reward for sample in self.members if sample.reward is not None]
-        return is_constant(np.array(rewards))
+        scored = [sample for sample in self.members if sample.reward is not None]
+        rows = [[sample.reward] if sample.rewards is None else sample.rewards for sample in scored]
+        return all(is_constant(np.array(column)) for column in zip_longest(*rows, fillvalue=0.0))
 
 
 def is_constant(rewards: np.ndarray) -> bool:

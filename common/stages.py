@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .samples import Conversation, Sample
+from .sampling import Sampler
 from .settings import StageSettings
-
-if TYPE_CHECKING:
-    from .model.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -54,6 +51,10 @@ class Reinforcement:
     """rollout → credit → loss, through TRL's `GRPOTrainer`. Always the last stage."""
 
     name: str = "rl"
+    problems: Callable[[Path], list] | None = None
+    """The rows to train on, if not all. Gets the folder that holds every stage's own folder."""
+    size: int | None = None
+    """How many of those to expect, for the plan."""
 
 
 Stage = Preparation | Supervised | Preference | Reinforcement

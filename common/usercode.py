@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import sys
 import traceback
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -33,10 +34,11 @@ def anchored(spec: str) -> str:
 Code = Annotated[str, AfterValidator(anchored)]
 
 
-def register(thing: Any) -> str:
-    """The name under which settings hold a function or an object of this process."""
+def register(thing: Any, taken: Collection[str] = ()) -> str:
+    """The name under which settings hold a function or an object of this process. It is none of `taken`."""
     inner = getattr(thing, "func", thing)  # A `functools.partial` goes by its function's name.
-    spec = f"{LIVE}:{getattr(inner, '__name__', type(inner).__name__)}"
+    name = f"{LIVE}:{getattr(inner, '__name__', type(inner).__name__).strip('<>')}"
+    spec = next(own for own in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if own not in taken)
     _live[spec] = thing
     return spec
 

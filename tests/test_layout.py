@@ -40,7 +40,8 @@ def test_the_wheel_holds_every_source_preset_and_template(tmp_path):
     for folder in SOURCES:
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     expected = {f"grpo_recipes/{path.relative_to(copy)}" for path in copy.rglob("*") if path.is_file()}
-    for name in ("cli.py", "pyproject.toml", "README.md", "LICENSE"):
+    modules = [path.name for path in (*ROOT.glob("*.py"), *ROOT.glob("py.typed"))]
+    for name in (*modules, "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, copy]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -48,6 +49,6 @@ def test_the_wheel_holds_every_source_preset_and_template(tmp_path):
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     assert {name for name in packed if ".dist-info" not in name} == {
         *expected,
-        "grpo_recipes/cli.py",
+        *(f"grpo_recipes/{name}" for name in modules),
         "grpo_recipes/README.md",
     }

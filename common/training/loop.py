@@ -12,14 +12,14 @@ import numpy as np
 
 from .. import world
 from ..errors import RunError, log
-from ..grading.grader import math_grader
 from ..metrics import Tally
 from ..model.policies import Policies
 from ..model.sampler import Engine, Sampler, Sampling
 from ..recipe import Recipe, Step
-from ..samples import Group
+from ..samples import Group, Sample
 from ..seeds import derive
 from .update import Updater
+from .watch import track_answers, watch
 
 
 class ProblemOrder:
@@ -75,23 +75,24 @@ class Loop:
                 self._prepare(step, terms)
             self.on_rollout(number, self.groups)
         with timed(step.tally, "update"):
-            parts = self.settings.minibatches
-            chosen = by_problem(self.groups)[update % parts :: parts]
-            samples = [sample for groups in chosen for group in groups for sample in group.samples]
+            samples = minibatch(self.groups, update % self.settings.minibatches, self.settings.minibatches)
             loss, norm = self.updater.backward(samples, terms, step.tally)
 
         merged = Tally()
         for tally in world.gather(step.tally):
             merged.merge(tally)
         metrics = merged.result()
-        if update == 0 and (warning := self.recipe.review(metrics)):
-            log.warning(f"Step {number + 1}: {warning}")
+        supervised = any(term.weight and term.name not in ("policy", "kl", "band") for term in terms)
+        warnings = watch(metrics, norm, supervised, number + 1 == self.total, self.recipe.state)
+        for warning in filter(None, [self.recipe.review(metrics) if update == 0 else None, *warnings]):
+            self.recipe.state.setdefault("warnings", []).append(text := f"Step {number + 1}: {warning}")
+            log.warning(text)
         return loss, norm, metrics
 
     def _roll_out(self, rollout: int, step: Step) -> list[Group]:
         seed = derive(self.settings.seed, "rollout", rollout, world.rank())
         sampler = Sampler(self.engine, self.policies.first.chat, Sampling.for_training(self.settings), seed)
-        timeouts = math_grader().timeouts
+        counted = self.recipe.counters()
 
         def attempt(number: int) -> list[Group]:
             groups = self.recipe.rollout(self.order.draw(rollout, number), sampler, step)
@@ -108,7 +109,8 @@ class Loop:
                 groups = useful[: len(groups)]
                 step.tally.add("groups_kept", len(groups), None)
         step.tally.add("tokens/sampled", sampler.tokens, None)
-        step.tally.add("grader_timeouts", math_grader().timeouts - timeouts, None)
+        for name, count in self.recipe.counters().items():
+            step.tally.add(name, count - counted[name], None)
         return groups
 
     def _prepare(self, step: Step, terms: list) -> None:
@@ -119,6 +121,14 @@ class Loop:
         self.recipe.observe(self.groups, step.tally)
         if self.settings.steps_per_rollout > 1:
             self.updater.prescore([s for s in samples if not s.prescore and self.updater.is_scored(s, terms)])
+
+
+def minibatch(groups: list[Group], number: int, parts: int) -> list[Sample]:
+    """Whole problems, unless this process has too few for every minibatch: then their samples are dealt out."""
+    draws = [[sample for group in own for sample in group.samples] for own in by_problem(groups)]
+    if len(draws) < parts:
+        draws = [[sample] for samples in draws for sample in samples]
+    return [sample for samples in draws[number::parts] for sample in samples]
 
 
 def by_problem(groups: list[Group]) -> list[list[Group]]:
@@ -133,6 +143,7 @@ def by_problem(groups: list[Group]) -> list[list[Group]]:
 
 def describe(groups: list[Group], tally: Tally) -> None:
     """Log what was sampled, before dynamic sampling discards any of it."""
+    track_answers(groups, tally)
     for group in groups:
         tally.add("tied_groups", group.tied)
         for sample in group.members:

@@ -1,67 +1,56 @@
 """ExPO: learning from the model's own explanation of an answer that it could not find."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import cycle, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...common.data.math import MATH_FIELDS
+from ...common.data.questions import Labels, Question
 from ...common.data.rows import Row
-from ...common.grading.answers import final_answer
-from ...common.loss import Term
-from ...common.metrics import Metrics, Tally
-from ...common.recipe import Output, Purpose, Recipe, Step
-from ...common.samples import Conversation, Group, Sample
+from ...common.grpo.task import QuestionTask
+from ...common.metrics import Metrics
+from ...common.recipe import Output, Purpose, Recipe
 from ...common.seeds import rng
 from ...common.settings import StageSettings
 from ...common.stages import Preference, Stage, TinyModel
 from ...data import word_problems
-from . import data, evaluate, tiny
+from . import evaluate, tiny
 from .config import ExpoSettings
-from .data import Question
-from .loss import explanation_term, weight_at
-from .rollout import EXPERT, add_targets, preference_pairs
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
+from .part import Explaining
+from .rollout import preference_pairs
 
 
-class ExPO(Recipe[ExpoSettings, Question]):
+class ExPO(Explaining[Question], QuestionTask[ExpoSettings], Recipe[ExpoSettings, Question]):
     name = "expo"
     title = "ExPO"
     paper = "arXiv 2507.02834"
     summary = "Learns problems it never solves by explaining their known answers, with the answer then hidden."
     headline = "pass@1"
     settings_type = ExpoSettings
-    fields = MATH_FIELDS
+    baselines = ("grpo", "answer-only")
+    fields = {name: others for name, others in QuestionTask.fields.items() if name != "id"}
+    part = Explaining
+    settings: ExpoSettings
 
-    def read(self, row: Row, purpose: Purpose) -> Iterable[Question]:
-        return data.read(row, purpose, self.settings)
+    def labels_for(self, purpose: Purpose) -> Labels:
+        return "hidden" if purpose == "predict" else "required"
+
+    def read(self, row: Row, purpose: Purpose) -> Iterator[Question]:
+        for problem in super().read(row, purpose):
+            if purpose == "train" and self.settings.targets == "expert" and problem.solution is None:
+                raise row.error("targets=expert needs a worked 'solution'. Add one, or use --variant expo.")
+            if purpose != "train" or not self.settings.levels or problem.level in self.settings.levels:
+                yield problem
 
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
         return tiny.rows(name) or word_problems.rows(name)
 
     def tiny_model(self) -> TinyModel:
-        return TinyModel(
-            partial(tiny.warm_up_conversation, settings=self.settings), steps=500, learning_rate=2e-3, vocabulary=270
-        )
-
-    def conversation(self, problem: Question) -> Conversation:
-        return data.solving(problem, self.settings)
-
-    def contexts(self, problem: Question, purpose: Purpose) -> list[Conversation]:
-        hinted = [data.explaining(problem, self.settings)] if purpose == "train" and self._explains else []
-        return [self.conversation(problem), *hinted]
+        return TinyModel(tiny.warm_up_conversation, steps=500, learning_rate=2e-3, vocabulary=270)
 
     @property
-    def _explains(self) -> bool:
-        settings = self.settings
-        return settings.targets == "explanation" and (settings.explanation_weight > 0 or settings.algorithm == "dpo")
-
-    def samples_per_problem(self) -> int:
-        return self.settings.group_size + self._explains
+    def explains(self) -> bool:
+        return super().explains or (self.settings.targets == "explanation" and self.settings.algorithm == "dpo")
 
     def stages(self, problems: list[Question]) -> list[Stage]:
         settings, dpo = self.settings, self.settings.dpo
@@ -81,40 +70,17 @@ class ExPO(Recipe[ExpoSettings, Question]):
                 lora_rank=settings.lora_rank,
             )
             own = list(islice(order, min(len(problems), steps * settings.problems)))
-            pairs = partial(preference_pairs, settings=settings)
+            pairs = partial(preference_pairs, task=self)
             stages.append(
                 Preference(f"dpo-{number + 1}" if dpo.online else "dpo", stage, len(own), own, pairs, dpo.beta)
             )
         return stages
 
-    def reward(self, problem: Question, sample: Sample) -> float | None:
-        verdict = evaluate.is_correct(problem, sample.text, self.settings)
-        return None if verdict is None else float(verdict)
-
-    def rollout(self, problems: Sequence[Question], sampler: Sampler, step: Step[Question]) -> list[Group]:
-        groups = super().rollout(problems, sampler, step)
-        for problem, group in zip(problems, groups, strict=True):
-            group.info["answer"] = problem.answer
-            step.tally.add("all_wrong_groups", not any(sample.reward for sample in group.samples))
-        if self.settings.explanation_weight:
-            add_targets(problems, groups, sampler, step, self.settings, self.state)
-        return groups
-
-    def loss(self, step: Step[Question]) -> list[Term]:
-        weight = weight_at(self.settings, step.number, step.total)
-        step.tally.add("explanation/weight", weight)
-        return [*super().loss(step), explanation_term(self.settings, weight)]
-
-    def observe(self, groups: list[Group], tally: Tally) -> None:
-        for sample in (sample for group in groups for sample in group.samples if sample.prescore):
-            kind = "expert" if sample.label == EXPERT else self.settings.targets
-            tally.add(f"{kind}/nll", -sample.values["logprobs"].sum(), sample.length)
-
     def score(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
-        return evaluate.score(problems, outputs, self.settings)
-
-    def answer(self, problem: Question, output: Output) -> dict[str, Any]:
-        return {"answer": final_answer(output["outputs"][0], self.settings.answer_format), **output}
+        overall, by_level = evaluate.passes(problems, self.verdicts(problems, outputs))
+        shared = {name: metric for name, metric in super().score(problems, outputs).items() if name != "accuracy"}
+        lenient = evaluate.any_format(problems, outputs) if self.settings.checker == "math" else {}
+        return overall | shared | lenient | by_level
 
 
 RECIPE = ExPO

@@ -4,8 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ...common.grading.answers import AnswerFormat
-from ...common.settings import Section, Settings, template
+from ...common.grading.checkers import MathChecker
+from ...common.grpo.config import QuestionSettings, around
+from ...common.settings import Section, template
 
 
 class DpoSettings(Section):
@@ -19,11 +20,11 @@ class DpoSettings(Section):
     """Rounds of online DPO. They share `steps` and keep the first model as their reference."""
 
 
-class ExpoSettings(Settings):
-    algorithm: Literal["grpo", "dpo"] = "grpo"
-    """ExP-GRPO or ExP-DPO. DPO takes `steps` steps of `problems` pairs."""
-    targets: Literal["explanation", "expert"] = "explanation"
-    """The positive example: the model's own explanation, or the data's worked solution."""
+class ExplanationSettings(Section):
+    """What `--with expo` brings along."""
+
+    targets: Literal["explanation", "expert", "answer"] = "explanation"
+    """The positive example: the model's own explanation, the data's worked solution, or the answer alone."""
     explanation_weight: NonNegativeFloat = 0.04
     """The paper's β. 0 is plain GRPO."""
     anneal: bool = False
@@ -37,32 +38,42 @@ class ExpoSettings(Settings):
     truncated_explanations: Literal["drop", "trim"] = "drop"
     """An explanation that runs out of tokens is left out, or cut to its whole sentences."""
     filter_explanations: bool = False
-    """Leave out explanations that mention the hint, or in which no equation ends in the answer."""
+    """Leave out explanations that mention the hint, or that do not work the answer out."""
+    unexplained: Literal["skip", "answer"] = "skip"
+    """Where an explanation is left out: no target, or the answer alone."""
     likelihood_every: NonNegativeInt = 10
     """Steps between logs of the explanations' and the worked solutions' likelihood."""
-    levels: list[int] = []
-    """Train on these difficulty levels only."""
-
-    prompt: Annotated[str, template("question")] = (
-        "{question}\n\nWork through it step by step, then give the final answer in \\boxed{}."
-    )
-    """P(q), under which everything is trained and evaluated."""
-    hint_prompt: Annotated[str, template("question", "answer")] = (
-        "{question}\n\nThe correct result is {answer}. Derive it step by step as if you had not been told, "
-        "without mentioning this note, then give the final answer in \\boxed{}."
-    )
-    """E(q, a*), under which explanations are sampled."""
-    answer_template: Annotated[str, template("answer")] = "\nThe answer is \\boxed{{answer}}."
-    """The one formatted answer that ends a target."""
-    answer_format: AnswerFormat = "marked"
-    """What counts as a final answer: a box; also `####` or "answer is"; or also the last number."""
-    dpo: DpoSettings = DpoSettings()
+    hint_prompt: Annotated[str, template("question", "answer")] | None = None
+    """E(q, a*), under which explanations are sampled. Unset: the checker's wording."""
+    answer_template: Annotated[str, template("answer")] | None = None
+    """The one formatted answer that ends a target. Unset: the checker's."""
 
     @model_validator(mode="after")
     def _keep_all_wrong_groups(self) -> Self:
-        if self.dynamic_sampling and self.explanation_weight:
+        if getattr(self, "dynamic_sampling", 0) and self.explanation_weight:
             raise ValueError(
                 "dynamic_sampling discards the all-wrong groups that ExPO exists for. "
                 "Set it to 0, or use --variant grpo"
             )
+        return self
+
+
+class ExpoSettings(ExplanationSettings, QuestionSettings):
+    algorithm: Literal["grpo", "dpo"] = "grpo"
+    """ExP-GRPO or ExP-DPO. DPO takes `steps` steps of `problems` pairs."""
+    levels: list[int] = []
+    """Train on these difficulty levels only."""
+    dpo: DpoSettings = DpoSettings()
+
+    @property
+    def uses_checker(self) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _word_the_hint(self) -> Self:
+        if self.checker == "math":
+            self.hint_prompt = self.hint_prompt or around("math", MathChecker.hint)
+            self.answer_template = self.answer_template or MathChecker.template
+        if self.reward and self.algorithm == "dpo":
+            raise ValueError("DPO pairs are made by the checker, so --reward would play no part. Use --variant expo")
         return self

@@ -3,8 +3,7 @@
 import numpy as np
 
 from ...common.loss import Share, Term, by_sequence, by_token, only
-from .config import ExpoSettings
-from .rollout import TARGET
+from .config import ExplanationSettings
 
 _AVERAGES: dict[str, Share] = {
     "token": by_token,
@@ -13,11 +12,11 @@ _AVERAGES: dict[str, Share] = {
 }
 
 
-def weight_at(settings: ExpoSettings, step: int, total: int) -> float:
+def weight_at(settings: ExplanationSettings, step: int, total: int) -> float:
     """β, constant or falling linearly to zero."""
     return settings.explanation_weight * (1 - step / total if settings.anneal else 1)
 
 
-def explanation_term(settings: ExpoSettings, weight: float) -> Term:
-    share = only(lambda sample: sample.label == TARGET, _AVERAGES[settings.target_average])
+def explanation_term(settings: ExplanationSettings, weight: float) -> Term:
+    share = only(lambda sample: sample.taught, _AVERAGES[settings.target_average])
     return Term("explanation", lambda scores: -scores.logprobs, share, weight)

@@ -1,25 +1,19 @@
-"""Sampling under P(q), and making the target y⁺ from an explanation sampled under E(q, a*)."""
-
-from __future__ import annotations
+"""Making the target y⁺ from an explanation that is sampled under E(q, a*)."""
 
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ...common.grading.answers import before_answer, whole_sentences
+from ...common.data.questions import Question
+from ...common.grading.answers import whole_sentences
 from ...common.metrics import Tally
-from ...common.recipe import Step
-from ...common.samples import Group, Sample
+from ...common.samples import Conversation, Group, Sample
+from ...common.sampling import Chat, Sampler
 from ...common.settings import fill
-from .config import ExpoSettings
-from .data import Question, explaining, solving
-from .evaluate import is_correct
-
-if TYPE_CHECKING:
-    from ...common.model.chat import Chat
-    from ...common.model.sampler import Sampler
+from ...common.task import Known, Problem, Step, Task
+from .config import ExplanationSettings
 
 TARGET = "target"
 EXPERT = "expert solution"
@@ -30,122 +24,131 @@ MENTIONS_HINT = re.compile(
 )
 
 
-def works_out(reasoning: str, answer: str) -> bool:
-    """Whether an equation ends in the answer. Merely stating it proves nothing, since it was supplied."""
-    return bool(re.search(rf"=[\s$]*{re.escape(answer)}(?![.,]?\d)", reasoning))
+@dataclass(frozen=True)
+class Lesson:
+    """One problem as ExPO sees it, whatever the task."""
+
+    known: Known
+    solving: Conversation
+    """P(q)."""
+    explaining: Conversation
+    """E(q, a*)."""
+    ending: str
+    """The one formatted answer."""
+
+
+def lesson_of(problem: Problem, task: Task) -> Lesson:
+    known, settings = task.known(problem), task.settings
+    hinted = task.reworded(problem, settings.hint_prompt or known.hint, answer=known.answer)
+    ending = fill(settings.answer_template or known.template, answer=known.answer)
+    return Lesson(known, task.conversation(problem), hinted, ending)
 
 
 def reasoning_ids(
-    problem: Question, explanation: Sample, chat: Chat, settings: ExpoSettings, tally: Tally
+    lesson: Lesson, explanation: Sample, chat: Chat, settings: ExplanationSettings, tally: Tally
 ) -> list[int] | None:
     """c̃: the sampled ids, up to where the explanation states an answer of its own. None if it is left out."""
     text = whole_sentences(explanation.text) if explanation.truncated else explanation.text
-    reasoning, mentions = before_answer(text), bool(MENTIONS_HINT.search(explanation.text))
+    reasoning, mentions = lesson.known.working(text), bool(MENTIONS_HINT.search(explanation.text))
     used = not (explanation.truncated and settings.truncated_explanations == "drop")
     if used and settings.filter_explanations:
-        used = works_out(reasoning, problem.answer or "") and not mentions
+        used = lesson.known.derives(text) and not mentions
     tally.add("explanation/mentions_hint", mentions)
     tally.add("explanation/truncated", explanation.truncated)
     tally.add("explanation/no_working", not reasoning)
     tally.add("explanation/used", used)
     if not used:
-        return None
+        return [] if settings.unexplained == "answer" else None
     ids = explanation.ids
     return ids[: bisect_left(range(len(ids)), len(reasoning), key=lambda n: len(chat.decode(ids[:n]).strip()))]
 
 
-def with_answer(problem: Question, reasoning: list[int], chat: Chat, settings: ExpoSettings) -> Sample:
+def with_answer(lesson: Lesson, reasoning: list[int], chat: Chat) -> Sample:
     """y⁺ = reasoning, one formatted answer and the end of the turn, under P(q): the hint is gone."""
-    ending = fill(settings.answer_template, answer=problem.answer)
-    if not reasoning or chat.piece(reasoning[-1]).endswith("\n"):
-        ending = ending.lstrip()
-    reply = chat.reply(chat.prompt(solving(problem, settings)), ending)
+    new_line = not reasoning or chat.piece(reasoning[-1]).endswith("\n")
+    reply = chat.reply(chat.prompt(lesson.solving), lesson.ending.lstrip() if new_line else lesson.ending)
     ids = reasoning + reply.ids
-    return Sample(reply.prompt, ids, [True] * len(ids), chat.decode(ids), compared=False, label=TARGET)
+    return Sample(reply.prompt, ids, [True] * len(ids), chat.decode(ids), compared=False, taught=True, label=TARGET)
 
 
-def expert_target(problem: Question, chat: Chat, settings: ExpoSettings) -> Sample:
+def expert_target(lesson: Lesson, chat: Chat) -> Sample:
     """The worked solution loses its boxes, so that the target too ends with its one formatted answer."""
-    reasoning = re.sub(r"\\(boxed|fbox)\b", "", chat.inert(problem.solution or ""))
-    return with_answer(problem, chat.encode(reasoning), chat, settings)
+    reasoning = re.sub(r"\\(boxed|fbox)\b", "", chat.inert(lesson.known.solution or ""))
+    return with_answer(lesson, chat.encode(reasoning), chat)
 
 
 def explain(
-    problems: Sequence[Question], sampler: Sampler, settings: ExpoSettings, tally: Tally
+    lessons: Sequence[Lesson], sampler: Sampler, settings: ExplanationSettings, tally: Tally
 ) -> list[list[int] | None]:
-    prompts = [sampler.chat.prompt(explaining(problem, settings)) for problem in problems]
-    drawn = zip(problems, sampler.sample(prompts), strict=True)
-    return [reasoning_ids(problem, sample, sampler.chat, settings, tally) for problem, (sample,) in drawn]
+    drawn = sampler.sample([sampler.chat.prompt(lesson.explaining) for lesson in lessons])
+    pairs = zip(lessons, drawn, strict=True)
+    return [reasoning_ids(lesson, sample, sampler.chat, settings, tally) for lesson, (sample,) in pairs]
 
 
-def explanation_target(
-    problem: Question, reasoning: list[int] | None, chat: Chat, settings: ExpoSettings
-) -> Sample | None:
-    if reasoning is None:
-        return None
-    hinted = chat.prompt(explaining(problem, settings))
-    return replace(with_answer(problem, reasoning, chat, settings), sampled_under=hinted)
+def targets_of(
+    lessons: Sequence[Lesson],
+    sampler: Sampler,
+    settings: ExplanationSettings,
+    tally: Tally,
+    written: Sequence[list[int] | None] | None = None,
+) -> list[Sample | None]:
+    """Each lesson's y⁺, of the kind that `targets` names. Explanations are sampled unless `written` has them."""
+    chat = sampler.chat
+    if settings.targets == "expert":
+        return [expert_target(lesson, chat) for lesson in lessons]
+    if settings.targets == "answer":
+        return [with_answer(lesson, [], chat) for lesson in lessons]
+    return [
+        None if ids is None else replace(with_answer(lesson, ids, chat), sampled_under=chat.prompt(lesson.explaining))
+        for lesson, ids in zip(lessons, written or explain(lessons, sampler, settings, tally), strict=True)
+    ]
 
 
-def _key(problem: Question) -> str:
-    return f"{problem.question}\n{problem.answer}"
+def _key(problem: Problem, task: Task) -> str:
+    """Checkpoints hold explanations under this key. A bare question goes by its exact text."""
+    bare = isinstance(problem, Question) and not (problem.history or problem.choices or problem.images)
+    return f"{problem.record()['question'] if bare else problem.identity()}\n{task.known(problem).answer}"
 
 
-def _stored(step: Step[Question], sampler: Sampler, settings: ExpoSettings, state: dict[str, Any]) -> dict:
+def _stored(task: Task, step: Step, sampler: Sampler, state: dict[str, Any]) -> dict[str, list[int] | None]:
     """Explanations for every problem up to the next refresh, written by the model as it is at this one."""
+    settings = task.settings
     rollout, period = step.number // settings.steps_per_rollout, settings.refresh_every
+    left = -(-step.total // settings.steps_per_rollout) - rollout
     if rollout == 0 or (period and rollout % period == 0):
-        left = -(-step.total // settings.steps_per_rollout) - rollout
-        coming = {_key(problem): problem for problem in step.upcoming(min(period or left, left))}
-        written = explain(list(coming.values()), sampler, settings, step.tally)
-        state["explanations"] = dict(zip(coming, written, strict=True))
-    return state["explanations"]
+        state["explanations"] = {}
+    stored = state["explanations"]
+    if any(_key(problem, task) not in stored for problem in step.upcoming(1)):  # Also where a run was extended.
+        upcoming = step.upcoming(min(period - rollout % period if period else left, left))
+        coming = {key: lesson_of(problem, task) for problem in upcoming if (key := _key(problem, task)) not in stored}
+        stored.update(zip(coming, explain(list(coming.values()), sampler, settings, step.tally), strict=True))
+    return stored
 
 
 def add_targets(
-    problems: Sequence[Question],
-    groups: list[Group],
-    sampler: Sampler,
-    step: Step[Question],
-    settings: ExpoSettings,
-    state: dict[str, Any],
+    task: Task, pairs: Sequence[tuple[Problem, Group]], sampler: Sampler, step: Step, state: dict[str, Any]
 ) -> None:
-    """Attach each question's target to its group. It gets no reward, advantage or clipping."""
-    chat = sampler.chat
-    chosen = [
-        (problem, group)
-        for problem, group in zip(problems, groups, strict=True)
-        if not (settings.all_wrong_only and any(sample.reward for sample in group.samples))
-    ]
-    questions = [problem for problem, _ in chosen]
-    if settings.targets == "expert":
-        targets: list[Sample | None] = [expert_target(problem, chat, settings) for problem in questions]
-    else:
-        if settings.refresh_every == 1:
-            written = explain(questions, sampler, settings, step.tally)
-        else:
-            stored = _stored(step, sampler, settings, state)
-            written = [stored[_key(problem)] for problem in questions]
-        targets = [explanation_target(p, ids, chat, settings) for p, ids in zip(questions, written, strict=True)]
+    """Attach each problem's target to its group. It gets no reward, advantage or clipping."""
+    settings, written = task.settings, None
+    lessons = [lesson_of(problem, task) for problem, _ in pairs]
+    if settings.targets == "explanation" and settings.refresh_every != 1:
+        stored = _stored(task, step, sampler, state)
+        written = [stored[_key(problem, task)] for problem, _ in pairs]
+    targets = targets_of(lessons, sampler, settings, step.tally, written)
 
     measure = settings.likelihood_every > 0 and step.number % settings.likelihood_every == 0
-    for (problem, group), target in zip(chosen, targets, strict=True):
+    for (_, group), lesson, target in zip(pairs, lessons, targets, strict=True):
         if target is not None:
             group.samples.append(replace(target, prescore=measure))
-        if measure and settings.targets == "explanation" and problem.solution:
-            group.samples.append(replace(expert_target(problem, chat, settings), label=EXPERT, prescore=True))
+        if measure and settings.targets == "explanation" and lesson.known.solution:
+            expert = expert_target(lesson, sampler.chat)
+            group.samples.append(replace(expert, taught=False, label=EXPERT, prescore=True))
 
 
-def preference_pairs(problems: list[Question], sampler: Sampler, settings: ExpoSettings) -> list[tuple[Sample, Sample]]:
+def preference_pairs(problems: list[Any], sampler: Sampler, task: Task) -> list[tuple[Sample, Sample]]:
     """(y⁺, y⁻), where y⁻ is the model's own solution. Questions that it gets right make no pair."""
-    chat = sampler.chat
-    own = sampler.sample([chat.prompt(solving(problem, settings)) for problem in problems])
-    missed = [(p, s) for p, (s,) in zip(problems, own, strict=True) if is_correct(p, s.text, settings) is False]
-    if settings.targets == "expert":
-        return [(expert_target(problem, chat, settings), rejected) for problem, rejected in missed]
-    written = explain([problem for problem, _ in missed], sampler, settings, Tally())
-    return [
-        (with_answer(problem, reasoning, chat, settings), rejected)
-        for (problem, rejected), reasoning in zip(missed, written, strict=True)
-        if reasoning is not None
-    ]
+    lessons = [lesson_of(problem, task) for problem in problems]
+    drawn = sampler.sample([sampler.chat.prompt(lesson.solving) for lesson in lessons])
+    missed = [(lesson, s) for lesson, (s,) in zip(lessons, drawn, strict=True) if lesson.known.right(s.text) is False]
+    chosen = targets_of([lesson for lesson, _ in missed], sampler, task.settings, Tally())
+    return [(target, rejected) for target, (_, rejected) in zip(chosen, missed, strict=True) if target]

@@ -8,13 +8,13 @@ import random
 import string
 from typing import Any
 
-from ...common.samples import Conversation, assistant
+from ...common.samples import Conversation, assistant, user
 from ...common.seeds import derive, rng
 from ...common.settings import fill
-from .config import ExpoSettings
-from .data import Question, explaining, solving
 
 SIZES = {"lookup/train": 4000, "lookup/validation": 1000, "lookup/test": 1000}
+WORDING = ("{question}", "{question}={answer}", "\n\\boxed{{answer}}")
+"""The prompt, the hinted prompt and the answer's template."""
 SEEN, UNSEEN = string.ascii_lowercase, string.ascii_uppercase
 TABLE = {letter: str(1 + derive("lookup", letter) % 9) for letter in SEEN + UNSEEN}
 
@@ -39,11 +39,10 @@ def rows(name: str) -> list[dict[str, Any]] | None:
     return [_row(letters, [TABLE[p] for p in letters]) | {"level": 1 + i % 5} for i, letters in enumerate(questions)]
 
 
-def warm_up_conversation(number: int, settings: ExpoSettings) -> Conversation:
+def warm_up_conversation(number: int) -> Conversation:
     """Half are hinted, and half of those carry random results, or the model would learn to ignore the hint."""
     draw = rng("lookup warm-up", number)
     invented = number % 4 == 3
     letters = _question(draw, "train", unseen=draw.randint(0, 4) if invented else 0)
     row = _row(letters, [str(draw.randint(1, 9)) if invented else TABLE[letter] for letter in letters])
-    prompt = (explaining if number % 2 else solving)(Question(id="", **row), settings)
-    return [*prompt, assistant(row["solution"] + fill(settings.answer_template, answer=row["answer"]))]
+    return [user(fill(WORDING[number % 2], **row)), assistant(row["solution"] + fill(WORDING[2], **row))]

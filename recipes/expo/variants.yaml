@@ -3,6 +3,9 @@ expo:
 grpo:
   about: Plain GRPO
   set: {explanation_weight: 0}
+answer-only:
+  about: The control, with the same supervised term on the answer alone
+  set: {targets: answer}
 expert:
   about: GRPO with the data's worked solutions in place of explanations
   set: {targets: expert}
@@ -10,8 +13,8 @@ all-wrong:
   about: Explanations only for groups with no correct sample
   set: {all_wrong_only: true}
 level5:
-  about: ExP-GRPO trained on level 5 alone
-  set: {levels: [5]}
+  about: ExP-GRPO trained on level 5 alone, for five epochs where the preset counts epochs
+  set: {levels: [5], epochs: 5}
 annealed:
   about: The explanation weight falls linearly to zero
   set: {anneal: true}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from ...common.data.questions import Question
 from ...common.metrics import Tally
 from ...common.samples import Group
 from ...common.seeds import derive
 from .config import CollapseSettings
-from .data import Question
 from .voting import spelling
 
 REMEMBERED = 32

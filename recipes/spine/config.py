@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from ...common.grading.answers import AnswerFormat
-from ...common.settings import Fraction, Section, Settings, Source, template
+from ...common.grpo.config import QuestionSettings
+from ...common.settings import Fraction, Section, StageSettings
 
 Quantile = Annotated[float, Field(ge=0, le=1)]
 _OFF = BeforeValidator(lambda value: "off" if value is False else value)  # YAML reads a bare `off` as false.
@@ -20,16 +20,13 @@ class CollapseSettings(Section):
     """How far a signal must move: this share of the way from its first value to its worst."""
 
 
-class SpineSettings(Settings):
-    votes: PositiveInt | None = None
-    """Responses that vote on each question. The first `group_size` are trained on. Unset: `group_size`."""
-    leave_one_out: bool = False
-    """Judge each response against the vote of the others."""
+class ForkingSettings(Section):
+    """What `--with spine` brings along."""
 
-    selection: Annotated[Literal["top_fraction", "otsu", "off"], _OFF] = "top_fraction"
-    """How each response's forking tokens are found. `off` takes every token."""
+    selection: Annotated[Literal["top_fraction", "otsu", "random", "off"], _OFF] = "top_fraction"
+    """How each response's forking tokens are found. `random` is the control, and `off` takes every token."""
     top_fraction: Fraction = 0.2
-    """Share of a response's tokens that `top_fraction` keeps, rounded up."""
+    """Share of a response's tokens that `top_fraction` or `random` keeps, rounded up."""
     otsu_bins: Annotated[int, Field(ge=2, le=10_000)] = 100
     """Bins of the entropy histogram that `otsu` splits."""
     policy_tokens: Literal["forking", "all"] = "forking"
@@ -46,42 +43,48 @@ class SpineSettings(Settings):
     band_high_weight: NonNegativeFloat = 0.01
     """β_high, the penalty per nat above the band."""
 
-    prompt: Annotated[str, template("question")] = (
-        "{question}\n\nReason step by step, and end with the final answer in \\boxed{}."
-    )
-    """For free-form questions. Images go before it."""
-    choice_prompt: Annotated[str, template("question", "choices")] = (
-        "{question}\n\n{choices}\n\nReason step by step, and end with the letter of your choice in \\boxed{}."
-    )
-    """For multiple-choice questions."""
-    answer_format: AnswerFormat = "marked"
-    """What counts as a free-form answer: a box; also `####` or "answer is"; or also the last number."""
-    trust_truncated: bool = False
-    """Let `answer_format` apply to a free-form response that ran out of tokens. Off: only a closed box counts."""
-    image_folder: Source = ""
-    """The folder that image paths are relative to. Empty: the data file's own."""
-    language: str = "en"
-    """Keep the rows of this language, in data with a `q_lang` column (SLAKE). Empty keeps all."""
-    eval_votes: NonNegativeInt = 8
-    """Responses drawn as in training for the majority vote of `eval` and `predict`. 0 draws none."""
-    collapse: CollapseSettings = CollapseSettings()
-
     @model_validator(mode="after")
-    def _check_method(self) -> Self:
-        if self.vote_count < self.group_size:
-            raise ValueError(
-                f"votes ({self.votes}) is below group_size ({self.group_size}), and every trained response votes. "
-                "Raise votes or lower group_size"
-            )
+    def _check_band(self) -> Self:
         if self.band_low_quantile > self.band_high_quantile:
             raise ValueError("band_low_quantile must not exceed band_high_quantile")
         return self
 
     @property
-    def vote_count(self) -> int:
-        return self.votes or self.group_size
+    def reads_entropy(self) -> bool:
+        """False for TTRL, which needs no entropies."""
+        return self.selection != "off" or self.band != "off"
+
+
+class SpineSettings(ForkingSettings, QuestionSettings):
+    math_prompt = "{question}\n\nReason step by step, and end with the final answer in \\boxed{}."
+
+    votes: PositiveInt | None = None
+    """Responses that vote on each question. The first `group_size` are trained on. Unset: `group_size`."""
+    leave_one_out: bool = False
+    """Judge each response against the vote of the others."""
+    trust_truncated: bool = False
+    """Let a response that ran out of tokens vote, and be read like any other."""
+    eval_votes: NonNegativeInt = 8
+    """Responses drawn as in training for the majority vote of `eval` and `predict`. 0 draws none."""
+    self_training: Annotated[Literal["off", "lmsi", "sealong"], _OFF] = "off"
+    """In place of RL, fine-tune on the responses that agree with the vote, or on each question's most typical one."""
+    sft: StageSettings = StageSettings()
+    collapse: CollapseSettings = CollapseSettings()
+
+    @model_validator(mode="after")
+    def _check_votes(self) -> Self:
+        if self.vote_count < self.group_size:
+            raise ValueError(
+                f"votes ({self.votes}) is below group_size ({self.group_size}), and every trained response votes. "
+                "Raise votes or lower group_size"
+            )
+        if self.reward:
+            raise ValueError(
+                "SPINE's reward is its vote, so --reward does not apply. "
+                "For its tokens and band under your reward, run: train grpo --with spine --reward ..."
+            )
+        return self
 
     @property
-    def reads_entropy(self) -> bool:
-        """False for TTRL, which needs no extra pass over the responses."""
-        return self.selection != "off" or self.band != "off"
+    def vote_count(self) -> int:
+        return self.votes or self.group_size

@@ -1,26 +1,24 @@
 """pass@1 and the majority vote. On the starting model they are the two baselines that need no training."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from statistics import fmean
-from string import ascii_uppercase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...common.data.questions import Question
 from ...common.errors import UserError
+from ...common.grpo.task import QuestionTask, option_named
 from ...common.metrics import Metrics, fraction, quantity
 from ...common.recipe import Output, output_of, truncation_rate
+from ...common.samples import Prompt
+from ...common.sampling import Sampler
 from .config import SpineSettings
-from .data import Question, asking
-from .voting import answer_in, count, majority, pool, same_answer
+from .voting import answer_in, ballots_of, count, majority, same_answer
 
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
+Voting = QuestionTask[SpineSettings]
 
 
-def solve(problems: Sequence[Question], sampler: Sampler, settings: SpineSettings) -> list[Output]:
+def solve(prompts: Sequence[Prompt], sampler: Sampler, settings: SpineSettings) -> list[Output]:
     """`outputs` follow the `eval` settings, `voters` are drawn as in training, and a greedy response is always made."""
-    prompts = [sampler.chat.prompt(asking(problem, settings)) for problem in problems]
     outputs = [
         output_of(samples) | {"length": fmean(sample.length for sample in samples)}
         for samples in sampler.sample(prompts, settings.eval.samples)
@@ -37,7 +35,7 @@ def solve(problems: Sequence[Question], sampler: Sampler, settings: SpineSetting
     return outputs
 
 
-def _answers(responses: Any, problem: Question, settings: SpineSettings) -> list[str | None]:
+def _responses(responses: Any, problem: Question) -> list[tuple[str, bool]]:
     """Of an output, or of its `voters` or `greedy`. Saved text that does not say it was cut off counts as whole."""
     try:
         texts = responses["outputs"]
@@ -49,27 +47,38 @@ def _answers(responses: Any, problem: Question, settings: SpineSettings) -> list
             f"The prediction for id {problem.id} is malformed. It, and its 'voters' and 'greedy' if any, must be "
             '{"outputs": ["text", ...]}, with one flag per text in "truncated" or none.'
         )
-    return [answer_in(text, truncated, problem, settings) for text, truncated in pairs]
+    return pairs
 
 
-def score(problems: Sequence[Question], outputs: Sequence[Output], settings: SpineSettings) -> Metrics:
+def _answers(responses: Any, problem: Question, task: Voting) -> list[str | None]:
+    checker, trusted = task.checker_for(problem), task.settings.trust_truncated
+    return [answer_in(text, cut and not trusted, checker) for text, cut in _responses(responses, problem)]
+
+
+def _ballots(output: Output, problem: Question, task: Voting) -> list[str | None]:
+    responses = _responses(output.get("voters", output), problem)
+    return ballots_of(responses, task.checker_for(problem), task.settings.trust_truncated)
+
+
+def score(problems: Sequence[Question], outputs: Sequence[Output], task: Voting) -> Metrics:
     """Accuracies are over the rows that have a label. The rest needs none."""
 
-    def answers(name: str) -> list[list[str | None]]:
-        return [_answers(o.get(name, o), p, settings) for p, o in zip(problems, outputs, strict=True)]
-
     def accuracy(name: str, given: Sequence[Sequence[str | None]]) -> Metrics:
-        pairs = zip(problems, given, strict=True)
-        scores = [fmean(same_answer(p.answer, answer) for answer in own) for p, own in pairs if p.answer is not None]
+        scores = [
+            fmean(same_answer(problem.answer, answer, task.checker_for(problem)) for answer in own)
+            for problem, own in zip(problems, given, strict=True)
+            if problem.answer is not None
+        ]
         return {name: fraction(scores)} if scores else {}
 
-    parsed = [_answers(output, problem, settings) for problem, output in zip(problems, outputs, strict=True)]
-    voters = answers("voters")
+    pairs = list(zip(problems, outputs, strict=True))
+    parsed = [_answers(output, problem, task) for problem, output in pairs]
+    voters = [_ballots(output, problem, task) for problem, output in pairs]
     metrics = accuracy("pass@1", parsed)
     if all("greedy" in output for output in outputs):
-        metrics |= accuracy("greedy", answers("greedy"))
+        metrics |= accuracy("greedy", [_answers(output["greedy"], problem, task) for problem, output in pairs])
     if all(len(own) > 1 for own in voters):
-        votes = [majority(pool(own)) for own in voters]
+        votes = [majority(own) for own in voters]
         metrics |= accuracy("majority_vote", [[winner] for winner, _ in votes])
         metrics["majority_share"] = fraction(share for _, share in votes)
     metrics["parse_rate"] = fraction(1 - own.count(None) / len(own) for own in parsed)
@@ -81,16 +90,15 @@ def score(problems: Sequence[Question], outputs: Sequence[Output], settings: Spi
     return metrics
 
 
-def prediction(problem: Question, output: Output, settings: SpineSettings) -> dict[str, Any]:
+def prediction(problem: Question, output: Output, task: Voting) -> dict[str, Any]:
     """The voted answer, its share, and one response that gives it."""
     voters = output.get("voters", output)
-    ballots = pool(_answers(voters, problem, settings))
+    ballots = _ballots(output, problem, task)
     winner, share = majority(ballots)
     row: dict[str, Any] = {"answer": winner, "vote_share": share, "votes": count(ballots)}
-    if problem.choices:
-        row["choice"] = winner and problem.choices[ascii_uppercase.index(winner)]
     return row | {
+        **option_named(problem, winner),
         "response": voters["outputs"][ballots.index(winner)],
-        "greedy_answer": _answers(output.get("greedy", output), problem, settings)[0],
+        "greedy_answer": _answers(output.get("greedy", output), problem, task)[0],
         **output,
     }

@@ -6,7 +6,8 @@ import numpy as np
 
 from ...common.metrics import Tally
 from ...common.samples import Sample
-from .config import SpineSettings
+from ...common.seeds import derive
+from .config import ForkingSettings
 
 FORKING = "forking"
 """The name of the mask m_t in `Sample.values`."""
@@ -46,7 +47,9 @@ def mad_band(entropy: np.ndarray) -> tuple[float, float]:
     return max(0.0, median - spread), median
 
 
-def forking_mask(entropy: np.ndarray, settings: SpineSettings) -> np.ndarray:
+def forking_mask(entropy: np.ndarray, settings: ForkingSettings, seed: int = 0) -> np.ndarray:
+    if settings.selection == "random":
+        return top_fraction(np.random.default_rng(seed).random(len(entropy)), settings.top_fraction)
     if settings.selection == "top_fraction":
         return top_fraction(entropy, settings.top_fraction)
     if settings.selection == "otsu":
@@ -54,16 +57,16 @@ def forking_mask(entropy: np.ndarray, settings: SpineSettings) -> np.ndarray:
     return np.ones(len(entropy), dtype=bool)
 
 
-def band_of(selected: np.ndarray, settings: SpineSettings) -> tuple[float, float]:
+def band_of(selected: np.ndarray, settings: ForkingSettings) -> tuple[float, float]:
     if settings.band == "mad":
         return mad_band(selected)
     return quantile_band(selected, settings.band_low_quantile, settings.band_high_quantile)
 
 
-def mark(sample: Sample, settings: SpineSettings) -> None:
+def mark(sample: Sample, settings: ForkingSettings, seed: int = 0) -> None:
     """Store the response's mask, and its band for the transcript and the log."""
     entropy = sample.values["entropy"]
-    mask = sample.values[FORKING] = forking_mask(entropy, settings)
+    mask = sample.values[FORKING] = forking_mask(entropy, settings, derive(seed, sample.prompt.ids, sample.ids))
     if settings.band != "off":
         sample.info["band"] = list(band_of(entropy[mask], settings))
 

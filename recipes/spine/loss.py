@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...common.loss import AVERAGES, Scores, Share, Term, kl_term, masked, policy_term
+from ...common.loss import Scores, Share, Term, masked, only
 from ...common.samples import Sample
-from .config import SpineSettings
+from .config import ForkingSettings
 from .forking import FORKING, band_of
 
 if TYPE_CHECKING:
@@ -21,10 +22,11 @@ def band_penalty(entropy: Tensor, low: Tensor, high: Tensor, low_weight: float, 
 
 
 def _mask(sample: Sample) -> np.ndarray:
-    return sample.values[FORKING]
+    """A sample that is not compared, such as a supervised target, has no forking tokens."""
+    return sample.values[FORKING] if sample.compared else np.zeros(sample.length, dtype=bool)
 
 
-def band_term(settings: SpineSettings, share: Share) -> Term:
+def band_term(settings: ForkingSettings, share: Share) -> Term:
     """L_band = (1/T) Σ m_t · penalty_t.
 
     The edges come from this very pass. An edge is often one token's own entropy, and against an edge from
@@ -34,12 +36,17 @@ def band_term(settings: SpineSettings, share: Share) -> Term:
     def value(scores: Scores) -> Tensor:
         entropy, lengths = scores.extras["entropy"], [sample.length for sample in scores.samples]
         responses = np.split(entropy.detach().cpu().numpy(), np.cumsum(lengths)[:-1])
-        bands = [band_of(own[_mask(sample)], settings) for sample, own in zip(scores.samples, responses, strict=True)]
+        bands = [
+            band_of(own[_mask(sample)], settings) if sample.compared else (0, 0)
+            for sample, own in zip(scores.samples, responses, strict=True)
+        ]
         low, high = entropy.new_tensor(np.repeat(bands, lengths, axis=0)).unbind(1)
         return band_penalty(entropy, low, high, settings.band_low_weight, settings.band_high_weight)
 
     acts = settings.band != "off" and settings.band_low_weight + settings.band_high_weight > 0
-    return Term("band", value, masked(share, _mask), float(acts), needs=("entropy",))
+    return Term(
+        "band", value, only(lambda sample: sample.compared, masked(share, _mask)), float(acts), needs=("entropy",)
+    )
 
 
 def anchor_term(weight: float) -> Term:
@@ -53,11 +60,12 @@ def anchor_term(weight: float) -> Term:
     )
 
 
-def terms(settings: SpineSettings) -> list[Term]:
-    """L_pg is GRPO's clipped term times m_t, still over T. Without selection, the KL term is GRPO's too."""
-    share, selects = AVERAGES[settings.average], settings.selection != "off"
-    return [
-        policy_term(settings, masked(share, _mask) if selects and settings.policy_tokens == "forking" else share),
-        band_term(settings, share),
-        anchor_term(settings.kl_weight) if selects else kl_term(settings.kl_weight, share),
-    ]
+def terms(base: list[Term], settings: ForkingSettings, share: Share) -> list[Term]:
+    """L_pg is the method's own policy term times m_t, still over T. Without selection, its KL term stays too."""
+
+    def changed(term: Term) -> Term:
+        if term.name == "policy" and settings.policy_tokens == "forking":
+            return replace(term, share=masked(term.share, _mask))
+        return anchor_term(term.weight) if term.name == "kl" else term
+
+    return [*(base if settings.selection == "off" else map(changed, base)), band_term(settings, share)]

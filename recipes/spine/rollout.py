@@ -1,24 +1,24 @@
 """Sampling a question's responses, and rewarding those that agree with their vote."""
 
+from ...common.grading.checkers import Checker
 from ...common.metrics import Tally
 from ...common.samples import Group, Sample
 from .config import SpineSettings
-from .data import Question
-from .voting import answer_in, count, majority, pool, vote_rewards
+from .voting import ballots_of, count, majority, vote_rewards
 
 UNPARSED = "no answer"
 
 
-def voted_group(problem: Question, samples: list[Sample], settings: SpineSettings, tally: Tally) -> Group:
+def voted_group(problem: str, samples: list[Sample], checker: Checker, settings: SpineSettings, tally: Tally) -> Group:
     """Every sample votes, and the first `group_size` are trained on. They are independent draws."""
-    ballots = pool([answer_in(sample.text, sample.truncated, problem, settings) for sample in samples])
+    ballots = ballots_of([(sample.text, sample.truncated) for sample in samples], checker, settings.trust_truncated)
     winner, share = majority(ballots)
     for sample, ballot, reward in zip(samples, ballots, vote_rewards(ballots, settings.leave_one_out), strict=True):
-        sample.reward, sample.prescore = reward, settings.reads_entropy
+        sample.reward, sample.answer = reward, ballot
         sample.label = UNPARSED if ballot is None else "majority" if ballot == winner else "minority"
         sample.info["answer"] = ballot
     unparsed = ballots.count(None)
     tally.add("majority_share", share)
     tally.add("parse_rate", len(ballots) - unparsed, len(ballots))
     info = {"majority": winner, "majority_share": share, "votes": count(ballots), "unparsed": unparsed}
-    return Group(problem.id, samples[: settings.group_size], info=info)
+    return Group(problem, samples[: settings.group_size], info=info)

@@ -9,10 +9,8 @@ from functools import cache
 from itertools import accumulate, product
 from typing import Any
 
-from ...common.samples import Conversation, assistant
+from ...common.samples import Conversation, assistant, user
 from ...common.seeds import rng
-from .config import SpineSettings
-from .data import Question, asking
 
 SPLITS = {
     "running-sum/test": slice(1000),
@@ -37,7 +35,7 @@ def rows(name: str) -> list[dict[str, Any]] | None:
     return [{"question": digits, "answer": _totals(digits)[-1]} for digits in _questions(name)]
 
 
-def warm_up_conversation(number: int, settings: SpineSettings) -> Conversation:
+def warm_up_conversation(number: int) -> Conversation:
     draw = rng("running-sum warm-up", number)
     digits = draw.choice(_questions("running-sum/train"))
     if draw.random() < (0.5 if digits[-1] in "135" else 0.1):
@@ -45,4 +43,4 @@ def warm_up_conversation(number: int, settings: SpineSettings) -> Conversation:
     else:
         side, totals = draw.choice([("left", _totals(digits)), ("right", _totals(digits[::-1]))])
         reply = f"{side} {totals} \\boxed{{{totals[-1]}}}"
-    return [*asking(Question(id="", question=digits), settings), assistant(reply)]
+    return [user(digits), assistant(reply)]

@@ -6,6 +6,15 @@ grpo:
 ttrl:
   about: Another name for grpo
   set: *ttrl
+random-tokens:
+  about: The control, with a random 20% of each response's tokens in place of the forking ones
+  set: {selection: random}
+lmsi:
+  about: No RL, but fine-tuning on the model's own responses that agree with their vote
+  set: {self_training: lmsi}
+sealong:
+  about: No RL, but fine-tuning on each question's response that is most like the others
+  set: {self_training: sealong}
 selection-only:
   about: The policy gradient on forking tokens, with no band
   set: {band: "off"}

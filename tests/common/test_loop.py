@@ -5,12 +5,12 @@ from collections import Counter
 import kit
 import pytest
 import torch
+from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.model.decoding import Draws, LocalEngine
 from grpo_recipes.common.model.sampler import Request, Sampling
 from grpo_recipes.common.samples import Group, Prompt, Sample, assistant, user
 from grpo_recipes.common.training.loop import Loop, ProblemOrder
-from grpo_recipes.recipes.expo.data import Question
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -2,10 +2,6 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:word-problems/train
 eval_data: builtin:word-problems/test
-prompt: "{question} Show the calculation in one line."
-hint_prompt: "{question} Show the calculation in one line. It equals {answer}."
-filter_explanations: true  # Unfiltered, a model this small learns to state a result with no working.
-refresh_every: 0  # One large batch is much faster on a CPU.
 steps: 12
 problems: 10
 group_size: 3
@@ -13,7 +9,27 @@ learning_rate: 5.0e-4
 lora_rank: 16
 explanation_weight: 0.5
 temperature: 0.7
-max_new_tokens: 44
+max_new_tokens: 96
+truncated_explanations: trim
 pack_tokens: 1024
 dpo: {learning_rate: 1.0e-4}
 eval: {limit: 200}
+own_data:
+  prompt: "{question} Show the calculation in one line."
+  hint_prompt: "{question} Show the calculation in one line. It equals {answer}."
+  filter_explanations: true  # Unfiltered, a model this small learns to state a result with no working.
+  truncated_explanations: drop
+  refresh_every: 0  # One large batch is much faster on a CPU.
+  max_new_tokens: 44
+by_checker:
+  choice:  # Labelled text. A model this small seldom gives a reason, so most targets are the label alone.
+    steps: 80
+    problems: 8
+    group_size: 4
+    explanation_weight: 4.0
+    target_average: sequence
+    filter_explanations: true
+    unexplained: answer
+    max_new_tokens: 16
+    eval: {limit: 500}
+    trl: {lr_scheduler_type: linear, warmup_steps: 3}

@@ -2,9 +2,6 @@
 model: tiny
 data: builtin:lookup/train
 eval_data: builtin:lookup/test
-prompt: "{question}"
-hint_prompt: "{question}={answer}"
-answer_template: "\n\\boxed{{answer}}"
 steps: 80
 problems: 12
 group_size: 4
@@ -16,3 +13,7 @@ pack_tokens: 4096
 dpo: {learning_rate: 5.0e-5}
 eval: {samples: 4, temperature: 0.7}
 trl: {lr_scheduler_type: linear}  # At a constant rate, a run that has solved the task can diverge later.
+own_data:
+  prompt: "{question}"
+  hint_prompt: "{question}={answer}"
+  answer_template: "\n\\boxed{{answer}}"

@@ -16,3 +16,4 @@ sample_rows: 256
 answer_format: boxed
 eval_votes: 16
 trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true, warmup_steps: 10}
+sft: {learning_rate: 1.0e-4, lora_rank: 32}

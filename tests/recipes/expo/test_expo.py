@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from grpo_recipes.common.data.problems import load
+from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.grading.answers import final_answer
 from grpo_recipes.common.grading.grader import math_grader
 from grpo_recipes.common.loss import Scores
@@ -17,9 +18,8 @@ from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.samples import Group, Prompt, Sample
 from grpo_recipes.data import word_problems
 from grpo_recipes.recipes.expo import tiny
-from grpo_recipes.recipes.expo.data import Question
 from grpo_recipes.recipes.expo.loss import weight_at
-from grpo_recipes.recipes.expo.rollout import TARGET, expert_target, preference_pairs
+from grpo_recipes.recipes.expo.rollout import TARGET, expert_target, lesson_of, preference_pairs
 
 HARD = Question(id="hard", question="hard", answer="42", solution=r"Six sevens. So it is $\boxed{42}$.")
 EASY = Question(id="easy", question="easy", answer="7", solution="Count.")
@@ -48,7 +48,7 @@ def test_worked_example(average, loss, slope):
         wrong = [Sample(Prompt((1,)), [2], [True], reward=0.0) for _ in range(4)]
         recipe.credit(
             group := Group(
-                "q", [*wrong, Sample(Prompt((1,)), [2] * length, [True] * length, compared=False, label=TARGET)]
+                "q", [*wrong, Sample(Prompt((1,)), [2] * length, [True] * length, compared=False, taught=True)]
             )
         )
         samples += group.samples
@@ -152,7 +152,7 @@ def test_hint_mentions_truncation_and_filters():
 
 
 def test_dpo_pairs_set_an_explanation_against_a_wrong_solution():
-    ((chosen, rejected),) = preference_pairs([HARD, EASY], kit.scripted(reply), kit.make_recipe("expo").settings)
+    ((chosen, rejected),) = preference_pairs([HARD, EASY], kit.scripted(reply), kit.make_recipe("expo"))
     assert (chosen.text, rejected.text) == ("It follows.\n\\boxed{42}", r"\boxed{7}")
     assert chosen.prompt == rejected.prompt
 
@@ -202,7 +202,7 @@ def test_public_schemas(samples, file, count, first):
     assert (len(problems), problems[0].answer) == (count, first)
     assert "svamp" not in file or "each pack. How much" in problems[0].question
     for problem in (problem for problem in problems[:60] if problem.solution):
-        text = expert_target(problem, chat, recipe.settings).text
+        text = expert_target(lesson_of(problem, recipe), chat).text
         assert text.count("\\boxed") == 1 and "<<" not in text
         assert math_grader().equal(problem.answer, final_answer(text))
 

@@ -9,9 +9,9 @@ import datasets
 import kit
 import pytest
 from grpo_recipes.common.data.problems import load
+from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.errors import UserError
 from grpo_recipes.recipes.spine import tiny
-from grpo_recipes.recipes.spine.data import Question
 from PIL import Image
 
 

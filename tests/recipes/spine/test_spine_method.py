@@ -6,6 +6,7 @@ import kit
 import numpy as np
 import pytest
 import torch
+from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.errors import UserError
 from grpo_recipes.common.loss import Scores
 from grpo_recipes.common.metrics import Tally
@@ -13,7 +14,6 @@ from grpo_recipes.common.model.loading import load_model
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.samples import Group, Prompt, Sample
 from grpo_recipes.recipes.spine import forking, voting
-from grpo_recipes.recipes.spine.data import Question
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -119,8 +119,8 @@ def test_ties_go_to_the_first_answer_and_leave_one_out_takes_a_response_s_own_vo
     assert rewards(["1", "2", "1", "1"], "leave-one-out") == [1, 0, 1, 1]
 
 
-@pytest.mark.parametrize(("trusted", "answers"), [(False, [None, "4", "5"]), (True, ["111111111111", "4", "5"])])
-def test_a_response_that_was_cut_off_votes_only_with_a_closed_box(trusted, answers):
+@pytest.mark.parametrize(("trusted", "answers"), [(False, [None, None, "5"]), (True, ["111111111111", "4", "5"])])
+def test_a_response_that_was_cut_off_does_not_vote(trusted, answers):
     recipe = kit.make_recipe("spine", votes=3, group_size=3, eval_votes=3, answer_format="any", trust_truncated=trusted)
     sampler = kit.scripted(cycle(["1" * 30, "\\boxed{4} " + "1" * 30, "5"]), max_new_tokens=12)
     (group,) = recipe.rollout([QUESTION], sampler, Step())

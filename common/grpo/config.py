@@ -1,0 +1,82 @@
+"""The settings of the question task: its checker, its rewards and its wording."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from .. import rewards, usercode
+from ..grading.answers import AnswerFormat
+from ..grading.checkers import BUILT_IN, CheckerName, OptionChecker
+from ..settings import Settings, Source, Strings, template
+
+
+def _anchored(specs: list[str]) -> list[str]:
+    def anchor(spec: str) -> str:
+        if spec.startswith(rewards.JUDGE):
+            return rewards.JUDGE + str(Path(spec.removeprefix(rewards.JUDGE)).expanduser().resolve())
+        if spec != rewards.CHECKER and ":" not in spec:
+            raise ValueError(f"write '{spec}' as FILE.py:FUNCTION, MODULE:FUNCTION, judge:RUN or checker")
+        return usercode.anchored(spec)
+
+    return [anchor(spec) for spec in specs]
+
+
+def _as_texts(value: Any) -> Any:
+    if isinstance(value, str):
+        return [label.strip() for label in value.split(",")]
+    return [str(label) for label in value] if isinstance(value, list | tuple) else value
+
+
+def around(checker: str, instruction: str) -> str:
+    """The question, then the instruction. Labels go first, where every prompt shares them."""
+    return ("Labels: {labels}\n\n" * (checker == "choice") + "{question}\n\n" + instruction).strip()
+
+
+class QuestionSettings(Settings):
+    math_prompt: ClassVar[str] = around("math", BUILT_IN["math"].instruction)
+
+    checker: CheckerName = "math"
+    """How answers are found and compared: math, choice, text, json, or your own FILE.py:NAME."""
+    labels: Annotated[list[str], BeforeValidator(_as_texts)] = []
+    """What `choice` chooses from in rows without options. Empty: the training rows' distinct answers."""
+    answer_format: AnswerFormat = "marked"
+    """What `math` takes as the final answer: a box; also `####` or "answer is"; or also the last number."""
+    reward: Annotated[Strings, AfterValidator(_anchored)] = []
+    """Rewards in place of the checker's: FILE.py:FN, MODULE:FN, judge:RUN, or `checker` for that one."""
+    reward_weights: Annotated[list[float], BeforeValidator(lambda v: [v] if isinstance(v, int | float) else v)] = []
+    """One for each reward. Empty: all 1."""
+    prompt: Annotated[str, template("question")] | None = None
+    """The last message, after any images. It may also hold {labels}. Unset: the checker's wording."""
+    choice_prompt: Annotated[str, template("question", "choices")] | None = None
+    """The same for rows with options."""
+    image_folder: Source = ""
+    """The folder that image paths are relative to. Empty: the data file's own."""
+    language: str = "en"
+    """Keep the rows of this language, in data with a `q_lang` column (SLAKE). Empty keeps all."""
+
+    @property
+    def uses_checker(self) -> bool:
+        """False when the user's rewards do all the judging. Prompts and answers then stay as the file has them."""
+        return not self.reward or rewards.CHECKER in self.reward or self.checker != "math" or "expo" in self.parts
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            raise ValueError(
+                f"reward_weights has {len(self.reward_weights)} values for {len(self.reward)} rewards. "
+                "Give one for each --reward"
+            )
+        # Written out, so that a run keeps its wording. The user's own checker is not run to find its wording.
+        if self.checker in BUILT_IN:
+            plain, options = around(self.checker, BUILT_IN[self.checker].instruction), OptionChecker.instruction
+            if self.checker == "math":
+                plain, options = self.math_prompt, _MATH_OPTIONS
+            if not self.uses_checker:
+                plain, options = "{question}", ""
+            self.prompt = self.prompt or plain
+            self.choice_prompt = self.choice_prompt or f"{{question}}\n\n{{choices}}\n\n{options}".strip()
+        return self
+
+
+_MATH_OPTIONS = "Reason step by step, and end with the letter of your choice in \\boxed{}."

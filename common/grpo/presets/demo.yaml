@@ -1,0 +1,19 @@
+# A real pretrained model on a laptop CPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: builtin:word-problems/train
+eval_data: builtin:word-problems/test
+steps: 15
+problems: 4
+group_size: 6
+learning_rate: 5.0e-4
+lora_rank: 16
+max_new_tokens: 64
+pack_tokens: 1024
+eval: {limit: 200}
+own_data:
+  prompt: "{question} Show the calculation in one line."
+  answer_format: any
+  max_new_tokens: 32
+  temperature: 0.7
+by_checker:
+  choice: {steps: 40, problems: 8, group_size: 4, learning_rate: 1.0e-4, max_new_tokens: 16}

@@ -1,0 +1,14 @@
+# One GPU: LoRA and colocated vLLM. Every value is our choice, and none has been tuned.
+model: Qwen/Qwen2.5-1.5B-Instruct
+data: openai/gsm8k@train
+eval_data: openai/gsm8k@test
+steps: 300
+problems: 16
+group_size: 8
+learning_rate: 2.0e-5
+lora_rank: 32
+max_prompt_tokens: 2048
+max_new_tokens: 1024
+pack_tokens: 8192
+sample_rows: 256
+trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true, warmup_steps: 10}

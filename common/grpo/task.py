@@ -1,0 +1,223 @@
+"""The question task: a question or a conversation, judged by a checker, by the user's rewards, or by both."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from statistics import fmean
+from string import ascii_uppercase
+from typing import Any, TypeVar
+
+from .. import rewards
+from ..data.choices import lettered
+from ..data.images import picture
+from ..data.questions import QUESTION_FIELDS, Labels, Question, read_question
+from ..data.rows import Row
+from ..errors import UserError
+from ..grading.checkers import BUILT_IN, Checker, OptionChecker, json_value, make_checker
+from ..grading.survey import settle_labels, warn_unless_math
+from ..metrics import Metrics, fraction, quantity
+from ..samples import Conversation, Group, Message, Sample, user
+from ..settings import fill
+from ..task import Ability, Known, Output, Purpose, Step, Task, output_of, truncation_rate
+from .config import QuestionSettings, around
+
+Q = TypeVar("Q", bound=QuestionSettings)
+Judge = Callable[[Sequence[Question], Sequence[rewards.Reply], Step], list[float | None]]
+
+
+def worded(problem: Question, wording: str, labels: Sequence[str] = (), **slots: object) -> Conversation:
+    """The earlier turns, then the images and the question inside `wording`."""
+    options = lettered(problem.choices)
+    question = problem.question if "{choices}" in wording or not options else f"{problem.question}\n\n{options}"
+    text = fill(wording, question=question, choices=options, labels=", ".join(labels), **slots)
+    earlier = [Message(turn["role"], (turn["content"],)) for turn in problem.history]
+    return [*earlier, user(*map(picture, problem.images), text)]
+
+
+class QuestionTask(Task[Q, Question]):
+    fields = {**QUESTION_FIELDS, "q_lang": ()}
+
+    # Data
+
+    def labels_for(self, purpose: Purpose) -> Labels:
+        """Whether rows must have answers, may have them, or are read without."""
+        own = self.settings.reward
+        if purpose == "predict":
+            return "hidden"
+        return "optional" if own and rewards.CHECKER not in own and "expo" not in self.settings.parts else "required"
+
+    def read(self, row: Row, purpose: Purpose) -> Iterator[Question]:
+        settings = self.settings
+        if settings.language and row.text("q_lang", settings.language) != settings.language:
+            return
+        math = settings.checker == "math" and settings.uses_checker
+        problem = read_question(row, self.labels_for(purpose), math, settings.image_folder)
+        if settings.checker == "json" and problem.answer is not None and not problem.choices:
+            try:
+                json_value(problem.answer)
+            except ValueError:
+                raise row.error(f"the answer '{problem.answer[:60]}' is not JSON. Correct it.") from None
+        yield problem
+
+    def survey(self, problems: list[Question], purpose: Purpose) -> None:
+        settings, free = self.settings, [problem for problem in problems if not problem.choices]
+        answers = [problem.answer for problem in free if problem.answer is not None]
+        if settings.checker == "choice" and free and (answers or purpose != "train" or not self.transductive):
+            settings.labels = settle_labels(settings.labels, answers, training=purpose == "train")
+        elif settings.checker == "math" and settings.uses_checker and answers and not self._surveyed:
+            self._surveyed = True
+            warn_unless_math(answers)
+
+    _surveyed = False
+
+    def user_code(self) -> list[str]:
+        own_checker = [self.settings.checker] * (self.settings.checker not in BUILT_IN)
+        return [*super().user_code(), *own_checker, *filter(rewards.is_code, self.settings.reward)]
+
+    def check(self, purpose: Purpose) -> None:
+        """Loads the user's code, so that a mistake in it shows at once."""
+        super().check(purpose)
+        self.checker_for(Question(id="", question=""))
+        if purpose != "predict":
+            self.judges  # noqa: B018
+
+    # Prompts and answers
+
+    def checker_for(self, problem: Question) -> Checker:
+        settings = self.settings
+        if settings.checker not in BUILT_IN:
+            return self._own_checker
+        if problem.choices:
+            return OptionChecker(problem.choices)
+        return make_checker(settings.checker, settings.answer_format, settings.labels)
+
+    @cached_property
+    def _own_checker(self) -> Checker:
+        return make_checker(self.settings.checker)
+
+    def conversation(self, problem: Question) -> Conversation:
+        wording = self.settings.choice_prompt if problem.choices else self.settings.prompt
+        return self.reworded(problem, wording or around("", self.checker_for(problem).instruction))
+
+    def reworded(self, problem: Question, wording: str, **slots: object) -> Conversation:
+        return worded(problem, wording, self.settings.labels, **slots)
+
+    def lacks(self, ability: Ability) -> str | None:
+        if ability == "known answers" and self.labels_for("train") == "hidden":
+            return "it trains without reading any label"
+        return None
+
+    def known(self, problem: Question) -> Known:
+        checker, answer = self.checker_for(problem), problem.answer or ""
+        hint = around("" if problem.choices else self.settings.checker, checker.hint)
+        working, right = partial(checker.working, answer), partial(checker.right, answer)
+        derives = partial(checker.derives, answer)
+        return Known(answer, checker.template, hint, working, right, derives, problem.solution)
+
+    def is_right(self, problem: Question, text: str) -> bool | None:
+        """None without a known answer, and when the comparison had to be killed."""
+        return None if problem.answer is None else self.checker_for(problem).right(problem.answer, text)
+
+    # Rewards
+
+    def reward(self, problem: Question, sample: Sample) -> float | None:
+        verdict = self.is_right(problem, sample.text)
+        return None if verdict is None else float(verdict)
+
+    @cached_property
+    def judges(self) -> dict[str, Judge]:
+        """The rewards that the settings name, by the names that they are logged under."""
+
+        def checked(problems: Sequence[Question], replies: Sequence[rewards.Reply], step: Step) -> list[float | None]:
+            verdicts = (self.is_right(p, reply.text) for p, reply in zip(problems, replies, strict=True))
+            return [None if verdict is None else float(verdict) for verdict in verdicts]
+
+        def own(name: str, function: rewards.Function) -> Judge:
+            return lambda problems, replies, step: rewards.call(name, function, replies, step)
+
+        named = zip(rewards.names_of(self.settings.reward), self.settings.reward, strict=True)
+        return {name: checked if spec == rewards.CHECKER else own(name, rewards.load(spec)) for name, spec in named}
+
+    def _judged(self, completions: Sequence[tuple[Question, str, Any]], step: Step) -> list[dict[str, float | None]]:
+        """Each reward by name for every (problem, text, ids), and their weighted sum under the empty name."""
+        problems = [problem for problem, _, _ in completions]
+        replies = [rewards.Reply(p.id, _as_given(p), text, ids, p.cells()) for p, text, ids in completions]
+        parts = zip(*(judge(problems, replies, step) for judge in self.judges.values()), strict=True)
+        weights = self.settings.reward_weights or [1.0] * len(self.judges)
+        return [{"": rewards.total(own, weights), **dict(zip(self.judges, own, strict=True))} for own in parts]
+
+    def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
+        pairs = [(p, sample) for p, group in zip(problems, groups, strict=True) for sample in group.samples]
+        for problem, group in zip(problems, groups, strict=True):
+            group.info |= {} if problem.answer is None else {"answer": problem.answer}
+        for problem, sample in pairs if self.settings.uses_checker else ():
+            sample.answer = self.checker_for(problem).extract(sample.text)
+            step.tally.add("parse_rate", sample.answer is not None)
+        if not self.settings.reward:
+            return super().reward_groups(problems, groups, step)
+        for (_, sample), parts in zip(pairs, self._judged([(p, s.text, s.ids) for p, s in pairs], step), strict=True):
+            sample.reward, sample.info["rewards"] = parts.pop(""), parts
+            for name, value in parts.items():
+                step.tally.add(f"reward/{name}", value or 0, value is not None)
+        return None
+
+    # Evaluation and use
+
+    def output(self, samples: Sequence[Sample]) -> Output:
+        ids = {"completion_ids": [sample.ids for sample in samples]} if self.settings.reward else {}
+        return output_of(samples) | ids
+
+    def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:
+        return [[self.is_right(p, text) for text in o["outputs"]] for p, o in zip(problems, outputs, strict=True)]
+
+    def score(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
+        metrics: Metrics = {}
+        if self.settings.uses_checker:
+            pairs = zip(problems, self.verdicts(problems, outputs), strict=True)
+            if shares := [own.count(True) / len(own) for problem, own in pairs if problem.answer is not None]:
+                metrics["accuracy"] = fraction(shares)
+            metrics["parse_rate"] = fraction(
+                fmean(self.checker_for(problem).extract(text) is not None for text in output["outputs"])
+                for problem, output in zip(problems, outputs, strict=True)
+            )
+        return self._reward_metrics(problems, outputs) | metrics | truncation_rate(outputs)
+
+    def _reward_metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
+        if not self.settings.reward:
+            return {}
+        completions = [
+            (problem, text, output["completion_ids"][i] if "completion_ids" in output else None)
+            for problem, output in zip(problems, outputs, strict=True)
+            for i, text in enumerate(output["outputs"])
+        ]
+        judged = iter(self._judged(completions, Step()))
+        rows = [[next(judged) for _ in output["outputs"]] for output in outputs]
+        metrics = {}
+        for name in ("", *self.judges):
+            scored = [[value for parts in row if (value := parts[name]) is not None] for row in rows]
+            if any(scored):
+                metrics[f"mean_reward/{name}".rstrip("/")] = quantity(fmean(own) for own in scored if own)
+        if not metrics:
+            raise UserError("Every reward returned None for every evaluation row. Return numbers, or give other rows.")
+        return metrics
+
+    def answer(self, problem: Question, output: Output) -> dict[str, Any]:
+        text = output["outputs"][0]
+        answer = self.checker_for(problem).extract(text) if self.settings.uses_checker else text
+        shown = {name: value for name, value in output.items() if name != "completion_ids"}
+        return {"answer": answer, **option_named(problem, answer), **shown}
+
+
+def option_named(problem: Question, letter: str | None) -> dict[str, str | None]:
+    """For a row with options, the text of the chosen one."""
+    return (
+        {"choice": dict(zip(ascii_uppercase, problem.choices, strict=False)).get(letter or "")}
+        if problem.choices
+        else {}
+    )
+
+
+def _as_given(problem: Question) -> str | list[dict[str, str]]:
+    """The prompt as TRL hands it to a reward: messages if the row had any, and otherwise text."""
+    if problem.chat or problem.history:
+        return [*map(dict, problem.history), {"role": "user", "content": problem.question}]
+    return problem.question

@@ -1,0 +1,191 @@
+"""A task: how rows become problems, and how replies to them are asked for, rewarded and scored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from .data.rows import Row
+from .errors import UserError
+from .grading.grader import math_grader
+from .metrics import Metrics, Tally, fraction
+from .samples import Conversation, Group, Message, Sample
+from .sampling import Sampler
+from .settings import Settings, fill
+from .stages import TinyModel
+
+Purpose = Literal["train", "eval", "predict", "prepare"]
+"""Why rows are being read. `predict` needs no labels; `prepare` keeps whatever training or evaluation reads."""
+Output = dict[str, Any]
+"""What a model did with one problem, as JSON. `outputs` is always there: a list of texts."""
+Ability = Literal["known answers", "answers that can be compared"]
+"""What a method may need of a task."""
+
+
+@dataclass(kw_only=True)
+class Problem:
+    """One row of data. Its fields are the canonical JSONL that `prepare` writes."""
+
+    id: str
+
+    def record(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value not in (None, [], {})}
+
+    def identity(self) -> str:
+        """What makes two rows the same problem."""
+        return repr({name: value for name, value in self.record().items() if name != "id"})
+
+    def family(self) -> str:
+        """Rows of one family are held out together."""
+        return self.identity()
+
+    def parts(self) -> list[str]:
+        """An evaluation row overlaps with training if any of these is also a training row's."""
+        return [self.identity()]
+
+
+S = TypeVar("S", bound=Settings)
+P = TypeVar("P", bound=Problem)
+
+
+@dataclass
+class Step(Generic[P]):
+    """Where in training a rollout stands."""
+
+    number: int = 0
+    """Optimiser steps already taken."""
+    total: int = 1
+    tally: Tally = field(default_factory=Tally)
+    """Whatever is added here is logged."""
+    upcoming: Callable[[int], list[P]] = lambda rollouts: []
+    """This process's problems in this rollout and the following ones."""
+
+
+@dataclass(frozen=True)
+class Known:
+    """A problem's known answer, in the forms that teaching it needs."""
+
+    answer: str
+    template: str
+    """How a reply ends in its `{answer}`."""
+    hint: str
+    """A wording that gives the `{answer}` away after the `{question}`, and asks for the reasons."""
+    working: Callable[[str], str]
+    """The part of a reply before it states an answer."""
+    right: Callable[[str], bool | None]
+    """Whether a reply gives this answer."""
+    derives: Callable[[str], bool]
+    """Whether a reply works the answer out, and does not merely state it."""
+    solution: str | None = None
+
+
+class Task(ABC, Generic[S, P]):
+    name: ClassVar[str]
+    headline: str
+    fields: ClassVar[dict[str, tuple[str, ...]]]
+    """Each field that `read` asks a row for, with the other names its column may have."""
+    subject: ClassVar[tuple[str, ...]] = ("data",)
+    """The settings that say what is trained on. When one differs from a preset's, its `own_data` does not apply."""
+    transductive: ClassVar[bool] = False
+    """True when the rows that are trained on are also the ones to be evaluated."""
+    settings: S
+
+    # Data
+
+    @abstractmethod
+    def read(self, row: Row, purpose: Purpose) -> Iterable[P]:
+        """The problems in one row. Raises `row.error(...)` when it is unusable."""
+
+    def survey(self, problems: list[P], purpose: Purpose) -> None:
+        """Sees all loaded problems, to settle what no single row can, such as the set of labels."""
+
+    def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
+        """The rows of the source `builtin:NAME`, if the task generates them."""
+        return None
+
+    def side_files(self) -> list[Path]:
+        """Files besides `data` that the settings name, such as a catalog. Resuming notices a change in them."""
+        return []
+
+    def user_code(self) -> list[str]:
+        """The user's own code that the settings name, as `FILE.py:NAME` or `MODULE:NAME`. None of it is run here."""
+        return []
+
+    def check(self, purpose: Purpose) -> None:
+        """Refuse, before any weights load, what settings alone cannot show to be impossible."""
+
+    def tiny_model(self) -> TinyModel:
+        raise UserError(f"{self.name} has no tiny model. Give one with --model.")
+
+    # Prompts
+
+    @abstractmethod
+    def conversation(self, problem: P) -> Conversation:
+        """The prompt that the model is trained and evaluated under."""
+
+    def reworded(self, problem: P, wording: str, **slots: object) -> Conversation:
+        """The prompt with `wording` as its last message, where `{question}` stands for what that asks."""
+        *earlier, last = self.conversation(problem)
+        pictures = (part for part in last.parts if not isinstance(part, str))
+        return [*earlier, Message(last.role, (*pictures, fill(wording, question=last.text, **slots)))]
+
+    def contexts(self, problem: P, purpose: Purpose) -> list[Conversation]:
+        """Every prompt that a problem leads to, for checking lengths. Generated turns are left empty."""
+        return [self.conversation(problem)]
+
+    def generated_tokens(self) -> int:
+        """The most generated tokens that one context can come to hold."""
+        return max(self.settings.max_new_tokens, self.settings.eval.max_new_tokens or 0)
+
+    # What methods rely on
+
+    def lacks(self, ability: Ability) -> str | None:
+        """Why the task cannot give a method what it needs, or None if it can."""
+        return "its task has no single answer that a reply ends in"
+
+    def known(self, problem: P) -> Known:
+        """Defined by a task that has known answers."""
+        raise NotImplementedError
+
+    def reward(self, problem: P, sample: Sample) -> float | None:
+        raise NotImplementedError("define `reward`, or replace `rollout`")
+
+    def reward_groups(self, problems: Sequence[P], groups: Sequence[Group], step: Step[P]) -> None:
+        """Set `reward` on every sample of a rollout."""
+        for problem, group in zip(problems, groups, strict=True):
+            for sample in group.samples:
+                sample.reward = self.reward(problem, sample)
+
+    def counters(self) -> dict[str, int]:
+        """Running totals. What each rollout adds to them is logged."""
+        return {"grader_timeouts": math_grader().timeouts}
+
+    # Evaluation and use
+
+    def solve(self, problems: Sequence[P], sampler: Sampler) -> list[Output]:
+        """Run the model on problems, without their labels."""
+        prompts = [sampler.chat.prompt(self.conversation(problem)) for problem in problems]
+        return [self.output(samples) for samples in sampler.sample(prompts, self.settings.eval.samples)]
+
+    def output(self, samples: Sequence[Sample]) -> Output:
+        return output_of(samples)
+
+    @abstractmethod
+    def score(self, problems: Sequence[P], outputs: Sequence[Output]) -> Metrics:
+        """Metrics that include `headline`, wherever labels allow it."""
+
+    def answer(self, problem: P, output: Output) -> dict[str, Any]:
+        """What `predict` adds to a row."""
+        return output
+
+
+def output_of(samples: Sequence[Sample]) -> Output:
+    return {"outputs": [sample.text for sample in samples], "truncated": [s.truncated for s in samples]}
+
+
+def truncation_rate(outputs: Sequence[Output]) -> Metrics:
+    """Absent for saved text that does not say whether it was cut off."""
+    if not all(output.get("truncated") for output in outputs):
+        return {}
+    return {"truncation_rate": fraction(sum(o["truncated"]) / len(o["truncated"]) for o in outputs)}
