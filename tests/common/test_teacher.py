@@ -1,9 +1,7 @@
 """The teacher, against a stand-in endpoint on loopback and a small local model."""
 
-import json
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import kit
 import pytest
@@ -14,52 +12,11 @@ from grpo_recipes.common.samples import user
 from grpo_recipes.common.teacher import TeacherSettings, ask, check_teacher
 from PIL import Image
 from pydantic import ValidationError
-
-KEY = "sk-made-up-for-this-test"
-
-
-def said(text):
-    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]}
-
-
-def failed(status, **error):
-    return status, {"error": {"message": "no", **error}}
+from stand_in import KEY, failed, said, serving
 
 
 def questions(*texts):
     return [[user(text)] for text in texts]
-
-
-class StandIn(ThreadingHTTPServer):
-    """Answers from `script` while it lasts, and then with `reply`. An answer of None never comes."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.script, self.requests, self.keys, self.over = [], [], set(), threading.Event()
-        self.reply = lambda body: said(f"re: {body['messages'][-1]['content']}")
-
-    def settings(self, **changes):
-        url = f"http://127.0.0.1:{self.server_port}/v1"
-        return TeacherSettings(**{"model": "big", "base_url": url, "api_key_env": "TEACHER_KEY"} | changes)
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
-        server.requests.append(body)
-        server.keys.add(self.headers["Authorization"])
-        answer = server.script.pop(0) if server.script else server.reply(body)
-        if answer is None:
-            server.over.wait()
-            return
-        self.send_response(answer[0])
-        self.send_header("Content-Type", "text/html" if isinstance(answer[1], str) else "application/json")
-        self.send_header("Retry-After-Ms", "1")
-        self.end_headers()
-        self.wfile.write((answer[1] if isinstance(answer[1], str) else json.dumps(answer[1])).encode())
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(autouse=True)
@@ -72,11 +29,8 @@ def _empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def server():
     pytest.importorskip("openai")
-    with StandIn() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving() as server:
         yield server
-        server.over.set()
-        server.shutdown()
 
 
 def test_replies_keep_their_order_and_are_paid_for_once(server):
@@ -109,7 +63,7 @@ def test_concurrency_is_reached_and_never_passed(server):
 
 
 @pytest.mark.parametrize("fault", [failed(429), failed(503), said(""), said(None), said(" \n"), (200, {"choices": []})])
-def test_rate_limits_errors_and_empty_replies_are_retried(server, fault):
+def test_rate_limits_errors_and_unfinished_empty_replies_are_retried(server, fault):
     server.script = [fault, fault]
     assert ask(questions("a"), server.settings(retries=2)) == ["re: a"]
     assert len(server.requests) == 3
@@ -153,6 +107,54 @@ def test_the_newer_name_of_the_token_limit_is_used_when_asked_for(server):
     server.script = [failed(400, param="max_tokens")]
     assert ask(questions("a"), server.settings(max_new_tokens=9)) == ["re: a"]
     assert server.requests[1]["max_completion_tokens"] == 9
+
+
+@pytest.mark.parametrize("error", [{"param": "temperature"}, {"message": "temperature is not supported"}])
+def test_a_model_that_rejects_temperature_is_sent_none_from_then_on(server, notices, error):
+    server.reply = lambda body: failed(400, **error) if "temperature" in body else said("yes")
+    assert ask(questions("a", "b", "c"), server.settings(concurrency=1)) == ["yes"] * 3
+    assert ["temperature" in request for request in server.requests] == [True, False, False, False]
+    assert notices.text.count("rejects temperature") == 1
+
+
+@pytest.mark.parametrize(
+    "answer", [said("", "stop"), said("", "length"), said(None, refusal="I cannot."), said("Well", "content_filter")]
+)
+def test_a_refusal_or_a_finished_empty_reply_is_paid_for_once_and_not_cached(server, answer):
+    server.script = [answer]
+    assert ask(questions("a"), server.settings()) == [""]
+    assert len(server.requests) == 1
+    assert ask(questions("a"), server.settings()) == ["re: a"]
+
+
+def test_a_cut_off_reply_is_reported_and_not_cached(server, notices):
+    server.script = [said("It is", "length")]
+    assert ask(questions("a"), server.settings()) == ["It is"]
+    assert "1 of the teacher's 1 replies were cut off" in notices.text
+    assert ask(questions("a"), server.settings()) == ["re: a"]
+
+
+@pytest.mark.parametrize("fault", [failed(400), failed(400, param="max_tokens"), failed(413), failed(422), failed(500)])
+def test_one_bad_question_loses_only_itself_also_on_resuming(server, notices, fault):
+    server.reply = lambda body: fault if body["messages"][0]["content"] == "bad" else said("yes")
+    for _ in range(2):
+        assert ask(questions("bad", "a"), server.settings(concurrency=1, retries=1)) == ["", "yes"]
+    assert "It rejected 1" in notices.text
+    assert "max_completion_tokens" not in server.requests[-1]
+
+
+@pytest.mark.parametrize(("status", "kind"), [(400, UserError), (500, RunError)])
+def test_a_fault_that_any_question_meets_stops_at_once(server, status, kind):
+    server.reply = lambda body: failed(status)
+    with pytest.raises(kind):
+        ask(questions(*"abcdef"), server.settings(concurrency=1, retries=0))
+    assert len(server.requests) == 2
+
+
+def test_a_teacher_that_takes_none_of_the_questions_is_refused(server):
+    server.reply = lambda body: said("yes") if "Say yes" in str(body) else failed(400, message="text only")
+    with pytest.raises(UserError, match=r"every question.*text only"):
+        ask([[user(kit.noise(seed), "What?")] for seed in range(2)], server.settings())
 
 
 def test_a_damaged_cache_entry_is_asked_again(server, tmp_path):
@@ -242,3 +244,11 @@ def test_a_local_teacher_sees_pictures(models):
 def test_a_question_too_long_for_a_local_teacher_is_refused(models):
     with pytest.raises(UserError, match="do not fit"):
         ask(questions("a"), TeacherSettings(model=models(), max_new_tokens=16384))
+
+
+def test_one_long_question_does_not_stop_a_local_teacher_and_cuts_are_reported_from_the_cache(models, notices):
+    asked, settings = questions("~" * 16384, *"abcd"), TeacherSettings(model=models(), max_new_tokens=3)
+    first = ask(asked, settings)
+    assert (bool(first[0]), any(first[1:])) == (False, True)
+    assert ask(asked, settings) == first
+    assert notices.text.count("do not fit") == notices.text.count("were cut off") == 2
