@@ -100,9 +100,8 @@ def resolve(method: type[Recipe], choice: Choice) -> Recipe:
 
 
 def _refuse_misplaced(method: type[Recipe], given: Tree) -> None:
-    if given.get("reward") and "reward_weights" not in method.settings_type.model_fields:
-        if "reward" in method.settings_type.model_fields and not isinstance(given["reward"], list):
-            return  # A setting of the recipe's own, under the same name.
+    # Some recipes have a `reward` setting of their own, which is never a list.
+    if isinstance(given.get("reward"), list) and "reward_weights" not in method.settings_type.model_fields:
         raise UserError(
             f"--reward does not apply to {method.name}, whose reward is part of the method. "
             "Train grpo or expo with it; --with spine adds SPINE's part to either."

@@ -166,10 +166,7 @@ class Task(ABC, Generic[S, P]):
     def solve(self, problems: Sequence[P], sampler: Sampler) -> list[Output]:
         """Run the model on problems, without their labels."""
         prompts = [sampler.chat.prompt(self.conversation(problem)) for problem in problems]
-        return [self.output(samples) for samples in sampler.sample(prompts, self.settings.eval.samples)]
-
-    def output(self, samples: Sequence[Sample]) -> Output:
-        return output_of(samples)
+        return [output_of(samples) for samples in sampler.sample(prompts, self.settings.eval.samples)]
 
     @abstractmethod
     def score(self, problems: Sequence[P], outputs: Sequence[Output]) -> Metrics:

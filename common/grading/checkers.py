@@ -125,7 +125,7 @@ class ChoiceChecker(Checker):
         for keys in (lines, [re.sub(r"^\s*(?:[-*•]\s|\d+[.)]\s|[\w *]{1,20}:)", "", line) for line in lines]):
             if alone := {key for key in map(label_key, keys) if key in self.labels}:
                 return self.labels[alone.pop()] if len(alone) == 1 else None
-        sentence = label_key(lines[0] if marked else visible)
+        sentence = label_key(_PIECE.findall(marked)[0] if marked else visible)
         named = {
             match[1]
             for match in self._mention.finditer(sentence)

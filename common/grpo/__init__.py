@@ -10,6 +10,8 @@ from . import tiny
 from .config import QuestionSettings
 from .task import QuestionTask
 
+__all__ = ["GRPO", "QuestionSettings", "QuestionTask"]
+
 
 class GRPO(QuestionTask[QuestionSettings], Recipe[QuestionSettings, Question]):
     name = "grpo"

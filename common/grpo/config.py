@@ -28,6 +28,9 @@ def _as_texts(value: Any) -> Any:
     return [str(label) for label in value] if isinstance(value, list | tuple) else value
 
 
+LabelList = Annotated[list[str], BeforeValidator(_as_texts)]
+
+
 def around(checker: str, instruction: str) -> str:
     """The question, then the instruction. Labels go first, where every prompt shares them."""
     return ("Labels: {labels}\n\n" * (checker == "choice") + "{question}\n\n" + instruction).strip()
@@ -38,7 +41,7 @@ class QuestionSettings(Settings):
 
     checker: CheckerName = "math"
     """How answers are found and compared: math, choice, text, json, or your own FILE.py:NAME."""
-    labels: Annotated[list[str], BeforeValidator(_as_texts)] = []
+    labels: LabelList = []
     """What `choice` chooses from in rows without options. Empty: the training rows' distinct answers."""
     answer_format: AnswerFormat = "marked"
     """What `math` takes as the final answer: a box; also `####` or "answer is"; or also the last number."""

@@ -16,6 +16,7 @@ from ..grading.checkers import BUILT_IN, Checker, OptionChecker, json_value, mak
 from ..grading.survey import settle_labels, warn_unless_math
 from ..metrics import Metrics, fraction, quantity
 from ..samples import Conversation, Group, Message, Sample, user
+from ..sampling import Sampler
 from ..settings import fill
 from ..task import Ability, Known, Output, Purpose, Step, Task, output_of, truncation_rate
 from .config import QuestionSettings, around
@@ -162,9 +163,14 @@ class QuestionTask(Task[Q, Question]):
 
     # Evaluation and use
 
-    def output(self, samples: Sequence[Sample]) -> Output:
-        ids = {"completion_ids": [sample.ids for sample in samples]} if self.settings.reward else {}
-        return output_of(samples) | ids
+    def solve(self, problems: Sequence[Question], sampler: Sampler) -> list[Output]:
+        """Outputs keep their token ids where a reward may ask for them, and the model has real ones."""
+        if not (self.settings.reward and getattr(sampler.chat, "has_ids", True)):
+            return super().solve(problems, sampler)
+        drawn = sampler.sample(
+            [sampler.chat.prompt(self.conversation(p)) for p in problems], self.settings.eval.samples
+        )
+        return [output_of(samples) | {"completion_ids": [sample.ids for sample in samples]} for samples in drawn]
 
     def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:
         return [[self.is_right(p, text) for text in o["outputs"]] for p, o in zip(problems, outputs, strict=True)]
