@@ -1,26 +1,32 @@
-"""Attention that computes each prompt once, plugged into transformers' `AttentionInterface`.
+"""Attention over a token tree, plugged into transformers' `AttentionInterface`.
 
 A forward pass that is given `shared_prefix=` holds its tokens in one unpadded row, and that object says who
 attends to whom. Without it the model runs its ordinary SDPA.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from .tree import Run, Tree
+
 IMPLEMENTATION = "shared_prefix"
 BATCH_AREA = 2**21
-"""Most query × key pairs that short spans are padded into for one call. Longer spans go one by one."""
-Span = tuple[range, range]
-"""The positions of a run of tokens, and of the prefix that it also sees."""
+"""Most query × key pairs that short runs are padded into for one call. Longer runs go one by one."""
+CPU_CALL_AREA = 2**14
+"""The pairs that a CPU computes in the time that one more call costs."""
+FLASH_COPIES = 8
+"""FlashAttention reads a copy of its ancestors for each run. Past this many keys per token, runs share masked rows."""
+Join = Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a layer and the keys and values of a tree's new tokens, those of all its places."""
 
 
 def _attention(
@@ -29,196 +35,172 @@ def _attention(
     shared = kwargs.pop("shared_prefix", None)
     if shared is None:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    tokens_first = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    # Products of a CPU's attention are small and of ever new shapes, where bfloat16 is slower.
+    dtype = torch.float32 if value.is_cpu else value.dtype
+    tokens_first = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    return shared.attend(module, *tokens_first, scale)[None], None
+    with torch.autocast(value.device.type, enabled=False):
+        return shared.attend(module, *tokens_first, scale).to(value.dtype)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
-def padded(ranges: Sequence[range], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ranges as rows of indices, and which entries are real."""
-    starts = torch.tensor([r.start for r in ranges], device=device)[:, None]
-    lengths = torch.tensor([len(r) for r in ranges], device=device)[:, None]
-    offsets = torch.arange(max(map(len, ranges)), device=device)
-    real = offsets < lengths
-    return (starts + offsets) * real, real
-
-
-def take(x: Tensor, index: Tensor) -> Tensor:
-    """[tokens, heads, dim] → [rows, heads, length, dim]."""
-    return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
-
-
 @dataclass
 class _Row:
-    """A prefix, or adjacent suffixes that read one copy of theirs."""
+    """Adjacent runs that read one copy of their ancestors."""
 
-    own: range
-    prefix: range
-    starts: list[int]
-    """For each token, where in the row its own suffix starts."""
+    runs: list[Run]
+    queries: int
+    keys: int
+
+    @property
+    def causal(self) -> bool:
+        """Behind few ancestors, it is cheaper to give them idle queries than to read a mask."""
+        return len(self.runs) == 1 and self.keys <= 2 * self.queries
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those of its queries and of its keys."""
+        if len(self.runs) == 1:
+            (run,) = self.runs
+            return run.places[0 if self.causal else run.start :], run.places
+        queries = np.concatenate([run.places[run.start :] for run in self.runs])
+        return queries, np.unique(np.concatenate([run.places for run in self.runs]))
+
+    def visible(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        earlier = keys <= queries[:, None]
+        if len(self.runs) == 1:
+            return earlier
+        on_path = np.stack([np.isin(keys, run.places) for run in self.runs])
+        return earlier & on_path.repeat([len(run) for run in self.runs], axis=0)
 
 
-def _rows(spans: list[Span]) -> list[_Row]:
-    """Suffixes share a row up to half the prefix's length, which bounds what is spent on pairs that are masked."""
+def _rows(runs: list[Run]) -> list[_Row]:
+    """Runs share a row while that adds at most half to their ancestors, which bounds the pairs that are masked."""
     rows: list[_Row] = []
-    for own, prefix in (span for span in spans if span[0]):
-        if rows and rows[-1].prefix == prefix and rows[-1].own.stop == own.start:
+    for run in runs:
+        if rows:
             row = rows[-1]
-            length = len(row.own) + len(own)
-            if 2 * length <= len(prefix) and length * (len(prefix) + length) <= BATCH_AREA:
-                row.starts += [len(row.own)] * len(own)
-                row.own = range(row.own.start, own.stop)
+            queries, keys = row.queries + len(run), row.keys + len(run.places) - run.overlap
+            if 2 * max(queries, keys - run.start) <= run.start and queries * keys <= BATCH_AREA:
+                row.runs.append(run)
+                row.queries, row.keys = queries, keys
                 continue
-        rows.append(_Row(own, prefix, [0] * len(own)))
+        rows.append(_Row([run], len(run), len(run.places)))
     return rows
 
 
-def _similar(rows: list[_Row]) -> list[list[_Row]]:
-    """Batches of prefixes and of suffixes, each within `BATCH_AREA` once padded."""
+def _similar(rows: list[_Row], call_area: int) -> list[list[_Row]]:
+    """Batches of rows whose padding costs less than further calls would."""
     batches: list[list[_Row]] = []
-    for kind in (False, True):
+    for causal in (True, False):
         batch: list[_Row] = []
-        prefix = 0
-        for row in sorted((row for row in rows if bool(row.prefix) == kind), key=lambda row: len(row.own)):
-            prefix = max(prefix, len(row.prefix))
-            if not batch or (len(batch) + 1) * len(row.own) * (prefix + len(row.own)) > BATCH_AREA:
-                batch, prefix = [], len(row.prefix)
+        queries = keys = real = 0
+        for row in sorted((row for row in rows if row.causal == causal), key=lambda row: row.queries * row.keys):
+            own = row.keys if causal else row.queries
+            queries, keys, real = max(queries, own), max(keys, row.keys), real + own * row.keys
+            if not batch or (len(batch) + 1) * queries * keys > min(BATCH_AREA, 1.25 * real + call_area):
+                batch, queries, keys, real = [], own, row.keys, own * row.keys
                 batches.append(batch)
             batch.append(row)
     return batches
 
 
-@dataclass
-class _Batch:
-    queries: Tensor
-    keys: Tensor
-    mask: Any
-    real: Tensor
+def stacked(rows: list[np.ndarray]) -> np.ndarray:
+    """Rows of places, padded with place 0."""
+    grid = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
+    for target, row in zip(grid, rows, strict=True):
+        target[: len(row)] = row
+    return grid
 
-    @classmethod
-    def of(cls, rows: list[_Row], device: torch.device) -> "_Batch":
-        own, real = padded([row.own for row in rows], device)
-        if not rows[0].prefix:
-            return cls(own, own, None, real)
-        prefix, seen = padded([row.prefix for row in rows], device)
-        keys, length = torch.cat([prefix, own], dim=1), own.shape[1]
-        if len(rows) == 1 and not any(rows[0].starts):
-            return cls(own, keys, causal_lower_right(length, keys.shape[1]), real)
-        starts = torch.tensor([row.starts + [0] * (length - len(row.own)) for row in rows], device=device)
-        places = torch.arange(length, device=device)
-        causal = (starts[:, :, None] <= places) & (places <= places[:, None])
-        return cls(own, keys, torch.cat([seen[:, None].expand(-1, length, -1), causal], dim=2)[:, None], real)
 
-    def bias(self, dtype: torch.dtype) -> Any:
+class _Padded:
+    """SDPA over batches of padded rows. It runs anywhere."""
+
+    def __init__(self, tree: Tree, like: Tensor) -> None:
+        self.shapes: list[tuple[int, int, int]] = []
+        self.biases: list[Tensor | None] = []
+        all_queries, all_keys, order, start = [], [], np.empty(len(tree), dtype=np.int64), 0
+        for batch in _similar(_rows(tree.runs), CPU_CALL_AREA if like.is_cpu else BATCH_AREA):
+            places = [row.places() for row in batch]
+            queries, keys = (stacked(list(side)) for side in zip(*places, strict=True))
+            self.shapes.append(shape := (*queries.shape, keys.shape[1]))
+            self.biases.append(None if batch[0].causal else self._bias(batch, places, shape, like))
+            all_queries.append((queries.ravel() - tree.first).clip(0))
+            all_keys.append(keys.ravel())
+            for row, (own, _) in zip(batch, places, strict=True):
+                order[own[-row.queries :] - tree.first] = start + np.arange(len(own) - row.queries, len(own))
+                start += queries.shape[1]
+        self.queries, self.keys, self.order = (
+            torch.from_numpy(x).to(like.device) for x in (np.concatenate(all_queries), np.concatenate(all_keys), order)
+        )
+
+    @staticmethod
+    def _bias(batch: list[_Row], places: list[tuple[np.ndarray, np.ndarray]], shape: tuple, like: Tensor) -> Tensor:
         """The mask in its additive form, made once. SDPA would make and keep one for each layer."""
-        if type(self.mask) is Tensor and self.mask.dtype == torch.bool:
-            self.mask = torch.zeros_like(self.mask, dtype=dtype).masked_fill_(~self.mask, -torch.inf)
-        return self.mask
+        visible = np.zeros(shape, dtype=bool)
+        for target, row, (queries, keys) in zip(visible, batch, places, strict=True):
+            target[: len(queries), : len(keys)] = row.visible(queries, keys)
+            target[len(queries) :, 0] = True
+        return like.new_zeros(shape).masked_fill_(torch.from_numpy(~visible).to(like.device), -torch.inf)[:, None]
 
-
-class PackLayout:
-    """Prefixes and their suffixes. Work and memory are linear in the number of suffixes."""
-
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self.batches = [_Batch.of(batch, device) for batch in _similar(_rows(spans))]
-        self.order = torch.empty(sum(len(span[0]) for span in spans), dtype=torch.long, device=device)
-        start = 0
-        for batch in self.batches:
-            self.order[batch.queries[batch.real]] = start + batch.real.flatten().nonzero()[:, 0]
-            start += batch.real.numel()
-
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        key, value = key.index_select(0, self.keys), value.index_select(0, self.keys)
         if query.is_cuda:  # Only the CPU kernel takes grouped heads together with a mask.
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        queries = query.index_select(0, self.queries).split([rows * length for rows, length, _ in self.shapes])
+        keys, values = (x.split([rows * length for rows, _, length in self.shapes]) for x in (key, value))
         outputs = [
             F.scaled_dot_product_attention(
-                take(query, batch.queries),
-                take(key, batch.keys),
-                take(value, batch.keys),
-                attn_mask=batch.bias(query.dtype),
-                is_causal=batch.mask is None,
+                *(x.unflatten(0, (shape[0], -1)).transpose(1, 2) for x in operands),
+                attn_mask=bias,
+                is_causal=bias is None,
                 scale=scale,
                 enable_gqa=query.shape[1] != key.shape[1],
             )
             .transpose(1, 2)
             .flatten(0, 1)
-            for batch in self.batches
+            for shape, bias, *operands in zip(self.shapes, self.biases, queries, keys, values, strict=True)
         ]
         return torch.cat(outputs).index_select(0, self.order)
 
 
-class SharedCache:
-    """The keys and values of decoding: one copy per prompt, and each row's own tokens."""
+class _Flash:
+    """FlashAttention over runs of any lengths, in one call. Its causal mask ends at the last key."""
 
-    def __init__(self, prompts: list[range], owners: list[int], device: torch.device) -> None:
-        self.layout: PackLayout | None = PackLayout([(span, range(0)) for span in prompts], device)
-        """Set while the prompts are being read."""
-        self.index, real = padded(prompts, device)
-        self.padding = None if real.all() else ~real[:, None, None]
-        self.prefix: dict[Any, list[Tensor]] = {}
-        self.own: dict[Any, list[Tensor]] = {}
-        self.length = 0
-        self.owners, self.device = owners, device
-        self._seat()
+    def __init__(self, tree: Tree, like: Tensor) -> None:
+        self.keys = torch.from_numpy(np.concatenate([run.places for run in tree.runs])).to(like.device)
+        lengths = np.array([(0, 0), *((len(run), len(run.places)) for run in tree.runs)]).T
+        self.bounds = [torch.tensor(side.cumsum(), dtype=torch.int32, device=like.device) for side in lengths]
+        self.longest = lengths.max(axis=1).tolist()
 
-    def _seat(self) -> None:
-        """Give each row a seat in a [prompts, width] grid, so that a prompt's rows meet its keys at once."""
-        taken = [0] * len(self.index)
-        places = []
-        for owner in self.owners:
-            places.append(taken[owner])
-            taken[owner] += 1
-        self.width = max(taken)
-        seats = [owner * self.width + place for owner, place in zip(self.owners, places, strict=True)]
-        full = seats == list(range(len(taken) * self.width))
-        self.seats = None if full else torch.tensor(seats, device=self.device)
+    @staticmethod
+    def takes(tree: Tree, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        copied = sum(len(run.places) for run in tree.runs)
+        if not query.is_cuda or copied > FLASH_COPIES * (len(tree) + max(run.start for run in tree.runs)):
+            return False
+        operands = (x[None, :1].transpose(1, 2) for x in (query, key, value))
+        parameters = torch.backends.cuda.SDPAParams(*operands, None, 0.0, False, True)
+        return query.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
 
-    def advance(self, kept: list[int]) -> None:
-        """Make room for one more token, keeping only these rows in this order."""
-        self.layout = None
-        if len(kept) < len(self.owners):
-            moves = [(new, old) for new, old in enumerate(kept) if new != old]
-            targets, sources = torch.tensor(moves, dtype=torch.long, device=self.device).reshape(-1, 2).T
-            for pair in self.own.values():
-                for i, x in enumerate(pair):
-                    x[targets, :, : self.length] = x[sources, :, : self.length]
-                    pair[i] = x[: len(kept)]
-            self.owners = [self.owners[row] for row in kept]
-            self._seat()
-        self.length += 1
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        key, value = key.index_select(0, self.keys), value.index_select(0, self.keys)
+        return torch.ops.aten._flash_attention_forward(
+            query.contiguous(), key, value, *self.bounds, *self.longest, 0.0, True, False, scale=scale
+        )[0]
+
+
+class TreeAttention:
+    """Each token attends to its ancestors and itself. Work and memory are linear in the number of runs."""
+
+    def __init__(self, tree: Tree, join: Join | None = None) -> None:
+        self.tree, self.join = tree, join
+        self.kernel: _Flash | _Padded | None = None
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if self.layout is not None:
-            self.prefix[module] = [take(x, self.index).contiguous() for x in (key, value)]
-            return self.layout.attend(module, query, key, value, scale)
-        prefix_keys, prefix_values = self.prefix[module]
-        own_keys, own_values = self._append(module, key, value)
-        grouped = (query * scale).unflatten(1, (key.shape[1], -1))  # [rows, kv heads, heads per kv, dim]
-        on_prefix = self._to_grid(grouped) @ prefix_keys.mT
-        if self.padding is not None:
-            on_prefix.masked_fill_(self.padding, -torch.inf)
-        logits = torch.cat([self._to_rows(on_prefix), grouped @ own_keys.mT], dim=-1)
-        weights = logits.softmax(-1, dtype=torch.float32).to(value.dtype)
-        from_prefix = self._to_rows(self._to_grid(weights[..., : -self.length]) @ prefix_values)
-        return (from_prefix + weights[..., -self.length :] @ own_values).flatten(1, 2)
-
-    def _append(self, module: Any, key: Tensor, value: Tensor) -> list[Tensor]:
-        pair = self.own.setdefault(module, [x[:, :, None][:, :, :0] for x in (key, value)])
-        for i, new in enumerate((key, value)):
-            if pair[i].shape[2] < self.length:
-                pair[i] = F.pad(pair[i], (0, 0, 0, max(32, self.length // 2)))
-            pair[i][:, :, self.length - 1] = new
-        return [x[:, :, : self.length] for x in pair]
-
-    def _to_grid(self, x: Tensor) -> Tensor:
-        if self.seats is not None:
-            x = x.new_zeros(len(self.index) * self.width, *x.shape[1:]).index_copy_(0, self.seats, x)
-        return x.unflatten(0, (-1, self.width)).transpose(1, 2).flatten(2, 3)
-
-    def _to_rows(self, x: Tensor) -> Tensor:
-        x = x.unflatten(2, (self.width, -1)).transpose(1, 2).flatten(0, 1)
-        return x if self.seats is None else x.index_select(0, self.seats)
+        if self.kernel is None:
+            self.kernel = (_Flash if _Flash.takes(self.tree, query, key, value) else _Padded)(self.tree, query)
+        if self.join:
+            key, value = self.join(module, key, value)
+        return self.kernel(query, key, value, scale)

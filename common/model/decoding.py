@@ -1,132 +1,55 @@
-"""The local engine: prefill each prompt once, share its cache, and drop rows as they finish."""
+"""The local engine: read each distinct token once, decode each distinct row once, and drop rows as they finish."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
 from ..samples import Prompt
-from .attention import SharedCache
-from .chat import Chat
+from . import graphs
+from .draws import Draws
+from .history import History
+from .lanes import Lanes, tier_tokens
 from .network import Network, padded_inputs
+from .products import Products
 from .sampler import Completion, Engine, Request, Sampling
+from .tree import Path
 
-if TYPE_CHECKING:
-    from .policies import Policies
-
-PREFILL_TOKENS_PER_ROW = 128
-"""With `sample_rows`, bounds the distinct prompt tokens that one batch holds."""
-
-
-class Draws:
-    """Chooses the next token of each row, and knows which rows are finished.
-
-    A row's randomness comes from its request's seed alone, so batching does not change what is sampled.
-    """
-
-    def __init__(self, requests: list[Request], sampling: Sampling, chat: Chat) -> None:
-        self.sampling, self.chat = sampling, chat
-        self.completions = [Completion([], []) for _ in requests]
-        self.finished = [False] * len(requests)
-        self._uniform = np.stack([np.random.default_rng(r.seed).random(sampling.max_new_tokens) for r in requests])
-        self._tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1
-
-    def next(self, logits: Tensor, rows: list[int]) -> list[int]:
-        logprobs = (logits.float() / (self.sampling.temperature or 1.0)).log_softmax(-1)
-        weights = logprobs.exp()
-        if self.chat.visual_ids:
-            weights[:, list(self.chat.visual_ids)] = 0
-        tokens = self._draw(weights, rows) if self.sampling.temperature else weights.argmax(-1, keepdim=True)
-        chosen = tokens[:, 0].tolist()
-        for row, token, logprob in zip(rows, chosen, logprobs.gather(1, tokens)[:, 0].tolist(), strict=True):
-            if not self.finished[row]:
-                self._append(row, token, logprob)
-        return chosen
-
-    def _draw(self, weights: Tensor, rows: list[int]) -> Tensor:
-        top_k, top_p, order = self.sampling.top_k, self.sampling.top_p, None
-        if top_k or top_p < 1:
-            weights, order = weights.topk(min(top_k or weights.shape[1], weights.shape[1]))
-            before = weights.cumsum(-1) - weights
-            weights = weights * (before < top_p * weights.sum(-1, keepdim=True))
-        cumulative = weights.cumsum(-1)
-        step = max(len(self.completions[row].ids) for row in rows)
-        uniform = cumulative.new_tensor(1 - self._uniform[rows, step])[:, None]
-        places = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=weights.shape[1] - 1)
-        return places if order is None else order.gather(1, places)
-
-    def _append(self, row: int, token: int, logprob: float) -> None:
-        completion = self.completions[row]
-        completion.ids.append(token)
-        completion.logprobs.append(logprob)
-        stopped = token in self.chat.stop_ids
-        if self.sampling.stop and not stopped:
-            tail = self.chat.decode(completion.ids[-self._tail :])
-            stopped = any(text in tail for text in self.sampling.stop)
-        completion.truncated = not stopped and len(completion.ids) == self.sampling.max_new_tokens
-        self.finished[row] = stopped or completion.truncated
+PREFILL_TOKENS_PER_ROW = 256
+"""With `sample_rows`, bounds the prompt tokens that one batch holds."""
+WORTH_PREPARING = 8
+"""From this many new tokens on, it pays to repack weights and to capture a step."""
 
 
-def decode_shared(network: Network, requests: list[Request], draws: Draws) -> None:
-    numbers = {prompt: i for i, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
-    ends = np.cumsum([len(prompt.ids) for prompt in numbers]).tolist()
-    owners = [numbers[request.prompt] for request in requests]
-    device, head = network.device, network.base.get_output_embeddings()
-    cache = SharedCache([range(a, b) for a, b in zip([0, *ends], ends, strict=False)], owners, device)
+def decode_shared(network: Network, paths: list[Path], draws: Draws, history: History) -> None:
+    """`paths` has each row's prompt, in sorted order. Rows that have drawn the same tokens share a lane."""
+    numbers = {path: i for i, path in enumerate(dict.fromkeys(paths))}
+    prompts, head = list(numbers), network.base.get_output_embeddings()
+    hidden, places = history.read(network, prompts)
+    logits = head(hidden)
+    static = graphs.available(network) and draws.sampling.max_new_tokens >= WORTH_PREPARING
+    lanes = Lanes(history, prompts, places, draws.sampling.max_new_tokens, static)
 
-    embeddings = network.embed([token for prompt in numbers for token in prompt.ids], list(numbers))
-    own = [network.positions(prompt) for prompt in numbers]
-    hidden = network.hidden(embeddings, torch.cat(own, dim=-1).to(device), cache)
-    logits = head(hidden[[end - 1 for end in ends]])[owners]
-    last = torch.stack([positions.max() for positions in own])[owners].to(device)
+    def forward() -> Tensor:
+        return head(network.hidden(network.base.get_input_embeddings()(lanes.tokens), lanes.positions, lanes))
 
-    rows = list(range(len(requests)))
-    with _thin_products(network):
-        while True:
-            tokens = draws.next(logits, rows)
-            if not (kept := _compact([not draws.finished[row] for row in rows])):
-                return
-            rows = [rows[i] for i in kept]
-            cache.advance(kept)
-            positions = (last[rows] + cache.length).expand(*own[0].shape[:-1], -1)
-            logits = head(network.hidden(network.embed([tokens[i] for i in kept]), positions, cache))
-
-
-def _compact(alive: list[bool]) -> list[int]:
-    """The living rows, with those at the end moved into the gaps, so that little of the cache is copied."""
-    count = sum(alive)
-    spare = (i for i in range(count, len(alive)) if alive[i])
-    return [i if alive[i] else next(spare) for i in range(count)]
-
-
-def _thin_product(layer: torch.nn.Linear, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    if not 8 <= len(rows) <= 48:
-        return torch.nn.functional.linear(x, layer.weight, layer.bias)
-    product = torch.mm(layer.weight, rows.T).T.contiguous().view(*x.shape[:-1], -1)
-    return product if layer.bias is None else product + layer.bias
-
-
-@contextmanager
-def _thin_products(network: Network) -> Iterator[None]:
-    """For a few dozen rows, CPU BLAS computes W·xᵀ up to twice as fast as x·Wᵀ, which repacks W each call."""
-    layers = [
-        layer
-        for layer in network.base.modules()
-        if type(layer) is torch.nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= 2**16
-    ]
-    for layer in layers:
-        vars(layer)["forward"] = partial(_thin_product, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+    step = graphs.Replay(network, forward) if static else forward
+    lane_of = {row: numbers[path] for row, path in enumerate(paths)}
+    while True:
+        rows, own = list(lane_of), list(lane_of.values())
+        tokens = draws.next(logits if own == list(range(len(logits))) else logits[own], rows)
+        going = [(row, lane_of[row], token) for row, token in zip(rows, tokens, strict=True) if not draws.finished[row]]
+        lanes.finish({lane_of[row]: draws.completions[row].ids[:-1] for row in rows if draws.finished[row]})
+        if not going:
+            return
+        lane_of, reshaped = lanes.advance(going)
+        if reshaped and isinstance(step, graphs.Replay):
+            step.forget()
+        logits = step()
 
 
 def decode_plain(network: Network, requests: list[Request], draws: Draws) -> None:
@@ -153,50 +76,84 @@ def decode_plain(network: Network, requests: list[Request], draws: Draws) -> Non
 
 
 @torch.no_grad()
-def generate(network: Network, requests: list[Request], sampling: Sampling, rows: int) -> list[Completion]:
-    """At most `rows` sequences at a time, with prompts of like length together."""
+def generate(
+    network: Network,
+    requests: list[Request],
+    sampling: Sampling,
+    rows: int,
+    history: History | None = None,
+    products: Products | None = None,
+) -> list[Completion]:
+    """At most `rows` sequences at a time. `history` and `products` may outlive the call while the weights stay."""
     training = network.module.training
     network.module.eval()
-    completions: dict[int, Completion] = {}
-    for batch in _batches(requests, rows):
-        chosen = [requests[i] for i in batch]
-        draws = Draws(chosen, sampling, network.chat)
-        with network.autocast():
-            (decode_shared if network.shares else decode_plain)(network, chosen, draws)
-        completions.update(zip(batch, draws.completions, strict=True))
-    network.module.train(training)
-    return [completions[i] for i in range(len(requests))]
-
-
-def _batches(requests: list[Request], rows: int) -> list[list[int]]:
     same: dict[Prompt, list[int]] = {}
     for i, request in enumerate(requests):
         same.setdefault(request.prompt, []).append(i)
-    batches: list[list[int]] = []
-    tokens = 0
-    for prompt in sorted(same, key=lambda prompt: len(prompt.ids)):
-        for start in range(0, len(same[prompt]), rows):
-            piece = same[prompt][start : start + rows]
-            tokens += len(prompt.ids)
-            if not batches or len(batches[-1]) + len(piece) > rows or tokens > rows * PREFILL_TOKENS_PER_ROW:
-                batches.append([])
-                tokens = len(prompt.ids)
-            batches[-1] += piece
-    return batches
+    history, products = history or History(rows), products or Products(network)
+    paths = {prompt: network.vision.path(prompt) for prompt in same} if network.shares else {}
+    completions: dict[int, Completion] = {}
+    try:
+        for batch in _batches(same, paths, rows):
+            chosen = [requests[i] for i in batch]
+            draws = Draws(chosen, sampling, network.chat)
+            with network.autocast():
+                if network.shares:
+                    with products.installed(prepare=sampling.max_new_tokens >= WORTH_PREPARING):
+                        decode_shared(network, [paths[request.prompt] for request in chosen], draws, history)
+                else:
+                    decode_plain(network, chosen, draws)
+            completions.update(zip(batch, draws.completions, strict=True))
+    finally:
+        network.module.train(training)
+    return [completions[i] for i in range(len(requests))]
+
+
+def _batches(same: dict[Prompt, list[int]], paths: dict[Prompt, Path], rows: int) -> Iterator[list[int]]:
+    """Prompts that start alike go together; without `paths`, those of like length."""
+    order = sorted(same, key=lambda prompt: paths[prompt].spelling if paths else len(prompt.ids))  # type: ignore[arg-type,return-value]
+    pieces = [(prompt, same[prompt][i : i + rows]) for prompt in order for i in range(0, len(same[prompt]), rows)]
+
+    def too_large(batch: list[tuple[Prompt, list[int]]]) -> bool:
+        if sum(len(piece) for _, piece in batch) > rows:
+            return True
+        if paths:
+            return tier_tokens([paths[prompt] for prompt, _ in batch]) > rows * PREFILL_TOKENS_PER_ROW
+        return 2 * sum(len(prompt.ids) for prompt, _ in batch) > rows * PREFILL_TOKENS_PER_ROW
+
+    start = 0
+    while start < len(pieces):
+        ahead = pieces[start : start + rows]
+        count = 1 + bisect_right(range(2, len(ahead) + 1), False, key=lambda n: too_large(ahead[:n]))
+        yield [i for _, piece in ahead[:count] for i in piece]
+        start += count
 
 
 class LocalEngine(Engine):
-    """Samples from the weights being trained, or under FSDP from a whole copy that each session refreshes."""
+    """Samples from the weights being trained, or under FSDP from a whole copy that each session refreshes.
 
-    def __init__(self, policies: "Policies", rows: int, copy: bool = False) -> None:
+    Within a session it remembers what it has read, so a later turn reads only its new tokens.
+    """
+
+    def __init__(self, policies: Any, rows: int, copy: bool = False) -> None:
+        """`policies` is a `Policies`, which is built on this module."""
         self.trained, self.rows = policies, rows
         self.policies = policies.copy() if copy else policies
+        self._kept: dict[Any, Any] | None = None
 
     @contextmanager
     def session(self) -> Iterator[None]:
         if self.policies is not self.trained:
             self.policies.copy_weights_from(self.trained)
-        yield
+        for network in self.policies.distinct:
+            network.weights_changed()
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
 
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
-        return generate(self.policies.use(policy), requests, sampling, self.rows)
+        network, kept = self.policies.use(policy), {} if self._kept is None else self._kept
+        history = kept.setdefault(policy, History(self.rows, sharers=len(self.policies.networks)))
+        return generate(network, requests, sampling, self.rows, history, kept.setdefault(network, Products(network)))

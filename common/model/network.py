@@ -6,22 +6,18 @@ from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
-from ..data.images import Picture
-from ..samples import Prompt
+from ..samples import Prompt, Sample
 from .chat import Chat
+from .tree import Path, Tree
+from .vision import Vision, patches
+from .vision import vision_parameters as vision_parameters
 
 T = TypeVar("T")
-FEATURE_CACHE_VALUES = 2**28
-
-
-def vision_parameters(model: Any) -> list[torch.nn.Parameter]:
-    """The vision tower and its connector: all that is neither the text decoder nor the head."""
-    text = {id(p) for part in (model.get_decoder(), model.get_output_embeddings()) for p in part.parameters()}
-    return [parameter for parameter in model.parameters() if id(parameter) not in text]
 
 
 def padded_inputs(
@@ -47,23 +43,17 @@ def as_input(chat: Chat, ids: list[int]) -> list[int]:
     return [chat.pad_id if token in chat.visual_ids else token for token in ids] if chat.visual_ids else ids
 
 
-def _patches(config: Any) -> int:
-    vision = getattr(config, "vision_config", None)
-    side, patch = getattr(vision, "image_size", None), getattr(vision, "patch_size", None)
-    return (side // patch) ** 2 if side and patch else 1024
-
-
 class Network:
     def __init__(self, module: Any, chat: Chat, bfloat16: bool = False) -> None:
         self.module, self.chat, self.bfloat16 = module, chat, bfloat16
         self.base = module.get_base_model() if hasattr(module, "get_base_model") else module
         self.decoder = self.base.get_decoder()
         self.shares = False
-        """Whether prompts are computed once. `probe.enable_sharing` decides."""
-        self.trains_vision = any(p.requires_grad for p in vision_parameters(self.base))
-        self.image_cost = _patches(self.base.config) if self.trains_vision else 0
+        """Whether it runs on the token tree. `probe.enable_sharing` decides."""
+        self.vision = Vision(self.base, chat)
+        self.trains_vision = self.vision.trained
+        self.image_cost = patches(self.base.config) if self.trains_vision else 0
         """What an image adds to a pack, in tokens: a trained tower keeps activations for every patch."""
-        self._features: dict[Picture, tuple[Tensor, Tensor | None]] = {}
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +81,7 @@ class Network:
                     module.reshard()
         return result
 
-    def hidden(self, embeddings: Tensor, positions: Tensor, shared_prefix: Any) -> Tensor:
+    def hidden(self, embeddings: Tensor, positions: Tensor, shared_prefix: Any, **extras: Any) -> Tensor:
         """The decoder's output for one unpadded row of tokens."""
         return self.decoder(
             inputs_embeds=embeddings[None],
@@ -99,50 +89,38 @@ class Network:
             attention_mask=embeddings.new_empty(1, 1, 0, 0),  # A 4-D mask stops the model building one.
             use_cache=False,
             shared_prefix=shared_prefix,
-        ).last_hidden_state[0]
+            **extras,
+        ).last_hidden_state.squeeze(0)
 
-    def embed(self, ids: list[int], prompts: Sequence[Prompt] = ()) -> Tensor:
-        """Token embeddings, with the images of `prompts` in their placeholders."""
-        tokens = torch.tensor(ids, device=self.device)
-        embeddings = self.base.get_input_embeddings()(tokens)
-        if pictures := [picture for prompt in prompts for picture in prompt.pictures]:
-            encoded = {picture: self._encode(picture)[0] for picture in dict.fromkeys(pictures)}
-            features = torch.cat([encoded[picture] for picture in pictures]).to(embeddings.dtype)
-            places = (tokens == self.base.config.image_token_id).nonzero()[:, 0]
-            embeddings = embeddings.index_copy(0, places, features)
-        return embeddings
+    def paths(self, samples: Sequence[Sample]) -> list[Path]:
+        """What the decoder reads to predict each sample: all but its last token."""
+        prompts = {prompt: self.vision.path(prompt) for prompt in {sample.prompt for sample in samples}}
+        return [prompts[sample.prompt].extended(as_input(self.chat, sample.ids[:-1])) for sample in samples]
 
-    def positions(self, prompt: Prompt) -> Tensor:
-        """Rotary positions: [length], or [3, length] for models that place image tokens on a grid."""
-        plain = torch.arange(len(prompt.ids))
-        if not hasattr(self.base.base_model, "get_rope_index"):
-            return plain
-        if not prompt.pictures:
-            return plain.expand(3, -1)
-        ids = torch.tensor([prompt.ids])
-        grids = [self._grid(picture) for picture in prompt.pictures]
-        kinds = (ids == self.base.config.image_token_id).int()
-        return self.base.base_model.get_rope_index(ids, kinds, image_grid_thw=torch.cat(grids))[0][:, 0]
+    def read(self, tree: Tree, attention: Any) -> Tensor:
+        """The decoder's output at each new place of the tree."""
+        keys = np.concatenate([run.path.keys[run.start :] for run in tree.runs])
+        positions = np.concatenate([run.path.positions[..., run.start :] for run in tree.runs], axis=-1)
+        visual = keys < 0
+        ids = torch.from_numpy(np.where(visual, self.chat.pad_id, keys)).to(self.device)
+        embeddings, extras = self.base.get_input_embeddings()(ids), {}
+        if visual.any():
+            features, *deeper = self._features(tree).to(embeddings.dtype).unbind(1)
+            embeddings = embeddings.index_copy(0, torch.from_numpy(np.flatnonzero(visual)).to(self.device), features)
+            if deeper:
+                extras = {"visual_pos_masks": torch.from_numpy(visual)[None], "deepstack_visual_embeds": deeper}
+        return self.hidden(embeddings, torch.from_numpy(positions).to(self.device), attention, **extras)
 
     def weights_changed(self) -> None:
-        if self.trains_vision:
-            self._features.clear()
+        self.vision.features.clear()
 
-    def _grid(self, picture: Picture) -> Tensor:
-        grid = self._features.get(picture, (None, None))[1]
-        return self.chat.pixels([[picture]])["image_grid_thw"] if grid is None else grid
-
-    def _encode(self, picture: Picture) -> tuple[Tensor, Tensor | None]:
-        needs_graph = self.trains_vision and torch.is_grad_enabled()
-        if picture in self._features and not needs_graph:
-            return self._features[picture]
-        pixels = self.chat.pixels([[picture]])
-        with torch.set_grad_enabled(needs_graph):
-            output = self.base.get_image_features(**{k: v.to(self.device) for k, v in pixels.items()})
-        features = torch.cat([part.flatten(0, -2) for part in output.pooler_output])
-        encoded = features, pixels.get("image_grid_thw")
-        if not needs_graph:
-            self._features[picture] = encoded
-            while len(self._features) > max(1, min(4096, FEATURE_CACHE_VALUES // features.numel())):
-                del self._features[next(iter(self._features))]
-        return encoded
+    def _features(self, tree: Tree) -> Tensor:
+        """Those of the tree's new image tokens, in order."""
+        wanted = [
+            (picture, len(places), slice(*np.searchsorted(places, (run.start, len(run.path)))))
+            for run in tree.runs
+            for picture, places in run.path.images
+            if places[-1] >= run.start
+        ]
+        encoded = self.vision.encode({picture: tokens for picture, tokens, _ in wanted})
+        return torch.cat([encoded[picture][part] for picture, _, part in wanted])

@@ -1,61 +1,154 @@
-"""Cutting samples into forward passes by a token budget."""
+"""Cutting the token tree of a step's samples into forward passes by a token budget."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
 
-from ..samples import Prompt, Sample
+import numpy as np
+from torch import Tensor
 
-Pack = list[Sample]
-"""Samples of one policy and temperature. Those with one prompt are adjacent."""
+from .. import world
+from ..samples import Sample
+from .network import Network
+from .tree import Path, Tree, overlaps
 
-
-def by_prompt(samples: Sequence[Sample]) -> dict[Prompt, list[Sample]]:
-    blocks: dict[Prompt, list[Sample]] = {}
-    for sample in samples:
-        blocks.setdefault(sample.prompt, []).append(sample)
-    return blocks
-
-
-def tokens_in(pack: Pack, shared: bool, image_cost: int = 0) -> int:
-    """The tokens that a forward pass over the pack holds."""
-    if shared:
-        prompts = sum(len(prompt.ids) + image_cost * len(prompt.pictures) for prompt in by_prompt(pack))
-        return prompts + sum(len(sample.ids) - 1 for sample in pack)
-    longest = max((len(sample.prompt.ids) + len(sample.ids) for sample in pack), default=0)
-    return sum(longest + image_cost * len(sample.prompt.pictures) for sample in pack)
+TRUNK_GAIN = 1 / 8
+"""A prefix gets a pass of its own when that saves this share of the budget. A shorter one is repeated."""
 
 
-def make_packs(samples: Sequence[Sample], budget: int, shared: bool, image_cost: int = 0) -> list[Pack]:
-    """Packs within `budget`, except that no sample is ever cut.
+@dataclass(eq=False)
+class Pack:
+    """One forward pass: samples of one policy and temperature, or a trunk.
 
-    A prompt's samples stay in one pack whenever they fit in one, so that the prompt is computed once.
+    A trunk is a prefix that the packs in `children` continue. It has no samples, and neither has a filler.
+    """
+
+    samples: list[Sample] = field(default_factory=list)
+    paths: list[Path] = field(default_factory=list)
+    """One for each sample, or a trunk's own. The plain path has none."""
+    held: int = 0
+    """How many leading tokens come from the trunk above."""
+    children: list["Pack"] = field(default_factory=list)
+    borrowed: dict[Any, Tensor] = field(default_factory=dict)
+    lent: dict[Any, Tensor] = field(default_factory=dict)
+    """A trunk's states, which are its children's `borrowed`."""
+
+    def tree(self) -> Tree:
+        return Tree(self.paths, [np.arange(self.held)] * len(self.paths), self.held)
+
+    @property
+    def tokens(self) -> int:
+        """What its pass sends through the decoder."""
+        return len(self.tree()) if self.paths else len(self.samples) * max(map(_length, self.samples), default=0)
+
+
+def _length(sample: Sample) -> int:
+    return len(sample.prompt.ids) + len(sample.ids)
+
+
+def make_packs(network: Network, samples: Sequence[Sample], budget: int, trunks: bool = True) -> list[Pack]:
+    """Packs within `budget`, with the trunks above them, except that no sample is ever cut.
+
+    Without `trunks`, each pack stands alone, and a prefix is repeated in each pack that needs it.
     """
     packs: list[Pack] = []
     for temperature in dict.fromkeys(sample.temperature for sample in samples):
-        pack: Pack = []
-        used = 0
-        for block in by_prompt([s for s in samples if s.temperature == temperature]).values():
-            for piece in _pieces(block, budget, shared):
-                alone = tokens_in(piece, shared, image_cost)
-                size = used + alone if shared else tokens_in(pack + piece, shared, image_cost)
-                if not pack or size > budget:
-                    pack, size = [], alone
-                    packs.append(pack)
-                pack += piece
-                used = size
+        own = [sample for sample in samples if sample.temperature == temperature]
+        if network.shares:
+            packs += _Cutter(own, network.paths(own), budget, network.image_cost, trunks).packs()
+        else:
+            packs += _padded_packs(own, budget, network.image_cost)
+    if network.sharded:  # Every pass gathers weights, so all processes must make the same passes.
+        _align(packs, world.gather(_outline(packs)))
     return packs
 
 
-def _pieces(block: list[Sample], budget: int, shared: bool) -> list[Pack]:
-    if not shared:
-        return [[sample] for sample in block]
-    # A prompt near the budget would be repeated for every sample, so suffixes always get a quarter of it.
-    room = max(budget - len(block[0].prompt.ids), budget // 4)
-    pieces: list[Pack] = []
-    used = 0
-    for sample in block:
-        used += len(sample.ids) - 1
-        if not pieces or used > room:
-            pieces.append([])
-            used = len(sample.ids) - 1
-        pieces[-1].append(sample)
-    return pieces
+def each_pack(packs: list[Pack], forward: Callable[[Pack], Tensor | None]) -> None:
+    """Run `forward` on every pack, and its loss backward. A trunk goes backward once, after its children."""
+    for pack in packs:
+        loss = forward(pack)
+        each_pack(pack.children, forward)
+        if loss is not None:
+            loss.backward()
+        pack.lent.clear()
+
+
+def _padded_packs(samples: list[Sample], budget: int, image_cost: int) -> list[Pack]:
+    packs: list[Pack] = []
+    longest = images = 0
+    for sample in samples:
+        longest, images = max(longest, _length(sample)), images + len(sample.prompt.pictures)
+        if not packs or (len(packs[-1].samples) + 1) * longest + images * image_cost > budget:
+            longest, images = _length(sample), len(sample.prompt.pictures)
+            packs.append(Pack())
+        packs[-1].samples.append(sample)
+    return packs
+
+
+class _Cutter:
+    """A subtree is a range of the sorted paths. One that fits in a pack is never split."""
+
+    def __init__(self, samples: list[Sample], paths: list[Path], budget: int, image_cost: int, trunks: bool) -> None:
+        order = sorted(range(len(paths)), key=lambda i: paths[i].spelling)
+        self.samples, self.paths = [samples[i] for i in order], [paths[i] for i in order]
+        self.budget, self.image_cost, self.trunks = budget, image_cost, trunks
+        self.overlaps = overlaps(self.paths)
+        self.added = np.cumsum([self._cost(*pair) for pair in zip(self.paths, self.overlaps, strict=True)])
+
+    def packs(self, parts: list[range] | None = None, held: int = 0, room: int = 0) -> list[Pack]:
+        room = room or self.budget
+        pieces: list[range | Pack] = []
+        for piece in (p for part in parts or [range(len(self.paths))] for p in self._pieces(part, held, room)):
+            if pieces and isinstance(last := pieces[-1], range) and isinstance(piece, range):
+                both, alone = range(last.start, piece.stop), max(self._size(last, held), self._size(piece, held))
+                if self._size(both, held) <= max(room, alone):
+                    pieces[-1] = both
+                    continue
+            pieces.append(piece)
+        return [
+            p if isinstance(p, Pack) else Pack(self.samples[p.start : p.stop], self.paths[p.start : p.stop], held)
+            for p in pieces
+        ]
+
+    def _pieces(self, part: range, held: int, room: int) -> Iterator[range | Pack]:
+        if len(part) == 1 or self._size(part, held) <= room:
+            yield part
+            return
+        inner = self.overlaps[part.start + 1 : part.stop]
+        common = int(inner.min())
+        cuts = (part.start + 1 + np.flatnonzero(inner == common)).tolist()
+        branches = [range(*ends) for ends in pairwise([part.start, *cuts, part.stop])]
+        prefix = self.paths[part.start].head(common)
+        # A trunk stays in memory under its children, which always get a quarter of the budget.
+        left = max(room - self._cost(prefix, held), self.budget // 4, 1)
+        repeats = min(len(part), math.ceil(self._size(part, common) / left)) - 1
+        if self.trunks and repeats * self._cost(prefix, held) > TRUNK_GAIN * self.budget:
+            trunk = Pack([], [prefix], held, self.packs(branches, common, left))
+            for child in trunk.children:
+                child.borrowed = trunk.lent
+            yield trunk
+        elif common and self._cost(prefix, held) > room - left:
+            yield from self.packs(branches, held, self._cost(prefix, held) + left)
+        else:
+            for branch in branches:
+                yield from self._pieces(branch, held, room)
+
+    def _cost(self, path: Path, start: int) -> int:
+        return len(path) - start + self.image_cost * sum(places[0] >= start for _, places in path.images)
+
+    def _size(self, part: range, held: int) -> int:
+        return self._cost(self.paths[part.start], held) + self.added[part.stop - 1] - self.added[part.start]
+
+
+def _outline(packs: list[Pack]) -> list:
+    packs.sort(key=lambda pack: -len(pack.children))
+    return [_outline(pack.children) for pack in packs]
+
+
+def _align(packs: list[Pack], outlines: list[list]) -> None:
+    """Add fillers until `packs` holds every process's outline."""
+    packs += [Pack() for _ in range(max(map(len, outlines), default=0) - len(packs))]
+    for i, pack in enumerate(packs):
+        _align(pack.children, [outline[i] for outline in outlines if i < len(outline)])

@@ -3,9 +3,8 @@
 import torch
 from PIL import Image
 
-from ..data.images import Picture
 from ..errors import first_line, log
-from ..samples import Sample, user
+from ..samples import Picture, Sample, user
 from .attention import IMPLEMENTATION
 from .decoding import generate
 from .network import Network
@@ -62,4 +61,20 @@ def _numeric_reason(network: Network) -> str | None:
     plain = torch.cat([score(network, [sample]).logprobs for sample in pack]).cpu()
     sampled = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
     gap = max((fast - plain).abs().mean().item(), (sampled - plain).abs().mean().item())
-    return None if gap < (0.15 if network.bfloat16 else 2e-3) else f"log-probabilities differ by {gap:.2g}"
+    if not gap < (0.15 if network.bfloat16 else 2e-3):
+        return f"log-probabilities differ by {gap:.2g}"
+    if chat.sees_images and not (gap := _image_gap(network, pack[-1])) < (0.2 if network.bfloat16 else 0.01):
+        return f"the states of an image's tokens differ by {gap:.0%}"
+    return None
+
+
+def _image_gap(network: Network, sample: Sample) -> float:
+    """Image features that miss a layer can leave a short reply within rounding, but not the image's own states."""
+    states: list[torch.Tensor] = []
+    with network.decoder.register_forward_hook(lambda _, __, output: states.append(output[0][0].float())):
+        for shares in (True, False):
+            network.shares = shares
+            score(network, [sample])
+    places = [i for i, token in enumerate(sample.prompt.ids) if token == network.base.config.image_token_id]
+    fast, plain = (own[places] for own in states)
+    return ((fast - plain).norm(dim=1) / plain.norm(dim=1)).median().item()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Sampling:
     top_k: int = 0
     stop: tuple[str, ...] = ()
     """Text that ends a turn and stays part of it."""
+    entropy: bool = False
+    """Ask for `values["entropy"]` and `values["logprobs"]`. An engine that cannot give them exactly gives neither."""
 
     @classmethod
     def for_training(cls, settings: Settings) -> "Sampling":
@@ -47,6 +49,7 @@ class Completion:
     """With the token that stopped it."""
     logprobs: list[float]
     truncated: bool = False
+    entropies: list[float] = field(default_factory=list)
 
 
 class Engine(ABC):
@@ -91,6 +94,9 @@ class Sampler:
             )
             for prompt, completion in zip(repeated, completions, strict=True)
         ]
+        for sample, completion in zip(samples, completions, strict=True):
+            if completion.entropies:
+                sample.values = {"logprobs": np.array(completion.logprobs), "entropy": np.array(completion.entropies)}
         self.drawn += len(samples)
         self.tokens += sum(len(sample.ids) for sample in samples)
         return [samples[i * n : (i + 1) * n] for i in range(len(prompts))]

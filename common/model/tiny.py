@@ -120,8 +120,7 @@ def build_model(processor: Any, spec: TinyModel) -> Any:
 
 def _warm_up(model: Any, chat: Chat, spec: TinyModel) -> None:
     network = Network(model, chat)
-    if not spec.image_size:  # Images are faster as one batch, which the plain path makes.
-        network.shares, network.decoder.config._attn_implementation = True, IMPLEMENTATION
+    network.shares, network.decoder.config._attn_implementation = True, IMPLEMENTATION
     optimizer = torch.optim.AdamW(model.parameters(), spec.learning_rate, betas=(0.9, 0.98), fused=True)
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, spec.steps // 20, spec.steps)
     for step in range(spec.steps):

@@ -14,13 +14,14 @@ GPU_VOCABULARY_CHUNK = 32768
 
 def project(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, entropy: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Each target's log-probability and, if asked, each position's entropy."""
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Each target's log-probability, each position's entropy if asked, and whether the target is the likeliest."""
     width = GPU_VOCABULARY_CHUNK if hidden.is_cuda else min(len(weight), max(512, CPU_TILE // len(hidden)))
     if hidden.is_cpu and bias is None and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
         return _InPlace.apply(hidden / temperature, weight, targets, width, entropy)
-    outputs = ("entropy",) if entropy else ()
-    return ChunkedLogProbFunction.apply(hidden, weight, bias, targets, temperature, width, None, 1.0, outputs)[:2]
+    outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
+    found = ChunkedLogProbFunction.apply(hidden, weight, bias, targets, temperature, width, None, 1.0, outputs)
+    return found[0], found[1], found[4]
 
 
 def _tiles(hidden: Tensor, weight: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -38,7 +39,7 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, width: int, entropy: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         peak = hidden.new_full((len(hidden), 1), -torch.inf)
         total, moment, chosen = torch.zeros_like(peak), torch.zeros_like(peak), torch.zeros_like(peak)
         for part, logits, scratch in _tiles(hidden, weight, width):
@@ -54,7 +55,8 @@ class _InPlace(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, targets, log_z, mean_logit)
         ctx.width = width
         ctx.set_materialize_grads(False)
-        return (chosen - peak - total.log())[:, 0], (log_z - mean_logit)[:, 0] if entropy else None
+        entropies = (log_z - mean_logit)[:, 0] if entropy else None
+        return (chosen - peak - total.log())[:, 0], entropies, (chosen == peak)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -4,6 +4,7 @@ Denominators are summed over all processes before any backward pass, so the grad
 packing or on the number of processes.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from .. import world
 from ..errors import RunError
 from ..loss import Need, Scores, Term
 from ..metrics import Tally
-from ..model.packing import Pack, make_packs, tokens_in
+from ..model.network import Network
+from ..model.packing import Pack, each_pack, make_packs
 from ..model.policies import Policies
-from ..model.scoring import score
-from ..samples import Prompt, Sample
+from ..model.scoring import Scored, score
+from ..samples import Sample
 from ..settings import Settings
 
 
@@ -37,30 +39,36 @@ class Updater:
     @torch.no_grad()
     def prescore(self, samples: list[Sample], entropy: bool = False) -> None:
         """Fill `values["logprobs"]`, and `values["entropy"]` if asked, under the current weights."""
+
+        def fill(policy: str, pack: Pack) -> None:
+            scored = score(self.policies.use(policy), pack, entropy=entropy)
+            ends = np.cumsum([sample.length for sample in pack.samples])[:-1]
+            for name, values in (("logprobs", scored.logprobs), ("entropy", scored.entropy)):
+                if values is not None and pack.samples:
+                    for sample, own in zip(pack.samples, np.split(values.cpu().numpy(), ends), strict=True):
+                        sample.values[name] = own
+
         for policy in self.policies.networks:
-            for pack in self._packs([sample for sample in samples if sample.policy == policy]):
-                scored = score(self.policies.use(policy), pack, entropy=entropy)
-                ends = np.cumsum([sample.length for sample in pack])[:-1]
-                for name, values in (("logprobs", scored.logprobs), ("entropy", scored.entropy)):
-                    if values is not None:
-                        for sample, own in zip(pack, np.split(values.cpu().numpy(), ends), strict=True):
-                            sample.values[name] = own
+            each_pack(self._packs([sample for sample in samples if sample.policy == policy]), partial(fill, policy))
 
     def backward(self, samples: list[Sample], terms: list[Term], tally: Tally) -> tuple[float, float]:
         """Leave the step's clipped gradient on the weights. Returns the global loss and gradient norm."""
         terms = [term for term in terms if term.weight]
         losses, norms = [0.0], [0.0]
+
+        def forward(policy: str, denominators: list[float], pack: Pack) -> Tensor:
+            loss = self._loss(policy, pack, terms, denominators, tally)
+            losses.append(loss.item())
+            return loss * gradient_scale(self.policies.first)
+
         for policy in self.policies.trained:
             own = [sample for sample in samples if sample.policy == policy]
             counts = [len(own), *(sum(term.share(sample)[1] for sample in own) for term in terms)]
             present, *denominators = np.sum(world.gather(counts), axis=0).tolist()
             if not present:
                 continue  # No gradient at all, so that neither momentum nor decay moves this policy.
-            for pack in self._packs([sample for sample in own if self.is_scored(sample, terms)]):
-                loss = self._loss(policy, pack, terms, denominators, tally)
-                # FSDP averages gradients over processes; the reduction below adds them.
-                (loss * (world.size() if self.policies.first.sharded else 1)).backward()
-                losses.append(loss.item())
+            packs = self._packs([sample for sample in own if self.is_scored(sample, terms)])
+            each_pack(packs, partial(forward, policy, denominators))
             norms.append(self._reduce_and_clip(policy))
         total, norm = sum(world.gather(sum(losses))), float(np.linalg.norm(norms))
         if not np.isfinite([total, norm]).all():
@@ -73,39 +81,39 @@ class Updater:
         return total, norm
 
     def _packs(self, samples: list[Sample]) -> list[Pack]:
-        network = self.policies.first
-        packs = make_packs(samples, self.settings.pack_tokens, network.shares, network.image_cost)
-        if network.sharded:  # Every pass gathers weights, so all processes must make equally many.
-            packs += [[_filler(network.chat.end_id)]] * (max(world.gather(len(packs))) - len(packs))
-        return packs
+        return make_packs(self.policies.first, samples, self.settings.pack_tokens)
 
     def _loss(self, policy: str, pack: Pack, terms: list[Term], denominators: list[float], tally: Tally) -> Tensor:
-        scores = self._scores(policy, pack, {need for term in terms for need in term.needs}, tally)
-        loss = 0 * scores.logprobs.sum()
-        if pack[0].label == _FILLER:
+        needs = {need for term in terms for need in term.needs}
+        if tokens := pack.tokens:
+            tally.add("tokens/trained", tokens, None)
+        reference = None
+        if needs & {"reference", "divergence"}:
+            with torch.no_grad(), self.policies.reference() as network:
+                reference = score(network, pack, keep="divergence" in needs, role="reference")
+        against = reference if "divergence" in needs else None
+        scored = score(self.policies.use(policy), pack, entropy="entropy" in needs, against=against)
+        loss = 0 * scored.logprobs.sum()
+        if not pack.samples:
             return loss
+        scores = self._scores(pack.samples, scored, reference, needs, tally)
         for term, denominator in zip(terms, denominators, strict=True):
             weights = scores.gather(lambda sample, term=term: term.share(sample)[0])  # type: ignore[misc]
             if weights.any():
                 part = (term.value(scores).where(weights != 0, 0.0) * weights).sum() / denominator
                 tally.add(f"loss/{term.name}", part.item(), None)
                 loss = loss + term.weight * part
-        tally.add("tokens/trained", tokens_in(pack, self.policies.first.shares), None)
         return loss
 
-    def _scores(self, policy: str, pack: Pack, needs: set[Need], tally: Tally) -> Scores:
-        reference = None
-        if needs & {"reference", "divergence"}:
-            with torch.no_grad(), self.policies.reference() as network:
-                reference = score(network, pack, keep="divergence" in needs)
-        against = reference if "divergence" in needs else None
-        scored = score(self.policies.use(policy), pack, entropy="entropy" in needs, against=against)
+    def _scores(
+        self, samples: list[Sample], scored: Scored, reference: Scored | None, needs: set[Need], tally: Tally
+    ) -> Scores:
         extras: dict[Need, Any] = {
             "entropy": scored.entropy,
             "divergence": scored.divergence,
             "reference": reference and reference.logprobs,
         }
-        scores = Scores(pack, scored.logprobs, scored.logprobs.detach(), 1.0, {n: extras[n] for n in needs}, tally)
+        scores = Scores(samples, scored.logprobs, scored.logprobs.detach(), 1.0, {n: extras[n] for n in needs}, tally)
         if self.settings.steps_per_rollout > 1:
             scores.old_logprobs = scores["logprobs"]
 
@@ -121,12 +129,7 @@ class Updater:
     def _reduce_and_clip(self, policy: str) -> float:
         network = self.policies.networks[policy]
         parameters = self.policies.parameters(policy)
-        for parameter in parameters:
-            if parameter.grad is None:  # A tied step still advances AdamW, as it does in TRL.
-                parameter.grad = torch.zeros_like(parameter)
-        if world.size() > 1 and not network.sharded:
-            for request in [dist.all_reduce(parameter.grad, async_op=True) for parameter in parameters]:
-                request.wait()
+        sum_gradients(network, parameters)
         norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         total = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
         if 0 < self.settings.trl.max_grad_norm < total:
@@ -134,8 +137,15 @@ class Updater:
         return total
 
 
-_FILLER = "filler"
+def gradient_scale(network: Network) -> int:
+    """FSDP averages gradients over processes, where `sum_gradients` adds them."""
+    return world.size() if network.sharded else 1
 
 
-def _filler(token: int) -> Sample:
-    return Sample(Prompt((token,)), [token], [True], compared=False, label=_FILLER)
+def sum_gradients(network: Network, parameters: list[torch.nn.Parameter]) -> None:
+    for parameter in parameters:
+        if parameter.grad is None:  # A tied step still advances AdamW, as it does in TRL.
+            parameter.grad = torch.zeros_like(parameter)
+    if world.size() > 1 and not network.sharded:
+        for request in [dist.all_reduce(parameter.grad, async_op=True) for parameter in parameters]:
+            request.wait()

@@ -10,13 +10,10 @@ from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.model.decoding import generate
 from grpo_recipes.common.model.loading import lora_config
 from grpo_recipes.common.model.network import Network
-from grpo_recipes.common.model.packing import make_packs, tokens_in
 from grpo_recipes.common.model.probe import enable_sharing
 from grpo_recipes.common.model.sampler import Request, Sampling
 from grpo_recipes.common.model.scoring import score
-from grpo_recipes.common.samples import Prompt, Sample, user
-from hypothesis import given
-from hypothesis import strategies as st
+from grpo_recipes.common.samples import Sample, user
 from kit import network_of, numbers, pack_for, prompts_for
 from peft import get_peft_model
 
@@ -36,28 +33,6 @@ def test_scores_and_gradients_equal_the_plain_path(name, lora, checkpointing):
     for packs in ([pack], [[sample] for sample in pack]):
         for actual, expected in zip(fast, numbers(network, packs), strict=True):
             kit.assert_close(actual, expected)
-
-
-@given(st.lists(st.tuples(st.integers(1, 40), st.lists(st.integers(0, 12), max_size=8)), min_size=1, max_size=3))
-def test_a_token_sees_its_prefix_and_its_own_past_only(groups):
-    spans, size = [], 0
-    for prompt, lengths in groups:
-        spans.append((prefix := range(size, size := size + prompt), range(0)))
-        for length in lengths:
-            spans.append((range(size, size := size + length), prefix))
-    visible = torch.zeros(size, size)
-    for own, prefix in spans:
-        for token in own:
-            visible[token, [*prefix, *range(own.start, token + 1)]] = 1
-    blank, identity = torch.zeros(size, 1, size), torch.eye(size)[:, None]
-    weights = attention.PackLayout(spans, torch.device("cpu")).attend(None, blank, blank, identity, 1.0)
-    torch.testing.assert_close(weights[:, 0], visible / visible.sum(1, keepdim=True))
-
-
-def test_short_suffixes_read_one_copy_of_their_prefix():
-    suffixes = [(range(538 + 15 * i, 553 + 15 * i), range(538)) for i in range(8)]
-    layout = attention.PackLayout([(range(538), range(0)), *suffixes], torch.device("cpu"))
-    assert [batch.keys.numel() for batch in layout.batches] == [538, 538 + 8 * 15]
 
 
 def test_long_spans_scored_one_by_one_give_the_same(monkeypatch):
@@ -174,18 +149,17 @@ def test_an_image_is_encoded_once_per_group_and_once_per_step_when_frozen(frozen
     assert len(calls) == passes
 
 
-@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 30)), min_size=1, max_size=40), st.booleans())
-def test_packs_keep_every_sample_once_and_stay_within_the_budget(shapes, shared):
-    samples = [Sample(Prompt((1,) * 10 * prompt), [2] * length, [True] * length) for prompt, length in shapes]
-    packs = make_packs(samples, 80, shared)
-    assert sorted(id(s) for pack in packs for s in pack) == sorted(map(id, samples))
-    assert all(tokens_in(pack, shared) <= 80 for pack in packs)
+def test_a_packs_images_are_encoded_in_one_batch():
+    network, batches = network_of("llava"), []
+    network.base.model.vision_tower.register_forward_hook(lambda _, __, out: batches.append(len(out[0])))
+    score(network, [Sample(network.chat.prompt([user(kit.noise(seed % 3), "?")]), [20], [True]) for seed in range(6)])
+    assert batches == [3]
 
 
-def test_attention_grows_linearly_with_the_group():
-    def area(size):
-        suffixes = [(range(100 + 8 * i, 108 + 8 * i), range(100)) for i in range(size)]
-        layout = attention.PackLayout([(range(100), range(0)), *suffixes], torch.device("cpu"))
-        return sum(batch.queries.numel() * batch.keys.shape[1] for batch in layout.batches)
-
-    assert area(80) - area(44) == area(44) - area(8)
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_the_probe_notices_image_features_that_miss_a_layer(monkeypatch, notices, bfloat16):
+    assert network_of("qwen3_vl", bfloat16=bfloat16).shares
+    features = Network._features
+    monkeypatch.setattr(Network, "_features", lambda *arguments: features(*arguments)[:, :1])
+    assert not network_of("qwen3_vl", bfloat16=bfloat16).shares
+    assert "differ by" in notices.text

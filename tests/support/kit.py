@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import transformers as tf
 from grpo_recipes import recipes
-from grpo_recipes.common.data.images import Picture
 from grpo_recipes.common.layers import Choice, resolve
 from grpo_recipes.common.metrics import Tally
 from grpo_recipes.common.model import tiny
@@ -19,7 +18,7 @@ from grpo_recipes.common.model.probe import enable_sharing
 from grpo_recipes.common.model.sampler import Completion, Engine, Sampler, Sampling
 from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.recipe import Step
-from grpo_recipes.common.samples import Group, Sample, user
+from grpo_recipes.common.samples import Group, Picture, Sample, user
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.training.update import Updater
@@ -27,7 +26,7 @@ from peft import get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "idefics3", "qwen2_5_vl", "llava")
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "idefics3", "qwen2_5_vl", "qwen3_vl", "llava")
 TEXT = ["The answer is the sum of the numbers.\nStep by step (1999)\nthen give the final result"] * 3
 SPEC = TinyModel(list, 0, hidden=32, layers=2, vocabulary=290)
 
@@ -89,6 +88,17 @@ def build(name):
             text_config=text | {"rope_parameters": rope}, vision_config=vision, image_token_id=image
         )
         model = tf.Qwen2_5_VLForConditionalGeneration(config)
+    elif name == "qwen3_vl":
+        images = tf.Qwen2VLImageProcessorPil(min_pixels=56 * 56, max_pixels=112 * 112)
+        processor = QwenProcessor(images, tokenizer, tiny.TEMPLATE.replace("<image>", "<|system|><image><|system|>"))
+        vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "patch_size": 14, "num_position_embeddings": 16}
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+        config = tf.Qwen3VLConfig(
+            text_config=text | {"rope_parameters": rope},
+            vision_config=vision | {"deepstack_visual_indexes": [0]},
+            image_token_id=image,
+        )
+        model = tf.Qwen3VLForConditionalGeneration(config)
     else:
         special = {"llama": {"tie_word_embeddings": True}, "mistral": {"sliding_window": 6}}.get(name, {})
         if name == "granite":

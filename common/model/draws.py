@@ -1,0 +1,60 @@
+"""From logits to tokens."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .chat import Chat
+from .sampler import Completion, Request, Sampling
+
+
+class Draws:
+    """Chooses the next token of each row, and knows which rows are finished.
+
+    A row's randomness comes from its request's seed alone, so batching does not change what is sampled.
+    """
+
+    def __init__(self, requests: list[Request], sampling: Sampling, chat: Chat) -> None:
+        self.sampling, self.chat = sampling, chat
+        self.completions = [Completion([], []) for _ in requests]
+        self.finished = [False] * len(requests)
+        self._uniform = np.stack([np.random.default_rng(r.seed).random(sampling.max_new_tokens) for r in requests])
+        self._tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1
+
+    def next(self, logits: Tensor, rows: list[int]) -> list[int]:
+        logprobs = (logits.float() / (self.sampling.temperature or 1.0)).log_softmax(-1)
+        weights = logprobs.exp()
+        entropies = torch.special.entr(weights).sum(-1).tolist() if self.sampling.entropy else None
+        if self.chat.visual_ids:
+            weights[:, list(self.chat.visual_ids)] = 0
+        tokens = self._draw(weights, rows) if self.sampling.temperature else weights.argmax(-1, keepdim=True)
+        chosen = tokens[:, 0].tolist()
+        for i, (row, logprob) in enumerate(zip(rows, logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)):
+            if not self.finished[row]:
+                self._append(row, chosen[i], logprob)
+                if entropies:
+                    self.completions[row].entropies.append(entropies[i])
+        return chosen
+
+    def _draw(self, weights: Tensor, rows: list[int]) -> Tensor:
+        top_k, top_p, order = self.sampling.top_k, self.sampling.top_p, None
+        if top_k or top_p < 1:
+            weights, order = weights.topk(min(top_k or weights.shape[1], weights.shape[1]))
+            before = weights.cumsum(-1) - weights
+            weights = weights * (before < top_p * weights.sum(-1, keepdim=True))
+        cumulative = weights.cumsum(-1)
+        step = max(len(self.completions[row].ids) for row in rows)
+        uniform = cumulative.new_tensor(1 - self._uniform[rows, step])[:, None]
+        places = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=weights.shape[1] - 1)
+        return places if order is None else order.gather(1, places)
+
+    def _append(self, row: int, token: int, logprob: float) -> None:
+        completion = self.completions[row]
+        completion.ids.append(token)
+        completion.logprobs.append(logprob)
+        stopped = token in self.chat.stop_ids
+        if self.sampling.stop and not stopped:
+            tail = self.chat.decode(completion.ids[-self._tail :])
+            stopped = any(text in tail for text in self.sampling.stop)
+        completion.truncated = not stopped and len(completion.ids) == self.sampling.max_new_tokens
+        self.finished[row] = stopped or completion.truncated

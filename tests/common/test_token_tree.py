@@ -1,0 +1,239 @@
+"""Random token trees against the padded path, and what each pass sends through the decoder."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import kit
+import numpy as np
+import pytest
+import torch
+from grpo_recipes.common.model import graphs, history, lanes, products
+from grpo_recipes.common.model.attention import TreeAttention
+from grpo_recipes.common.model.decoding import LocalEngine, generate
+from grpo_recipes.common.model.packing import each_pack, make_packs
+from grpo_recipes.common.model.sampler import Request, Sampler, Sampling
+from grpo_recipes.common.model.scoring import score
+from grpo_recipes.common.model.tree import Path, Tree
+from grpo_recipes.common.samples import Prompt, Sample, user
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+shared_network = cache(kit.network_of)
+LETTERS = ("a", "b", "c", "d", "e")
+
+
+def random_sequences(draw, count, longest=30):
+    """Each continues a random part of an earlier one, with few distinct tokens, so that more is shared by chance."""
+    sequences = [[10, 11]]
+    for _ in range(count):
+        earlier = sequences[draw.integers(len(sequences))]
+        kept = earlier[: max(2, len(earlier) - draw.choice([0, 1, 3, 20]))]
+        sequences.append(kept + draw.integers(10, 13, draw.choice([0, 1, 3, longest])).tolist())
+    return sequences
+
+
+def random_samples(chat, seed, count=9):
+    draw, samples = np.random.default_rng(seed), []
+    starts = [Prompt(()), *kit.prompts_for(chat)[2:]]
+    if chat.sees_images:  # The same first image and ids, then another image.
+        starts.append(chat.prompt([user("And", kit.noise(1, (120, 60)), "or", kit.noise(2), "?")]))
+    for ids in random_sequences(draw, count):
+        cut = draw.integers(1, len(ids))
+        mask = [*(draw.random(len(ids) - cut - 1) < 0.7).tolist(), True]
+        samples.append(Sample(starts[draw.integers(len(starts))].extended(ids[:cut]), ids[cut:], mask, temperature=0.7))
+    return samples
+
+
+def distinct(sequences):
+    return len({tuple(ids[:end]) for ids in sequences for end in range(1, len(ids) + 1)})
+
+
+@contextmanager
+def counted(network):
+    tokens = []
+    with network.decoder.register_forward_hook(lambda _, __, output: tokens.append(output[0].shape[1])):
+        yield tokens
+
+
+def numbers(network, samples, budget, trunks=True):
+    """Log-probabilities, entropies, and the gradient of a loss that ties each sample's tokens together."""
+    found = {}
+
+    def forward(pack):
+        scored = score(network, pack, entropy=True)
+        loss, lengths = 0 * scored.logprobs.sum(), [sample.length for sample in pack.samples]
+        parts = (x.split(lengths) for x in scored[:2]) if lengths else ((), ())
+        for sample, logprobs, entropy in zip(pack.samples, *parts, strict=True):
+            found[sample] = torch.stack([logprobs, entropy]).detach()
+            loss = loss + (samples.index(sample) - 2.5) * logprobs.mean() ** 2 + entropy.sum()
+        return loss
+
+    each_pack(make_packs(network, samples, budget, trunks), forward)
+    gradient = torch.cat([p.grad.flatten() for p in network.module.parameters() if p.grad is not None])
+    network.module.zero_grad()
+    return *torch.cat([found[sample] for sample in samples], dim=1), gradient
+
+
+def assert_equals_the_padded_path(network, samples, budget, trunks=True):
+    fast = numbers(network, samples, budget, trunks)
+    network.shares = False
+    try:
+        for actual, expected in zip(fast, numbers(network, samples, 10**6), strict=True):
+            kit.assert_close(actual, expected)
+    finally:
+        network.shares = True
+
+
+def attention_over(sequences):
+    tree = Tree([Path(np.array(ids), np.arange(len(ids))) for ids in sequences])
+    attention, blank = TreeAttention(tree), torch.zeros(len(tree), 1, len(tree))
+    return tree, attention.attend(None, blank, blank, torch.eye(len(tree))[:, None], 1.0)[:, 0], attention.kernel
+
+
+@given(st.integers(0, 2**16))
+def test_each_distinct_token_has_one_place_and_sees_its_ancestors_only(seed):
+    sequences = random_sequences(np.random.default_rng(seed), 14)
+    tree, weights, _ = attention_over(sequences)
+    assert len(tree) == distinct(sequences)
+    visible = torch.zeros_like(weights)
+    for places in tree.places:
+        for depth, place in enumerate(places):
+            visible[place, places[: depth + 1]] = 1
+    torch.testing.assert_close(weights, visible / visible.sum(1, keepdim=True))
+
+
+def test_tiny_branches_read_one_copy_of_their_prefix_and_attention_is_linear_in_them():
+    def shapes(count, length):
+        return attention_over([[0] * 100 + [1 + i] * length for i in range(count)])[2].shapes
+
+    assert shapes(9, 5) == [(1, 105, 105), (1, 40, 140)]
+    areas = [np.prod(shapes(count, 10), axis=1).sum() for count in (6, 26, 46)]
+    assert areas[2] - areas[1] == areas[1] - areas[0]
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**16), st.sampled_from([1, 12, 40, 10**6]), st.booleans())
+def test_a_random_tree_equals_the_padded_path_however_it_is_cut(seed, budget, trunks):
+    network = shared_network("llama")
+    assert_equals_the_padded_path(network, random_samples(network.chat, seed), budget, trunks)
+
+
+@pytest.mark.parametrize(("lora", "checkpointing"), [(False, None), (True, False), (False, True)])
+@pytest.mark.parametrize("name", kit.ARCHITECTURES)
+def test_trunks_equal_the_padded_path_in_every_family(name, lora, checkpointing):
+    network = kit.network_of(name, lora)
+    network.module.train()
+    if checkpointing is not None:
+        network.module.gradient_checkpointing_enable({"use_reentrant": checkpointing})
+    samples = random_samples(network.chat, 3, count=11)
+    assert any(child.children for pack in make_packs(network, samples, 16) for child in pack.children)
+    assert_equals_the_padded_path(network, samples, 16)
+
+
+@given(st.integers(0, 2**16), st.booleans())
+def test_packs_keep_every_sample_once_and_stay_within_the_budget(seed, shares):
+    network = shared_network("llama")
+    samples, seen = random_samples(network.chat, seed, count=30), []
+    network.shares = shares
+    packs, network.shares = make_packs(network, samples, 300), True
+
+    def check(pack):
+        seen.extend(pack.samples)
+        assert pack.held + pack.tokens <= 300
+
+    each_pack(packs, check)
+    assert sorted(map(id, seen)) == sorted(map(id, samples))
+
+
+@pytest.mark.parametrize("budget", [40, 150, 10**6])
+def test_a_rulebook_larger_than_a_pack_and_equal_completions_go_through_once(budget):
+    network, rulebook = shared_network("llama"), tuple(range(10, 110))
+    samples = [
+        Sample(Prompt((*rulebook, *[120 + problem] * 12)), [130 + member // 2] * 9, [True] * 9)
+        for problem in range(4)
+        for member in range(6)
+    ]
+    with counted(network) as tokens:
+        numbers(network, samples, budget)
+    assert sum(tokens) == 100 + 4 * (12 + 3 * 8)
+
+
+def engine_for(network, rows=64):
+    policies = SimpleNamespace(use=lambda name: network, distinct=[network], networks={"default": network})
+    return LocalEngine(policies, rows)
+
+
+def two_turns(network, engine):
+    chat = network.chat
+    sampler = Sampler(engine, chat, Sampling(12, temperature=0.5, top_k=3, stop=LETTERS))
+    rulebook = "Step by step. " * 8
+    images = [[kit.noise(0)], [kit.noise(0)], [kit.noise(1)]] if chat.sees_images else [[], [], []]
+    prompts = [chat.prompt([user(rulebook, *own, "The sum " * i)]) for i, own in enumerate(images)]
+    with engine.session():
+        first = [sample for own in sampler.sample(prompts, 5) for sample in own]
+        second = sampler.sample([sample.context(chat.encode("then give")) for sample in first], 2)
+    return first + [sample for own in second for sample in own]
+
+
+def assert_same_draws(actual, expected):
+    assert [sample.ids for sample in actual] == [sample.ids for sample in expected]
+    for own, other in zip(actual, expected, strict=True):
+        assert own.sampler_logprobs == pytest.approx(other.sampler_logprobs, abs=2e-4)
+
+
+@pytest.mark.parametrize("name", kit.ARCHITECTURES)
+def test_a_second_turn_reads_only_new_tokens_and_draws_what_the_padded_path_does(monkeypatch, name):
+    network = kit.network_of(name)
+    monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
+    monkeypatch.setattr(products, "SMALLEST", 0)
+    with counted(network) as tokens:
+        drawn = two_turns(network, engine_for(network))
+    assert sum(tokens) == distinct([path.keys.tolist() for path in network.paths(drawn)])
+    network.shares = False
+    assert_same_draws(drawn, two_turns(network, engine_for(network)))
+
+
+def test_a_full_history_starts_afresh_and_changes_no_draw(monkeypatch):
+    network = shared_network("qwen3")
+    expected = two_turns(network, engine_for(network))
+    monkeypatch.setattr(history, "KEPT_TOKENS_PER_ROW", 25)
+    assert_same_draws(two_turns(network, engine_for(network, rows=4)), expected)
+
+
+def test_nothing_is_remembered_once_the_weights_may_have_changed():
+    network = kit.network_of("llama")
+    engine, requests = engine_for(network), [Request(Prompt(tuple(range(10, 40))), 0)]
+    with engine.session():
+        engine.generate(requests, Sampling(9), "default")
+    for parameter in network.module.parameters():
+        parameter.data.mul_(1.5)
+    with engine.session():
+        assert engine.generate(requests, Sampling(9), "default") == generate(network, requests, Sampling(9), 4)
+
+
+def test_the_sampler_gives_the_entropies_that_scoring_would():
+    network = shared_network("llama")
+    sampler = Sampler(engine_for(network), network.chat, Sampling(9, temperature=0.7, top_p=0.5))
+    (drawn,) = sampler.sample(kit.prompts_for(network.chat)[:1], 3, entropy=True)
+    scored = score(network, drawn, entropy=True)
+    for name, expected in (("logprobs", scored.logprobs), ("entropy", scored.entropy)):
+        assert np.concatenate([sample.values[name] for sample in drawn]) == pytest.approx(expected.tolist(), abs=1e-4)
+    assert not sampler.sample(kit.prompts_for(network.chat)[:1])[0][0].values
+
+
+@pytest.mark.parametrize(("name", "lora"), [("qwen3", True), ("qwen2_5_vl", False)])
+def test_a_recorded_step_can_be_replayed_until_its_shapes_change(monkeypatch, name, lora):
+    """A trace, like a CUDA graph, keeps the tensors and numbers that it met and runs no Python again."""
+    network, captures = kit.network_of(name, lora), []
+    requests = [Request(prompt, seed) for seed, prompt in enumerate(kit.prompts_for(network.chat)[-2:] * 4)]
+    sampling = Sampling(max_new_tokens=30, stop=LETTERS)
+    expected = generate(network, requests, sampling, rows=64)
+    monkeypatch.setattr(graphs, "available", lambda network: True)
+    monkeypatch.setattr(graphs, "capture", lambda network, step: captures.append(step) or make_fx(step)())
+    monkeypatch.setitem(lanes.GROWTH, True, 12)
+    for actual, other in zip(generate(network, requests, sampling, rows=64), expected, strict=True):
+        assert replace(actual, logprobs=pytest.approx(actual.logprobs, abs=1e-4)) == other
+    assert 2 < len(captures) < 8
