@@ -55,6 +55,13 @@ class Network:
         self.image_cost = patches(self.base.config) if self.trains_vision else 0
         """What an image adds to a pack, in tokens: a trained tower keeps activations for every patch."""
 
+    def twin(self, module: Any) -> "Network":
+        """A network for another model of the same kind, on the path that this one takes."""
+        twin = Network(module, self.chat, self.bfloat16)
+        twin.shares = self.shares
+        twin.decoder.config._attn_implementation = self.decoder.config._attn_implementation
+        return twin
+
     @property
     def device(self) -> torch.device:
         return self.base.device

@@ -1,4 +1,4 @@
-"""Supervised and preference stages, on TRL's `SFTTrainer` and `DPOTrainer`."""
+"""Supervised and preference stages, on TRL's `SFTTrainer` and `DPOTrainer`: on the token tree, or padded."""
 
 from functools import partial
 from pathlib import Path
@@ -13,23 +13,26 @@ from ..errors import UserError, log
 from ..files import read_jsonl, write_jsonl
 from ..model.chat import Chat
 from ..model.engines import open_engine
-from ..model.loading import load_model, lora_config
-from ..model.network import padded_inputs
+from ..model.loading import load_model, lora_config, uses_bfloat16
+from ..model.network import Network, padded_inputs
 from ..model.policies import Policies
+from ..model.probe import enable_sharing
 from ..model.sampler import Sampler, Sampling
-from ..samples import Sample
+from ..samples import Prompt, Sample
 from ..seeds import derive
 from ..settings import StageSettings
 from ..stages import Preference, Supervised
 from .checkpoints import MARKER
 from .stage import FiniteGradients, Job
 from .trainer import TokenisedDPOTrainer
+from .tree_trainers import TreeDPOTrainer, TreeSFTTrainer
 
 IGNORED = -100
+PADDED_ONLY = ("attention_dropout", "attn_pdrop", "router_aux_loss_coef")
 
 
 def supervised_batch(model: Any, chat: Chat, samples: list[Sample], whole_sequence: bool) -> dict[str, Any]:
-    """Inputs and labels. Visual tokens are attended to, and never predicted."""
+    """Inputs and labels of the padded path. Visual tokens are attended to, and never predicted."""
     batch = padded_inputs(model, chat, [(sample.prompt, sample.ids) for sample in samples])
     trained = batch["attention_mask"].bool()
     if not whole_sequence:
@@ -62,6 +65,15 @@ def _trainable(job: Job, stage: StageSettings) -> dict[str, Any]:
     return {"model": model, "peft_config": lora_config(model, stage.lora_rank, None) if stage.lora_rank else None}
 
 
+def _probed(job: Job, model: Any) -> Network:
+    """The tree has no attention dropout and no router loss, so models that train with either stay padded."""
+    settings, config = job.recipe.settings, model.config.get_text_config()
+    network = Network(model, job.chat, uses_bfloat16(settings))
+    if settings.fast and not any(getattr(config, name, 0) for name in PADDED_ONLY):
+        enable_sharing(network)
+    return network
+
+
 def _finish(job: Job, trainer: Any, folder: Path) -> None:
     """Train, then leave merged weights: the next stage's reference and vLLM load by path."""
     last = job.checkpoints / f"checkpoint-{trainer.args.max_steps}"
@@ -75,15 +87,21 @@ def run_supervised(job: Job, stage: Supervised) -> None:
     if not conversations:
         raise UserError(f"The {stage.name} stage has no examples. Check the data, or set its steps to 0.")
     trainable = _trainable(job, stage.settings)
-    batch = partial(supervised_batch, trainable["model"], job.chat, whole_sequence=stage.whole_sequence)
-    trainer = SFTTrainer(
+    network, whole = _probed(job, trainable["model"]), stage.whole_sequence
+
+    def collate(rows: list[dict[str, int]]) -> dict[str, Any]:
+        samples = [job.chat.demonstration(conversations[row["index"]]) for row in rows]
+        return {"samples": samples} if network.shares else supervised_batch(network.base, job.chat, samples, whole)
+
+    on_tree = partial(TreeSFTTrainer, like=network, pack_tokens=job.recipe.settings.pack_tokens, whole=whole)
+    trainer = (on_tree if network.shares else SFTTrainer)(
         **trainable,
         args=SFTConfig(
             **_arguments(job, stage.settings, len(conversations)),
             dataset_kwargs={"skip_prepare_dataset": True},
             remove_unused_columns=False,
         ),
-        data_collator=lambda rows: batch([job.chat.demonstration(conversations[row["index"]]) for row in rows]),
+        data_collator=collate,
         train_dataset=Dataset.from_dict({"index": range(len(conversations))}),
         processing_class=job.chat.processor,
         callbacks=[FiniteGradients()],
@@ -104,8 +122,11 @@ def run_preference(job: Job, stage: Preference, reference: str) -> None:
         world.on_main(lambda: job.store_model(job.start, folder / "model"))
         return
     adapter_only = stage.settings.lora_rank and reference == job.start
-    trainer = TokenisedDPOTrainer(
-        **_trainable(job, stage.settings),
+    trainable = _trainable(job, stage.settings)
+    network = _probed(job, trainable["model"])
+    on_tree = partial(TreeDPOTrainer, like=network, data_collator=_replies)
+    trainer = (on_tree if network.shares else TokenisedDPOTrainer)(
+        **trainable,
         ref_model=None if adapter_only else load_model(reference, job.recipe.settings, frozen=True),
         args=DPOConfig(**_arguments(job, stage.settings, len(rows)), beta=stage.beta),
         train_dataset=Dataset.from_list(rows),
@@ -113,6 +134,11 @@ def run_preference(job: Job, stage: Preference, reference: str) -> None:
         callbacks=[FiniteGradients()],
     )
     _finish(job, trainer, folder)
+
+
+def _replies(pairs: list[dict[str, list[int]]]) -> dict[str, list[Sample]]:
+    sides = [(pair["prompt_ids"], pair[side]) for side in ("chosen_ids", "rejected_ids") for pair in pairs]
+    return {"samples": [Sample(Prompt(tuple(prompt)), ids, [True] * len(ids)) for prompt, ids in sides]}
 
 
 def _sample_pairs(job: Job, stage: Preference) -> list[dict[str, Any]]:

@@ -1,0 +1,110 @@
+"""TRL's supervised and preference trainers, with their losses computed on the token tree.
+
+TRL keeps the order of the data, the optimiser, clipping and checkpoints. `tests/common/test_tree_trainers.py` holds
+the weights and the logged values to those of its own trainers.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from trl import SFTTrainer
+
+from .. import world
+from ..model.network import Network
+from ..model.packing import Pack, each_pack, make_packs
+from ..model.scoring import Scored, score, trained_tokens
+from ..samples import Sample
+from .trainer import TokenisedDPOTrainer
+from .update import gradient_scale, sum_gradients
+
+
+def _add_up(network: Network) -> None:
+    """End a step's backward passes, which went round Accelerate's wrapper."""
+    sum_gradients(network, [parameter for parameter in network.module.parameters() if parameter.requires_grad])
+    network.weights_changed()
+
+
+def _token_sums(scored: Scored, tokens: slice = slice(None)) -> np.ndarray:
+    """The tokens, their entropy, and how many are the model's first choice."""
+    assert scored.entropy is not None and scored.likeliest is not None
+    return np.array(
+        [len(scored.logprobs[tokens]), scored.entropy[tokens].sum().item(), scored.likeliest[tokens].sum().item()]
+    )
+
+
+class TreeSFTTrainer(SFTTrainer):
+    """Takes `{"samples": [...]}` from its collator, and puts a whole step's samples on one tree."""
+
+    def __init__(self, *, like: Network, pack_tokens: int, whole: bool, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.network, self.pack_tokens, self.whole = like.twin(self.model), pack_tokens, whole
+        self.waiting: list[Sample] = []
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        self.waiting += inputs["samples"]
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        model.train()
+        network, samples, self.waiting = self.network, self.waiting, []
+        count = sum(world.gather(sum(len(trained_tokens(network, sample, self.whole)[1]) for sample in samples)))
+        losses, sums = [], [np.zeros(3)]
+
+        def forward(pack: Pack) -> Tensor:
+            scored = score(network, pack, entropy=True, whole=self.whole)
+            losses.append(loss := -scored.logprobs.sum() / max(1, count))
+            if pack.samples:
+                sums.append(_token_sums(scored))
+            return loss * gradient_scale(network)
+
+        padded = self.args.per_device_train_batch_size * max(len(s.prompt.ids) + len(s.ids) for s in samples)
+        images = self.args.per_device_train_batch_size * max(len(s.prompt.pictures) for s in samples)
+        each_pack(make_packs(network, samples, min(self.pack_tokens, padded + images * network.image_cost)), forward)
+        _add_up(network)
+        tokens, entropy, likeliest = sum(world.gather(sum(sums)))
+        for name, total in (("entropy", entropy), ("mean_token_accuracy", likeliest)):
+            self._metrics["train"][name].append(total / max(1, tokens))
+        return torch.stack(losses).detach().sum() * world.size()  # The log takes the mean over processes.
+
+
+class TreeDPOTrainer(TokenisedDPOTrainer):
+    """Takes `{"samples": chosen + rejected}`. A pair's loss needs both replies, so a micro-batch is one pass."""
+
+    def __init__(self, *, like: Network, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.network = like.twin(self.model)
+        self.reference = None if self.ref_model is None else like.twin(self.ref_model)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        model.train()
+        network, samples = self.network, inputs["samples"]
+        lengths = [sample.length for sample in samples]
+        before = self._reference_scores(samples)
+        scored = score(network, samples, entropy=True)
+        logps, reference = (
+            torch.stack([x.sum() for x in s.logprobs.split(lengths)]).view(2, -1) for s in (scored, before)
+        )
+        rewards = self.beta * (logps - reference)
+        margins = rewards[0] - rewards[1]
+        loss = -torch.nn.functional.logsigmoid(margins).mean() / self.current_gradient_accumulation_steps
+        (loss * gradient_scale(network) / world.size()).backward()
+        if self.accelerator.sync_gradients:
+            _add_up(network)
+
+        means = {"rewards/margins": margins, "rewards/accuracies": (margins > 0).float()}
+        for row, side in enumerate(("chosen", "rejected")):
+            means |= {f"rewards/{side}": rewards[row], f"logps/{side}": logps[row]}
+        totals = {name: (values.sum().item(), len(values)) for name, values in means.items()}
+        every, chosen = _token_sums(scored), _token_sums(scored, slice(sum(lengths[: len(margins)])))
+        totals |= {"entropy": (every[1], every[0]), "mean_token_accuracy": (chosen[2], chosen[0])}
+        for name, (total, count) in zip(totals, np.sum(world.gather(list(totals.values())), axis=0), strict=True):
+            self._metrics["train"][name].append(total / count)
+        return loss.detach()
+
+    @torch.no_grad()
+    def _reference_scores(self, samples: list[Sample]) -> Scored:
+        if self.reference:
+            return score(self.reference, samples)
+        with self.network.module.disable_adapter():
+            return score(self.network, samples)
