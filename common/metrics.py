@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ class Metric:
     high: float
     items: tuple[float, ...] = field(default=(), repr=False)
     """The per-problem scores, for paired comparisons."""
+    is_fraction: bool = field(default=True, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, float]:
         return {"value": self.value, "low": self.low, "high": self.high}
@@ -51,7 +52,15 @@ def quantity(amounts: Iterable[float]) -> Metric:
     values = np.array(list(amounts), dtype=float)
     mean = float(values.mean())
     half = Z * float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return Metric(mean, mean - half, mean + half)
+    return Metric(mean, mean - half, mean + half, tuple(values.tolist()), is_fraction=False)
+
+
+def with_interval_of(metric: Metric, other: Metric) -> Metric:
+    """`metric`, with an interval that reaches as far to each side as `other`'s does."""
+    low, high = metric.value - (other.value - other.low), metric.value + (other.high - other.value)
+    if metric.is_fraction and 0 <= metric.value <= 1:
+        low, high = max(0.0, low), min(1.0, high)
+    return replace(metric, low=low, high=high)
 
 
 def weighted(parts: Sequence[Metric], weights: Sequence[float] | None = None) -> Metric:

@@ -156,7 +156,7 @@ def _readings(row: Row) -> Readings:
         found[EITHER] = next(iter(found.values()))
     if index := re.fullmatch(r"([0-9]{1,2})(\.0+)?", gold):
         for way, place in ((FROM_0, int(index[1])), (FROM_1, int(index[1]) - 1)):
-            if 0 <= place < len(pairs):
+            if 0 <= place < len(pairs) and (row.origin or way == FROM_0):
                 found[way] = letters[place]
     return found
 

@@ -19,7 +19,7 @@ Readings = Mapping[str, Any]
 def _allowed(row: Row, readings: Readings) -> Readings:
     kind, base = (row.schema.conventions.get(name) for name in ("answer_kind", "label_base"))
     ways = {"letter": {LETTER}, "text": {TEXT}, "index": {FROM_0, FROM_1}}.get(kind or "", set(readings))
-    ways -= {(FROM_1, FROM_0)[base]} if base is not None else {FROM_1} if row.origin is None else set()
+    ways -= {(FROM_1, FROM_0)[base]} if base is not None else set()
     return {way: value for way, value in readings.items() if way in ways}
 
 
@@ -71,9 +71,9 @@ def meaning(row: Row, field: str, read: Callable[[Row], Readings], usual: Callab
 
     Where several fit and disagree, the first of `usual` holds, which a known layout gives. Otherwise it is refused.
     """
-    readings = _allowed(row, read(row))
-    if not readings:
-        return None
+    every = read(row)
+    if not (readings := _allowed(row, every)):  # A prepared file has letters, whatever the settings say of its source.
+        return every.get(LETTER) if LETTER in usual() else None
     settled = row.origin.settled if row.origin else {}
     if field not in settled:
         settled[field] = _decide(row, field, read, usual())

@@ -11,7 +11,9 @@ from ..errors import UserError, log, some, suggest
 from ..files import replacing
 from ..recipe import Problem, Purpose, Recipe
 from ..seeds import derive, rng
-from .rows import KnownFlaw, Row, RowError, Schema
+from .conventions import SETTINGS
+from .intake import Intake
+from .rows import Row, RowError, Schema
 from .sources import BUILTIN, Unreachable, as_rows, embedded, numbered, read_rows
 
 
@@ -31,10 +33,10 @@ class Splits:
         return digest.hexdigest()
 
 
-def _rows(recipe: Recipe, source: str, purpose: Purpose, columns: dict[str, str]) -> Iterator[Row | RowError]:
+def _rows(recipe: Recipe, source: str, purpose: Purpose, schema: Schema, passed: list[str]) -> Iterator[Row | RowError]:
     if not source.startswith(BUILTIN):
-        return read_rows(source, Schema(recipe.fields, columns), "test" if purpose in ("eval", "predict") else "train")
-    name, schema = source.removeprefix(BUILTIN), Schema(recipe.fields)
+        return read_rows(source, schema, "test" if purpose in ("eval", "predict") else "train", passed)
+    name, schema = source.removeprefix(BUILTIN), Schema(recipe.fields, rewarded=schema.rewarded)
     if (records := recipe.builtin(name)) is not None:
         return as_rows(numbered(records), source, schema)
     if not (file := embedded(f"{name}.jsonl")).is_file():
@@ -45,36 +47,31 @@ def _rows(recipe: Recipe, source: str, purpose: Purpose, columns: dict[str, str]
 def stream(
     recipe: Recipe, sources: Sequence[str], purpose: Purpose, columns: dict[str, str] | None = None
 ) -> Iterator[Any]:
-    """The problems of all sources, in order. No row is left out without a word."""
-    columns = recipe.settings.columns if columns is None else columns
-    for name in columns:
+    """The problems of all sources, in order. No row is left out without a word.
+
+    `columns` replaces all that the settings say about the user's files: `{}` reads a file of our own.
+    """
+    settings, rewarded = recipe.settings, bool(getattr(recipe.settings, "reward", None))
+    conventions = {name: getattr(settings, name) for name in SETTINGS} if columns is None else {}
+    schema = Schema(recipe.fields, settings.columns if columns is None else columns, conventions, rewarded)
+    for name in schema.columns:
         if name != "id" and name not in recipe.fields:
             raise UserError(f"columns.{name}: {recipe.name} has no such field. {suggest(name, recipe.fields)}")
     if not sources:
         raise Unreachable("No data. Name a file, folder or Hub id with --data.")
-    number = 0
+    earlier = 0
+
+    def read(row: Row) -> Iterable[Any]:
+        row.number = earlier + intake.rows
+        return recipe.read(row, purpose)
+
     for source in sources:
-        kept, filtered, bad = 0, 0, []
-        for row in _rows(recipe, source, purpose, columns):
-            number += 1
-            try:
-                if isinstance(row, RowError):
-                    raise row
-                row.number = number
-                problems = list(recipe.read(row, purpose))
-            except RowError as error:
-                if recipe.settings.bad_rows == "error" and not isinstance(error, KnownFlaw):
-                    raise UserError(f"{error} (--set bad_rows=skip leaves such rows out.)") from error
-                bad.append(str(error))
-                continue
-            kept, filtered = kept + len(problems), filtered + (not problems)
-            yield from problems
-        if bad:
-            log.warning(f"Skipped {len(bad):,} unusable rows: {some(bad)}")
-        if filtered:
-            log.info(f"{source}: the recipe's filters left out {filtered:,} rows.")
-        if not kept:
+        theirs = columns is None and not source.startswith(BUILTIN)
+        intake = Intake(source, settings.bad_rows == "skip", names_columns=theirs and not rewarded)
+        yield from intake.take(_rows(recipe, source, purpose, schema, intake.passed), read)
+        if not intake.kept:
             raise UserError(f"{source} has no usable rows. Check the file and the recipe's filters.")
+        earlier += intake.rows
 
 
 def load(recipe: Recipe, sources: Sequence[str], purpose: Purpose) -> list[Any]:

@@ -98,6 +98,12 @@ def is_chat(value: Any) -> bool:
     return all(isinstance(item, dict) and _first_of(item, _ROLE_KEYS) is not None for item in value)
 
 
+def is_conversation(value: Any) -> bool:
+    """Whether a list is one conversation, and not rows that happen to have a `role` column."""
+    keys = {*_ROLE_KEYS, *_CONTENT_KEYS, "name"}
+    return is_chat(value) and all(message.keys() <= keys for message in value)
+
+
 class Row:
     def __init__(
         self, values: Mapping[str, Any], source: str, place: str, schema: Schema, path: Path | None = None
@@ -110,6 +116,8 @@ class Row:
         self.number = 0
         """Its position among all rows being loaded, from 1."""
         self.origin: Origin | None = None
+        self.remarks: list[str] = []
+        """What is odd about a row that is kept. Rows with the same remark share one warning."""
 
     @property
     def where(self) -> str:

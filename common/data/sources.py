@@ -1,17 +1,21 @@
-"""From a source (a file, a folder or a Hub id) to rows."""
+"""From a source (a file, a folder, a pattern or a Hub id) to rows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_line
-from .rows import Row, RowError, Schema, is_blank, normal
-from .text import Broken, Records, json_records, table_records
+from .folders import SUFFIXES, WORKBOOKS, data_files, is_pattern, place_and_part, suffix_of
+from .rows import Origin, Row, RowError, Schema, is_blank, is_conversation, normal
+from .script_sets import SCRIPT_SETS, load_script_set
+from .tables import Table, delimited, workbook
+from .text import Broken, Records, json_records, lines_of
 
 BUILTIN = "builtin:"
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_LISTED = ("question", "query", "dialogue", "title")
+"""The fields that a plain list of lines can be."""
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 
 
@@ -24,33 +28,53 @@ def embedded(name: str) -> Path:
     return Path(str(resources.files("grpo_recipes.data") / name))
 
 
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def read_rows(source: str, schema: Schema, split: str = "train") -> Iterator[Row | RowError]:
+def read_rows(
+    source: str, schema: Schema, split: str | None = None, passed: list[str] | None = None
+) -> Iterator[Row | RowError]:
     """Every row of the source, with an error in place of each broken one.
 
-    `split` is the one to prefer in a source that has several and names none.
+    `split` is the one to prefer in a source that has several and names none. What is passed over is added to `passed`.
     """
-    path = Path(source).expanduser()
-    folder, _, named = source.rpartition("@")
-    if not path.exists() and folder and Path(folder).is_dir():
-        yield from as_rows(_saved_dataset(Path(folder), named), source, schema)
-    elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        yield from as_rows(_saved_dataset(path, split), source, schema)
-    elif path.is_dir():
-        files = sorted(file for file in path.rglob("*") if suffix_of(file) in SUFFIXES and file.is_file())
-        if not files:
-            raise UserError(f"{source} holds no data file ({', '.join(SUFFIXES)}). Name another folder.")
+    passed = [] if passed is None else passed
+    places, part = place_and_part(source)
+    single = places[0] if len(places) == 1 else None
+    if single and ((single / "state.json").exists() or (single / "dataset_dict.json").exists()):
+        yield from _rows_of(_saved_dataset(single, part or split or "train"), source, schema)
+    elif single and single.is_file():
+        yield from _file_rows(single, str(single) if is_pattern(source) else source, schema, part, passed)
+    elif places:
+        files, others = data_files(source, places, part, split)
+        passed += others
         for file in files:
-            yield from as_rows(_file(file, schema), str(file), schema, file)
-    elif path.exists():
-        yield from as_rows(_file(path, schema), source, schema, path)
-    elif (hub := _HUB_ID.fullmatch(source)) and suffix_of(Path(hub["repo"])) not in SUFFIXES:
-        yield from as_rows(_hub(hub["repo"], hub["config"], hub["split"], split), source, schema)
+            yield from _file_rows(file, str(file), schema, None, passed)
+    elif (hub := _HUB_ID.fullmatch(source)) and suffix_of(Path(hub["repo"])) not in (*SUFFIXES, *WORKBOOKS, ".txt"):
+        yield from _rows_of(_hub(hub["repo"], hub["config"], hub["split"], split or "train"), source, schema)
+    elif is_pattern(source):
+        raise UserError(f"{source}: no file matches this pattern. Check the path.")
     else:
         raise UserError(f"{source}: no such file or folder. Check the path, or give a Hub id as OWNER/NAME.")
+
+
+def _file_rows(path: Path, name: str, schema: Schema, part: str | None, passed: list[str]) -> Iterator[Row | RowError]:
+    table = _file(path, schema, part)
+    yield from _rows_of(table, name, schema, path)
+    passed += dict.fromkeys(table.passed)
+
+
+def _rows_of(table: Table, source: str, schema: Schema, path: Path | None = None) -> Iterator[Row | RowError]:
+    def again() -> Iterator[Row]:
+        return (row for row in _rows_of(table, source, schema, path) if isinstance(row, Row))
+
+    origin = Origin(source, again, table.delimiter)
+    for row in as_rows(table.records(), source, schema, path):
+        if isinstance(row, Row):
+            row.origin = origin
+        yield row
+
+
+def rows_in_memory(records: Sequence[Any], source: str, schema: Schema) -> Iterator[Row | RowError]:
+    """The rows of a list or a `Dataset`, whose conventions are decided as a file's are."""
+    return _rows_of(Table(lambda: numbered(records)), source, schema)
 
 
 def as_rows(records: Records, source: str, schema: Schema, path: Path | None = None) -> Iterator[Row | RowError]:
@@ -58,21 +82,31 @@ def as_rows(records: Records, source: str, schema: Schema, path: Path | None = N
     for place, record in records:
         if isinstance(record, Broken):
             yield RowError(f"{source}, {place}: {record}")
+        elif is_conversation(record):
+            yield Row({"messages": record}, source, place, schema, path)
         elif not isinstance(record, dict):
             yield RowError(f"{source}, {place}: expected an object with named fields, not {str(record)[:60]}.")
         elif (inner := _wrapped(record, known)) is not None:
             yield from as_rows(numbered(inner, "item"), source, schema, path)
         elif not all(is_blank(value) for value in record.values()):
-            yield Row(record, source, place, schema, path)
+            row = Row(record, source, place, schema, path)
+            names = [normal(name) for name in record] if len(row.values) < len(record) else []
+            twice = [name for name in names if name in known and names.count(name) > 1]
+            yield row.error(f"two columns are named '{twice[0]}'. Rename or remove one.") if twice else row
 
 
 def _wrapped(record: dict[str, Any], known: set[str]) -> list[Any] | None:
-    """The rows inside a document such as `{"data": [...]}`, or one that maps ids to rows."""
+    """The rows inside a document such as `{"data": [...]}`, one that maps ids to rows, or pandas' `to_json`."""
+    values = list(record.values())
+    if values and all(
+        isinstance(value, dict) and "0" in value and value.keys() == values[0].keys() for value in values
+    ):
+        return [{name: value[index] for name, value in record.items()} for index in values[0]]
     if not record or any(normal(name) in known for name in record):
         return None
-    if all(isinstance(value, dict) and known & set(map(normal, value)) for value in record.values()):
+    if all(isinstance(value, dict) and known & set(map(normal, value)) for value in values):
         return [{"id": name, **value} for name, value in record.items()]
-    lists = [v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    lists = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict) and not is_conversation(v)]
     return lists[0] if len(lists) == 1 and known & set(map(normal, lists[0][0])) else None
 
 
@@ -80,20 +114,46 @@ def numbered(records: Any, word: str = "row") -> Records:
     return ((f"{word} {number}", record) for number, record in enumerate(records, 1))
 
 
-def _file(path: Path, schema: Schema) -> Records:
+def _file(path: Path, schema: Schema, part: str | None) -> Table:
     suffix = suffix_of(path)
+    if suffix in WORKBOOKS:
+        return workbook(path, schema.known(), part)
+    if part:
+        raise UserError(f"{path} has no splits or sheets. Leave out @{part}.")
     if suffix in (".pkl", ".pickle"):
         raise UserError(
             f"{path} is a pickle, and opening one can run code. If you trust it, convert it yourself: "
             "load it with pickle.load, then write its rows with csv.writer under a header line."
         )
     if suffix == ".parquet":
-        return numbered(_parquet(path))
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return json_records(path)
+        return Table(lambda: numbered(_parquet(path)))
+    if suffix in (".jsonl", ".ndjson", ".json") or (suffix == ".txt" and next(lines_of(path), "").startswith('{"')):
+        return Table(lambda: json_records(path))
     if suffix in (".csv", ".tsv", ".txt"):
-        return table_records(path, schema.known())
-    raise UserError(f"{path}: unknown kind of file. Save it as one of {', '.join(SUFFIXES)}.")
+        listed = next((name for name in _LISTED if name in schema.fields and not schema.columns), None)
+        return delimited(path, schema.known(), listed if suffix == ".txt" else None)
+    raise UserError(f"{path}: unknown kind of file. Save it as one of {', '.join(SUFFIXES)}, .xlsx.")
+
+
+def _as_typed(value: Any, kind: Any) -> Any:
+    """An Arrow value with each float32 as it was typed: 1234.56, and not 1234.56005859375."""
+    import numpy
+    from pyarrow import types
+
+    if value is None:
+        return None
+    if types.is_float32(kind) or types.is_float16(kind):
+        return float(str((numpy.float32 if types.is_float32(kind) else numpy.float16)(value)))
+    if types.is_struct(kind) and isinstance(value, dict):
+        return value | {own.name: _as_typed(value.get(own.name), own.type) for own in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_typed(item, kind.value_type) for item in value]
+    return value
+
+
+def _arrow_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
+    narrow = [own for own in schema if "float" in str(own.type)]
+    return (row | {own.name: _as_typed(row.get(own.name), own.type) for own in narrow} for row in rows)
 
 
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:
@@ -104,12 +164,12 @@ def _parquet(path: Path) -> Iterator[dict[str, Any]]:
         with pyarrow.input_stream(path) as stream:
             file = pyarrow.BufferReader(stream.read()) if path.suffix == ".gz" else path
         for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
-            yield from batch.to_pylist()
+            yield from _arrow_rows(batch.to_pylist(), batch.schema)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({first_line(error)}). Export it again.") from error
 
 
-def _saved_dataset(path: Path, split: str) -> Records:
+def _saved_dataset(path: Path, split: str) -> Table:
     import datasets
 
     try:
@@ -119,12 +179,17 @@ def _saved_dataset(path: Path, split: str) -> Records:
     return _split_rows(loaded, str(path), split)
 
 
-def _hub(repo: str, config: str | None, split: str | None, preferred: str) -> Records:
+def _hub(repo: str, config: str | None, split: str | None, preferred: str) -> Table:
     import datasets
 
     config = config or {"openai/gsm8k": "main", "cais/mmlu": "all"}.get(repo)
     try:
-        loaded = datasets.load_dataset(repo, config, split=split)
+        if repo in SCRIPT_SETS:
+            loaded = load_script_set(repo, config, split, preferred)
+        else:
+            loaded = datasets.load_dataset(repo, config, split=split)
+    except UserError:
+        raise
     except Exception as error:  # The Hub client's errors share no base class.
         raise Unreachable(
             f"{repo} is not a local path, and the Hub did not serve it ({first_line(error)}). "
@@ -133,7 +198,7 @@ def _hub(repo: str, config: str | None, split: str | None, preferred: str) -> Re
     return _split_rows(loaded, repo, preferred)
 
 
-def _split_rows(loaded: Any, source: str, split: str) -> Records:
+def _split_rows(loaded: Any, source: str, split: str) -> Table:
     import datasets
 
     if isinstance(loaded, dict):
@@ -143,4 +208,6 @@ def _split_rows(loaded: Any, source: str, split: str) -> Records:
     for name, feature in loaded.features.items():
         if isinstance(feature, datasets.Image):
             loaded = loaded.cast_column(name, datasets.Image(decode=False))
-    return numbered(loaded)
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            loaded = loaded.cast_column(name, datasets.List(datasets.Image(decode=False)))
+    return Table(lambda: numbered(_arrow_rows(loaded, loaded.features.arrow_schema)))

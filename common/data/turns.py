@@ -33,7 +33,7 @@ def is_verbatim(row: Row) -> bool:
     return row.schema.rewarded and row.column("question") == "prompt"
 
 
-def _earlier(row: Row) -> list[dict[str, str]]:
+def earlier_turns(row: Row) -> list[dict[str, str]]:
     """A `history` of messages, or of Alpaca's [question, reply] pairs."""
     if is_chat(row.nested("history")):
         return row.messages("history")
@@ -44,25 +44,26 @@ def _earlier(row: Row) -> list[dict[str, str]]:
     return [{"role": roles[i], "content": row.as_text(pair[i], "history")} for pair in pairs for i in (0, 1)]
 
 
-def turns_of(row: Row) -> Turns:
+def turns_of(row: Row, name: str = "question", with_system: bool = True) -> Turns:
     images: list[Any] = []
-    verbatim, value = is_verbatim(row), row.nested("question")
+    verbatim, value = is_verbatim(row), row.nested(name)
     instruction = "" if verbatim else row.text("instruction", "")
-    if instruction and (value is None or row.column("question") == "text"):  # Alpaca's `text` holds the output too.
+    if instruction and (value is None or row.column(name) == "text"):  # Alpaca's `text` holds the output too.
         messages, instruction = row.messages("instruction"), ""
     elif isinstance(value, dict) and "stem" in value:  # ARC and CommonsenseQA as published
-        messages = [{"role": "user", "content": row.as_text(value["stem"], "question")}]
+        messages = [{"role": "user", "content": row.as_text(value["stem"], name)}]
     else:
-        messages = row.messages("question", images)
+        messages = row.messages(name, images)
     last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=None)
     if last is None:
-        raise row.error("'question' has no message with the role 'user'. Add one.")
-    question, history = messages[last]["content"], ([] if verbatim else _earlier(row)) + messages[:last]
+        raise row.error(f"'{name}' has no message with the role 'user'. Add one.")
+    question, history = messages[last]["content"], ([] if verbatim else earlier_turns(row)) + messages[:last]
     if body := "" if verbatim else row.text("body", ""):
         question = f"{body}{'.' if body[-1].isalnum() else ''} {question}"
     if instruction and instruction not in question:
         question = f"{instruction}\n\n{question}"
-    if (system := row.text("system", "")) and all(message["content"] != system for message in history):
+    system = row.text("system", "") if with_system else ""
+    if system and all(message["content"] != system for message in history):
         history.insert(0, {"role": "system", "content": system})
     replies = [message["content"] for message in messages[last + 1 :] if message["role"] == "assistant"]
     return Turns(question, history, replies[-1] if replies else None, is_chat(value), images)

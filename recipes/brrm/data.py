@@ -1,6 +1,6 @@
 """Preference data and benchmarks, read into one kind of row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from os.path import commonprefix
@@ -8,26 +8,50 @@ from typing import Any
 
 import numpy as np
 
-from ...common.data.rows import Row, RowError, Schema
+from ...common.data.rows import Row, RowError, Schema, is_chat
 from ...common.data.sources import read_rows
 from ...common.data.text import Broken
+from ...common.data.turns import earlier_turns, flatten
 from ...common.recipe import Problem, Purpose
-from . import benchmarks
+from . import benchmarks, labels
 from .config import BrrmSettings
 from .protocol import Case
 
 FIELDS: dict[str, tuple[str, ...]] = {
     "id": ("pair_uid", "bon_uid"),
-    "prompt": ("context", "conversation_input", "question", "input"),
+    "prompt": ("context", "conversation_input", "question", "input", "query", "conversations"),
+    "history": (),
     "system": ("instruction",),
     "chosen": ("full_chosen", "accepted", "bon_best"),
     "rejected": ("full_rejected", "reject", "loser_list"),
     "initial_reason_steps": (),
-    "response_1": ("response1", "output_1", "response_a"),
-    "response_2": ("response2", "output_2", "response_b"),
+    "response_1": (
+        "response1",
+        "output_1",
+        "response_a",
+        "responsea",
+        "conversation_a",
+        "answer_a",
+        "answer_1",
+        "output_a",
+        "completion_a",
+    ),
+    "response_2": (
+        "response2",
+        "output_2",
+        "response_b",
+        "responseb",
+        "conversation_b",
+        "answer_b",
+        "answer_2",
+        "output_b",
+        "completion_b",
+    ),
+    "response_0": ("response0",),
     "responses": ("candidates",),
-    "preferred": ("label", "preference"),
+    "preferred": ("label", "preference", "winner", "better_response_id", "better", "choice"),
     "overall_preference": (),
+    "strength": (),
     "benchmark": (),
     "subset": (),
     "domain": (),
@@ -44,6 +68,8 @@ class Comparison(Problem):
     responses: list[str]
     preferred: list[int] = field(default_factory=list)
     """The numbers, from 1, of the responses that beat all the rest. Empty without a label."""
+    strength: int | None = None
+    """By how much the preferred responses win, from 1 to 3."""
     benchmark: str | None = None
     subset: str | None = None
 
@@ -69,31 +95,37 @@ class Comparison(Problem):
         return Case(self.prompt, self.responses[order[0] - 1], self.responses[order[1] - 1])
 
 
-def flatten(messages: list[dict[str, str]]) -> str:
-    """One message's own text, or a conversation as role-prefixed lines."""
-    if len(messages) == 1:
-        return messages[0]["content"]
-    return "\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
-
-
-def _is_chat(value: Any) -> bool:
-    return bool(value) and isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
-
-
 def _system(row: Row) -> list[dict[str, str]]:
     """Code-Preference-Pairs' `instruction` is not part of its request."""
-    has_system = row.has("system") and "accepted" not in row.values
-    return [{"role": "system", "content": row.text("system")}] if has_system else []
+    if not row.has("system") or "accepted" in row.values:
+        return []
+    texts = dict.fromkeys([row.text("system"), row.text("instruction", "")])
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}]
+
+
+def _request(row: Row) -> str:
+    """A question may stand beside its context or its input. Neither half is dropped."""
+    whole = row.text("prompt")
+    if "prompt" in row.schema.columns:
+        return whole
+    parts = [row.text(name) for name in ("question", "query", "input") if isinstance(row.get(name), str)]
+    for part in filter(None, parts):
+        whole = whole if part in whole else f"{whole}\n\n{part}"
+    context = row.as_text(row.get("context"), "context") if isinstance(row.nested("context"), str) else ""
+    return whole if context in whole else f"{context}\n\n{whole}"
 
 
 def _context(row: Row) -> list[dict[str, str]]:
     """The row's own prompt."""
-    system = _system(row)
+    system, earlier = _system(row), earlier_turns(row)
     if "instruction" in row.values and system and not row.has("prompt"):
-        return system
-    if _is_chat(row.nested("prompt")):
-        return system + row.messages("prompt")
-    return [*system, {"role": "user", "content": row.text("prompt")}]
+        if not (earlier and row.has("instruction")):
+            return earlier + system
+        own = system if row.column("system") == "system" else []
+        return [*own, *earlier, {"role": "user", "content": row.text("instruction")}]
+    if is_chat(row.nested("prompt")):
+        return system + earlier + row.messages("prompt")
+    return [*system, *earlier, {"role": "user", "content": _request(row)}]
 
 
 def _candidates(row: Row, name: str, many: bool) -> list[str]:
@@ -103,14 +135,20 @@ def _candidates(row: Row, name: str, many: bool) -> list[str]:
         items = row.items(name)
     else:
         items = [value if isinstance(value, dict) and "llm_name" in value else raw]
-    if _is_chat(value) and not many:
+    if is_chat(value) and not many:
         return [flatten(row.messages(name))]
-    return [row.as_text(item.get("answer", item) if isinstance(item, dict) else item, name) for item in items]
+    return [row.checked(row.as_text(_said(item), name), name) for item in items]
 
 
-def _split_chats(row: Row) -> tuple[str, list[str]]:
+def _said(item: Any) -> Any:
+    """The text of a response that is an object: RMB's, or one message."""
+    keys = ("answer", "content", "value", "text", "response") if isinstance(item, dict) else ()
+    return next((item[key] for key in keys if key in item), item)
+
+
+def _split_chats(row: Row, names: Sequence[str] = ("chosen", "rejected")) -> tuple[str, list[str]]:
     """Two conversations: the messages that they share are context, and the rest are the responses."""
-    chosen, rejected = row.messages("chosen"), row.messages("rejected")
+    chosen, rejected = map(row.messages, names)
     shared = next(i for i, (a, b) in enumerate(zip([*chosen[:-1], 0], [*rejected[:-1], 1], strict=False)) if a != b)
     whole = shared and chosen[0]["role"] != "assistant"
     said = [message["content"] for message in chosen[:shared]]
@@ -137,7 +175,7 @@ def _has_implicit_prompt(row: Row) -> bool:
 
 def _ranked(row: Row) -> tuple[str, list[str], list[int]]:
     """The prompt, responses and preferred numbers of a row with `chosen` and `rejected`."""
-    if _is_chat(row.nested("chosen")) and _is_chat(row.nested("rejected")):
+    if is_chat(row.nested("chosen")) and is_chat(row.nested("rejected")):
         return *_split_chats(row), [1]
     if "full_chosen" in row.values and "chosen" not in row.schema.columns:
         start = row.get("initial_reason_steps") or ""
@@ -153,26 +191,36 @@ def _ranked(row: Row) -> tuple[str, list[str], list[int]]:
     return flatten(_context(row)), responses, list(range(1, len(good) + 1))
 
 
-def _label(row: Row, count: int) -> list[int] | None:
-    """The preferred numbers of a row that lists its responses. None for a tie."""
-    if row.has("overall_preference"):
-        strength = row.integer("overall_preference")
-        return [1 if strength < 0 else 2] if strength else None
-    row.need("preferred")
-    numbers = {str(number): number for number in range(1, count + 1)} | {"a": 1, "b": 2}
-    labels = [text.casefold().removesuffix(".0") for text in row.texts("preferred")]
-    if not all(label in numbers for label in labels):
-        raise row.error(f"'preferred' is {', '.join(labels)[:60]}. Number the responses from 1 to {count}.")
-    return sorted({numbers[label] for label in labels})
+def _arena_table(row: Row) -> tuple[str, list[str]] | None:
+    """Arena's tables list the turns of the prompt and of each side in three cells."""
+    asked, *sides = (row.nested(name) for name in ("prompt", "response_1", "response_2"))
+    if not (labels.is_one_hot(row) and all(isinstance(cell, list) and cell for cell in (asked, *sides))):
+        return None
+    questions = [{"role": "user", "content": text} for text in row.texts("prompt")]
+
+    def after_first(name: str) -> str:
+        replies = [{"role": "assistant", "content": text} for text in row.texts(name)]
+        return flatten([turn for pair in zip(questions, replies, strict=False) for turn in pair][1:])
+
+    return questions[0]["content"], [after_first("response_1"), after_first("response_2")]
+
+
+def _listed(row: Row) -> tuple[str, list[str]]:
+    """The prompt and responses of a row that has a label to say which is preferred."""
+    names = labels.response_fields(row)
+    if len(names) == 2 and all(is_chat(row.nested(name)) for name in names):
+        return _split_chats(row, names)
+    if table := _arena_table(row):
+        return table
+    responses = [text for name in names for text in _candidates(row, name, many=name == "responses")]
+    return flatten(_context(row)), responses
 
 
 def read(row: Row, purpose: Purpose, settings: BrrmSettings) -> Iterator[Comparison]:
     preferred: list[int] | None = []
     listed = not row.has("chosen") and any(map(row.has, ("responses", "response_1", "response_2")))
     if listed:
-        names = ("responses",) if row.has("responses") else ("response_1", "response_2")
-        responses = [text for name in names for text in _candidates(row, name, many=name == "responses")]
-        prompt = flatten(_context(row))
+        prompt, responses = _listed(row)
     else:
         prompt, responses, preferred = _ranked(row)
     if len(responses) < 2:
@@ -183,15 +231,19 @@ def read(row: Row, purpose: Purpose, settings: BrrmSettings) -> Iterator[Compari
         yield Comparison(id=row.id, prompt=prompt, responses=responses)
         return
     if listed:
-        preferred = _label(row, len(responses))
+        preferred = labels.preferred(row, len(responses))
     if preferred is None or row.get("source") in settings.skip_sources:
         return
     if not 0 < len(preferred) < len(responses):
         raise row.error("some responses must be preferred, and some not. Correct the label.")
     benchmark, subset = benchmarks.recognise(row, len(responses), preferred)
-    yield Comparison(
+    problem = Comparison(
         id=row.id, prompt=prompt, responses=responses, preferred=preferred, benchmark=benchmark, subset=subset
     )
+    problem.strength = labels.strength(row) if getattr(settings, "graded", False) else None
+    if any(responses[a - 1] == responses[b - 1] for a, b in problem.pairs()):
+        row.remarks.append("the preferred response and another are identical, so a judge can only guess")
+    yield problem
 
 
 def code_sample(settings: BrrmSettings) -> list[Any]:
@@ -199,4 +251,4 @@ def code_sample(settings: BrrmSettings) -> list[Any]:
     sample = settings.code_sample
     rows = list(read_rows(sample.source, Schema(FIELDS)))
     drawn = (rows[i] for i in np.random.default_rng(sample.seed).permutation(len(rows))[: sample.rows])
-    return [Broken(row) if isinstance(row, RowError) else row.values for row in drawn]
+    return [Broken(row) if isinstance(row, RowError) else dict(row.values) for row in drawn]

@@ -5,12 +5,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ...common.data.rows import Row, RowError, Schema
-from ...common.data.sources import read_rows
+from ...common.data.intake import Intake
+from ...common.data.rows import Row, Schema
+from ...common.data.sources import as_rows, numbered, read_rows
+from ...common.data.text import lines_of
 from ...common.errors import UserError, log, some
 from . import redial
 from .config import ConvRecSettings
-from .items import Item, named, readings, squeeze
+from .items import Item, named, plain_id, readings, squeeze
 
 FIELDS = {
     "title": ("name", "item", "movie", "moviename", "movie_name", "product", "product_name"),
@@ -39,11 +41,14 @@ class Catalog:
         self.entries: list[Entry] = []
         self.ids: dict[str, Item] = {}
         self.repeats: list[str] = []
+        self.shared_ids: list[str] = []
         self.year_tolerance = year_tolerance
         self._labels: dict[str, int] = {}
         self._titles: dict[str, list[int]] = {}
         for entry in entries:
             if entry.id:
+                if self.ids.get(entry.id, entry.item) != entry.item:
+                    self.shared_ids.append(entry.id)
                 self.ids[entry.id] = entry.item
             if entry.item.label in self._labels:
                 self.repeats.append(entry.item.label)
@@ -96,25 +101,21 @@ def _entries(row: Row) -> list[Entry]:
         item = named(row.text("title"), row.get("year"))
     except ValueError as error:
         raise row.error(str(error)) from error
-    return [Entry(item, row.text("id", default=""), ", ".join(row.texts("description")))]
+    return [Entry(item, plain_id(row.text("id", default="")), ", ".join(row.texts("description")))]
 
 
 def _read(settings: ConvRecSettings) -> Iterator[Entry]:
     if redial.is_entity_file(path := Path(settings.catalog)):
         yield from (Entry(item, number) for number, item in redial.catalog_items(path).items())
         return
-    bad = []
-    for row in read_rows(settings.catalog, Schema(FIELDS, {str(k): v for k, v in settings.catalog_columns.items()})):
-        try:
-            if isinstance(row, RowError):
-                raise row
-            yield from _entries(row)
-        except RowError as error:
-            if settings.bad_rows == "error":
-                raise UserError(f"{error} (--set bad_rows=skip leaves such rows out.)") from error
-            bad.append(str(error))
-    if bad:
-        log.warning(f"Skipped {len(bad):,} unusable catalog rows: {some(bad)}")
+    schema = Schema(FIELDS, {str(k): v for k, v in settings.catalog_columns.items()})
+    intake = Intake(settings.catalog, settings.bad_rows == "skip", "catalog rows")
+    if path.suffix == ".dat":  # MovieLens 1M and 10M
+        cells = (dict(zip(("id", "title", "genres"), line.split("::"), strict=False)) for line in lines_of(path))
+        rows = as_rows(numbered(cells, "line"), settings.catalog, schema, path)
+    else:
+        rows = read_rows(settings.catalog, schema, passed=intake.passed)
+    yield from intake.take(rows, _entries)
 
 
 def load_catalog(settings: ConvRecSettings) -> Catalog:
@@ -125,4 +126,6 @@ def load_catalog(settings: ConvRecSettings) -> Catalog:
         log.info(
             f"{settings.catalog}: {len(repeats):,} items are listed more than once and count once: {some(repeats)}"
         )
+    if shared := list(dict.fromkeys(catalog.shared_ids)):
+        log.warning(f"{settings.catalog}: {len(shared):,} ids name several items. The last counts: {some(shared)}")
     return catalog

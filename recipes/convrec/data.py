@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...common.data.rows import Row
+from ...common.data.turns import flatten
 from ...common.errors import UserError, log, some
 from ...common.recipe import Problem, Purpose
 from ...common.samples import Conversation, user
@@ -13,10 +14,10 @@ from ...common.settings import fill
 from . import redial
 from .catalog import Catalog
 from .config import ConvRecSettings
-from .items import Item, named
+from .items import Item, named, plain_id
 
 FIELDS = {
-    "dialogue": ("dialog", "conversation", "input", "prompt", "messages", "context", "query", "text"),
+    "dialogue": ("dialog", "conversation", "input", "prompt", "messages", "context", "query", "text", "conversations"),
     "targets": ("target", "groundtruth_with_release_year", "ground_truth", "groundtruth", "gt_list", "rec", "items"),
     "seen": ("seen_titles", "prev_list", "prev_entity"),
     "demonstration": ("completion",),
@@ -60,28 +61,29 @@ def _dialogue(row: Row) -> str:
     value = row.nested("dialogue")
     if isinstance(value, list) and all(isinstance(turn, str) for turn in value):
         return "\n".join(filter(None, row.texts("dialogue")))
-    messages = row.messages("dialogue")
-    if len(messages) == 1:
-        return messages[0]["content"]
-    return "\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
+    return flatten(row.messages("dialogue"))
 
 
 def _lines(row: Row, name: str) -> list[str]:
     """A list given as text, as lines, or as an assistant's message."""
-    texts = (row.as_text(v.get("content") if isinstance(v, dict) else v, name) for v in row.items(name))
+    texts = (row.as_text(v.get("content", v.get("value")) if isinstance(v, dict) else v, name) for v in row.items(name))
     return [line.strip() for text in texts for line in text.split("\n") if line.strip()]
 
 
 def _values(row: Row, name: str, catalog: Catalog | None) -> list[Any]:
     """One cell of text may hold several, between `;` or `|`."""
     if isinstance(cell := row.nested(name), str) and not (catalog and catalog.exact(cell) is not None):
+        if catalog and all(plain_id(part.strip()) in catalog.ids for part in cell.split(",")):
+            return cell.split(",")
         return [part for part in _SEPARATOR.split(cell) if part.strip()]
     return row.items(name)
 
 
 def _is_seen_title(row: Row, text: str, catalog: Catalog) -> bool:
     """Seen titles come without a year, so `300` is the film, unless the row names other items by id."""
-    others = {str(value).strip() for name in ("targets", "seen") for value in _values(row, name, catalog)} - {text}
+    others = {plain_id(str(value).strip()) for name in ("targets", "seen") for value in _values(row, name, catalog)} - {
+        text
+    }
     return bool(catalog.matching(named(text))) and not any(other in catalog.ids for other in others)
 
 
@@ -91,10 +93,13 @@ def _items(row: Row, name: str, catalog: Catalog | None) -> list[Item]:
 
     def item(value: Any) -> Item:
         if isinstance(value, dict):
-            value = [value.get("title") or value.get("name"), value.get("year")]
+            title = value.get("title") or value.get("name")
+            value = [title, value.get("year")] if title or "id" not in value else value["id"]
         if isinstance(value, list | tuple) and len(value) in (1, 2):
             return named(row.as_text(value[0], name), *value[1:])
-        text = row.as_text(value, name)
+        text = row.checked(row.as_text(value, name), name)
+        if catalog is None or catalog.exact(text) is None:
+            text = plain_id(text) if entities is not None or (catalog and plain_id(text) in catalog.ids) else text
         if entities is not None and text.isdigit():
             if text not in entities:
                 raise ValueError(f"{redial.ENTITIES} does not name the id {text}. Use the files of one set.")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 LONGEST_LINE = 500
@@ -9,6 +10,17 @@ LONGEST_LINE = 500
 _YEAR = re.compile(r"\( ?(\d{4})\b[^()]*\)")
 _NUMBERING = re.compile(r"^[#*_ ]*(\(?\d{1,3}[.):][*_]*(?!\d)|\d{1,3} -|[-*+•–] ) ?")
 _QUOTED = re.compile(r"[\"“'\u2018](.+)[\"”'’]")
+_ARTICLE = r", (the|an?|l[aeo]s?|l'|el|il|gli|de[rn]|die|das|det|une?|una|eine?)"
+_OTHER_TITLE = re.compile(rf" \((a\.k\.a\. [^()]*|[^()]*{_ARTICLE})\)$")
+_ARTICLE_LAST = re.compile(rf"(.+?){_ARTICLE}(?: \([^()]*\))*(: .+)?")
+
+
+@lru_cache(maxsize=2**18)
+def _key(title: str) -> str:
+    """MovieLens writes `Postman, The (Postino, Il)` for The Postman."""
+    text = _OTHER_TITLE.sub("", title.casefold().replace("’", "'"))
+    match = _ARTICLE_LAST.fullmatch(text)
+    return f"{match[2]} {match[1]}{match[3] or ''}".replace("l' ", "l'", match[2] == "l'") if match else text
 
 
 class Item(NamedTuple):
@@ -21,7 +33,7 @@ class Item(NamedTuple):
 
     @property
     def key(self) -> str:
-        return self.title.casefold().replace("’", "'")
+        return _key(self.title)
 
     def years_from(self, other: "Item") -> int:
         """0 when either has no year."""
@@ -35,12 +47,17 @@ def squeeze(text: str) -> str:
     return " ".join(text.split())
 
 
+def plain_id(text: str) -> str:
+    """A table with a gap in its id column saves 7 as `7.0`."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", text)
+
+
 def named(text: str, year: object = None) -> Item:
     """An item of a data file: `Title (1999)`, or a title and a year of any type. Raises `ValueError`."""
     text, written = squeeze(text), str("" if year is None else year).strip()
     if not text:
         raise ValueError("an item has no title. Fill it in.")
-    if written.lower() in ("", "nan", "n/a", "none", "null", "\\n"):
+    if written.lower() in ("", "nan", "n/a", "#n/a", "na", "none", "null", "\\n"):
         match = re.fullmatch(r"(.+?) ?\((\d{4})\)", text)
         return Item(match[1], int(match[2])) if match else Item(text)
     if not (match := re.fullmatch(r"(\d{1,4})(\.0*|-\d\d-\d\d.*)?", written)):

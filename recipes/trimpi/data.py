@@ -9,7 +9,9 @@ from typing import Any, Literal
 from ...common.data.choices import CHOICE_FIELDS, choices_of, gold_letter
 from ...common.data.images import image_references, locate
 from ...common.data.rows import Row
+from ...common.data.turns import turns_of
 from ...common.errors import suggest
+from ...common.grading.answers import tagged
 from ...common.recipe import Problem, Purpose
 from ...common.seeds import derive
 from . import gta, scenes, trees
@@ -22,7 +24,9 @@ NUMBERED_IMAGES = tuple(f"image_{number}" for number in range(1, 8))
 FIELDS: dict[str, tuple[str, ...]] = {
     **CHOICE_FIELDS,
     **scenes.SCENE_FIELDS,
-    "query": ("question", "prompt", "input", "problem"),
+    "query": ("question", "prompt", "input", "problem", "messages", "conversations", "conversation"),
+    "instruction": (),
+    "history": (),
     "answer": (*CHOICE_FIELDS.get("answer", ()), "label", "target", "output"),
     "trace": ("reasoning", "rationale"),
     **dict.fromkeys(("override_answer", "policy", "dialogs", "files", "profile", "dialogue", *NUMBERED_IMAGES), ()),
@@ -152,18 +156,21 @@ def _dialogue(row: Row, settings: TrimpiSettings) -> list[Query]:
     return queries
 
 
-def _answer(row: Row, name: str) -> str:
-    value = row.need(name)
+def _answer(row: Row, name: str, last_turn: str | None = None) -> str:
+    value = last_turn if last_turn and not row.has(name) else row.need(name)
     answer = row.as_text(json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value, name)
+    answer = row.checked(tagged(answer) or answer, name)
     if boxed_answer(reply(answer)) != answer:
         raise row.error(f"'{name}' cannot be read back from a \\boxed{{}}. Give the bare answer, with matched braces.")
     return answer
 
 
 def _plain(row: Row, purpose: Purpose, settings: TrimpiSettings) -> Query:
-    images = [image for name in ("images", *NUMBERED_IMAGES) for image in image_references(row, name)]
-    messages = row.messages("query")
-    text = "\n".join(f"{m['role']}: {m['content']}" for m in messages) if messages[1:] else messages[0]["content"]
+    turns = turns_of(row, "query", with_system=False)  # A system prompt may be the policy, which must stay unseen.
+    images = image_references(row, more=turns.images)
+    images += [image for name in NUMBERED_IMAGES for image in image_references(row, name)]
+    said = [*turns.history, {"role": "user", "content": turns.question}]
+    text = "\n".join(f"{m['role']}: {m['content']}" for m in said) if turns.history else turns.question
     query = Query(id=row.id, query=text, images=images, choices=choices_of(row), trace=row.text("trace", "") or None)
     if row.has("profile") and not settings.policy:
         query.profile, query.dialogue = _profile(row), row.text("dialogue", "") or None
@@ -171,7 +178,7 @@ def _plain(row: Row, purpose: Purpose, settings: TrimpiSettings) -> Query:
         raise row.error("multiple-choice rows only measure forgetting. Give them as --eval-data.")
     if purpose == "predict":
         return query
-    query.answer = gold_letter(row, query.choices) if query.choices else _answer(row, "answer")
+    query.answer = gold_letter(row, query.choices) if query.choices else _answer(row, "answer", turns.reply)
     if query.answer is None:
         raise row.error("'answer' is missing or names none of the choices. Give a letter or a choice's text.")
     if query.profile:
