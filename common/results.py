@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from .data.problems import essence, is_rewarded
 from .data.text import Broken, json_records
 from .errors import UserError, log, some
 from .metrics import Metric, Metrics, fraction, quantity, with_interval_of
@@ -52,9 +53,7 @@ def _distinct_intervals(recipe: Recipe, problems: list[Any], outputs: list[Outpu
     """Copies of a problem are one observation, as its samples are. The values stay means over the rows."""
     copies: dict[str, list[int]] = {}
     for number, problem in enumerate(problems):
-        own = {name: value for name, value in problem.record().items() if name != "id"}
-        if not getattr(recipe.settings, "reward", None):  # Further columns then play no part.
-            own.pop("columns", None)
+        own = essence(problem, is_rewarded(recipe)) | {"id": None}
         copies.setdefault(repr(own), []).append(number)
     if len(copies) == len(problems):
         return metrics

@@ -136,8 +136,8 @@ def _gold(row: Row) -> tuple[str, str]:
     return field, "".join(given)
 
 
-def _readings(row: Row) -> Readings:
-    pairs, (_, gold) = _labelled(row), _gold(row)
+def _readings(row: Row, implied: Sequence[str] = ()) -> Readings:
+    pairs, (_, gold) = _labelled(row) or [("", text) for text in implied], _gold(row)
     if not (pairs and gold):
         return {}
     letters, texts, found = LETTERS[: len(pairs)], [text for _, text in pairs], {}
@@ -163,8 +163,6 @@ def _readings(row: Row) -> Readings:
 
 def _usual(row: Row, field: str) -> list[str]:
     """How the row's layout names an option, where the layout is one that says."""
-    if _lists_wrong_options(row):
-        return [TEXT]
     columns = _option_columns(tuple(row.values))
     if columns and columns[0][-1] in "01" and not any(re.fullmatch(r"[\d.]+", text) for text in choices_of(row)):
         return [(FROM_0, FROM_1)[int(columns[0][-1])]]
@@ -182,7 +180,11 @@ def gold_letter(row: Row, choices: Sequence[str]) -> str | None:
     field, gold = _gold(row)
     if not gold:
         return None
-    if letter := meaning(row, field, _readings, lambda: _usual(row, field)):
+    if _lists_wrong_options(row) or not _labelled(row):  # The layout gives the text, as PubMedQA's does.
+        letter = _readings(row, choices).get(TEXT)
+    else:
+        letter = meaning(row, field, _readings, lambda: _usual(row, field))
+    if letter:
         return str(letter)
     raise row.error(
         f"the answer '{row.checked(gold, field)[:60]}' is none of the {len(choices)} choices. Write a letter from A to "

@@ -40,7 +40,7 @@ def _fix(ways: Iterable[str]) -> str:
     return "Say which with " + " or ".join(f"--set {index * (way in (FROM_0, FROM_1))}{_FIXES[way]}" for way in ways)
 
 
-def _decide(row: Row, field: str, read: Callable[[Row], Readings], usual: Iterable[str]) -> str:
+def _decide(row: Row, field: str, read: Callable[[Row], Readings], usual: list[str]) -> str:
     seen = _witnesses(row.origin.rows() if row.origin else [row], read) or _witnesses([row], read)
     fitting = [way for way in (*_FIXES, EITHER) if all(way in readings for _, readings in seen)]
     fitting = [way for way in fitting if way != EITHER] or fitting
@@ -60,7 +60,7 @@ def _decide(row: Row, field: str, read: Callable[[Row], Readings], usual: Iterab
                 f"{at.where}: its '{at.column(field)}' could be {could}, and no row settles it. {_fix(fitting)}."
             )
     way = way or fitting[0]
-    doubtful = any(value != readings[way] for _, readings in seen for value in readings.values())
+    doubtful = way not in usual and any(value != own[way] for _, own in seen for value in own.values())
     if row.origin and (doubtful or way in (FROM_0, FROM_1)):
         log.info(f"{row.origin.name}: '{row.column(field)}' is read as naming an option {way}.")
     return way

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,27 @@ from ..recipe import Problem, Purpose, Recipe
 from ..seeds import derive, rng
 from .conventions import SETTINGS
 from .intake import Intake
+from .questions import Question
 from .rows import Row, RowError, Schema
 from .sources import BUILTIN, Unreachable, as_rows, embedded, numbered, read_rows
+
+
+def is_rewarded(recipe: Recipe) -> bool:
+    return bool(getattr(recipe.settings, "reward", None))
+
+
+def essence(problem: Problem, rewarded: bool) -> dict[str, Any]:
+    """A problem's record, without the parts that only a reward of the user's looks at."""
+    unused = ("columns", "chat") if isinstance(problem, Question) and not rewarded else ()
+    return {name: value for name, value in problem.record().items() if name not in unused}
 
 
 @dataclass
 class Splits:
     train: list[Any]
     held_out: list[Any]
+    rewarded: bool = False
+    """True when a reward of the user's gets the rows' further columns, so that they are part of the data."""
 
     def fingerprint(self, side_files: Sequence[Path] = ()) -> str:
         digest = hashlib.sha256()
@@ -28,7 +41,7 @@ class Splits:
             digest.update(path.read_bytes() if path.is_file() else b"")
         for problems in (self.train, self.held_out):
             for problem in problems:
-                digest.update(json.dumps(problem.record(), sort_keys=True).encode())
+                digest.update(json.dumps(essence(problem, self.rewarded), sort_keys=True).encode())
             digest.update(b"|")
         return digest.hexdigest()
 
@@ -36,7 +49,7 @@ class Splits:
 def _rows(recipe: Recipe, source: str, purpose: Purpose, schema: Schema, passed: list[str]) -> Iterator[Row | RowError]:
     if not source.startswith(BUILTIN):
         return read_rows(source, schema, "test" if purpose in ("eval", "predict") else "train", passed)
-    name, schema = source.removeprefix(BUILTIN), Schema(recipe.fields, rewarded=schema.rewarded)
+    name, schema = source.removeprefix(BUILTIN), replace(schema, columns={}, conventions={})
     if (records := recipe.builtin(name)) is not None:
         return as_rows(numbered(records), source, schema)
     if not (file := embedded(f"{name}.jsonl")).is_file():
@@ -51,9 +64,10 @@ def stream(
 
     `columns` replaces all that the settings say about the user's files: `{}` reads a file of our own.
     """
-    settings, rewarded = recipe.settings, bool(getattr(recipe.settings, "reward", None))
+    settings, rewarded = recipe.settings, is_rewarded(recipe)
     conventions = {name: getattr(settings, name) for name in SETTINGS} if columns is None else {}
-    schema = Schema(recipe.fields, settings.columns if columns is None else columns, conventions, rewarded)
+    whole = rewarded or not recipe.paper  # Plain GRPO's prepared rows may be given a reward later.
+    schema = Schema(recipe.fields, settings.columns if columns is None else columns, conventions, rewarded, whole)
     for name in schema.columns:
         if name != "id" and name not in recipe.fields:
             raise UserError(f"columns.{name}: {recipe.name} has no such field. {suggest(name, recipe.fields)}")
@@ -110,7 +124,7 @@ def load_splits(recipe: Recipe) -> Splits:
     else:
         splits = hold_out(train, settings.eval.holdout)
         log.info(f"Holding out {len(splits.held_out):,} of {len(train):,} rows for evaluation.")
-    splits.held_out = subset(splits.held_out, settings.eval.limit)
+    splits.held_out, splits.rewarded = subset(splits.held_out, settings.eval.limit), is_rewarded(recipe)
     if not recipe.transductive:
         seen = {derive(part) for problem in splits.train for part in problem.parts()}
         if shared := [problem.id for problem in splits.held_out if not seen.isdisjoint(map(derive, problem.parts()))]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..grading.answers import tagged
-from ..recipe import Problem
+from ..task import Problem
 from .cells import as_json
 from .choices import CHOICE_FIELDS, choices_of, gold_letter
 from .images import image_references
@@ -37,7 +37,7 @@ class Question(Problem):
     """The user's last message."""
     history: list[dict[str, str]] = field(default_factory=list)
     """The system message and the earlier turns, each with `role` and `content`."""
-    chat: bool | None = None
+    chat: bool | None = field(default=None, compare=False)
     """True when the row gave messages. A reward then gets messages too, and otherwise plain text."""
     choices: list[str] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Question(Problem):
     """A letter when there are choices."""
     solution: str | None = None
     level: int | None = None
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)
     """The row's cells as JSON, under the file's own names, but for those that a field above holds as they are."""
 
     def cells(self) -> dict[str, Any]:
@@ -85,11 +85,12 @@ def read_question(row: Row, labels: Labels, math: bool = True, image_folder: str
 
 
 def _columns(row: Row, problem: Question, hidden: bool) -> dict[str, Any]:
-    cells = dict(row.original)
-    if isinstance(cells.get("columns"), dict) and cells.keys() <= vars(problem).keys():  # As `prepare` wrote it
-        cells = dict(row.values["columns"])
     if isinstance(row.original.get("chat"), bool):
-        row.values.asked.add("chat")
+        row.get("chat")
+    if isinstance(row.original.get("columns"), dict) and row.original.keys() <= vars(problem).keys():
+        cells = row.values["columns"]  # As `prepare` wrote it
+    else:
+        cells = row.original if row.schema.whole else {name: row.original[name] for name in row.unread()}
     labels = {name for own in ("answer", "answer_key", "solution", "reply") for name in row.schema.names(own)}
     labels = {name.partition(".")[0] for name in labels}
     kept = {}

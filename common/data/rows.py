@@ -38,6 +38,8 @@ class Schema:
     """The settings that say what a file may leave open, such as `label_base`."""
     rewarded: bool = False
     """True when a reward of the user's gets every column."""
+    whole: bool = True
+    """Whether a problem also keeps the raw cells that its fields were read from, for a reward."""
 
     def names(self, name: str) -> tuple[str, ...]:
         return (normal(self.columns[name]),) if name in self.columns else (name, *self.fields.get(name, ()))

@@ -87,6 +87,10 @@ def delimited(path: Path, known: set[str], only_field: str | None = None) -> Tab
     )
 
 
+def table_records(path: Path, known: set[str]) -> Records:
+    return delimited(path, known).records()
+
+
 def _well_quoted(lines: list[str], delimiter: str) -> bool:
     """Whether every closing quotation mark ends its cell."""
     tight = (re.sub(f'" +(?=[{delimiter}\\n]|$)', '"', line) for line in lines)

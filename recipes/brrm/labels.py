@@ -5,6 +5,7 @@ from string import ascii_lowercase
 
 from ...common.data.conventions import FROM_0, FROM_1, Readings, meaning
 from ...common.data.rows import Row, normal
+from ...common.errors import UserError
 
 _TIE = re.compile(r"(tie|draw|equal|same|both|neither|a=b)(_.*)?")
 _WORDS = {"first": 1, "left": 1, "a>b": 1, "a>>b": 1, "second": 2, "right": 2, "b>a": 2, "b>>a": 2}
@@ -72,8 +73,14 @@ def preferred(row: Row, count: int) -> list[int] | None:
     named = [_named(row, label, count) for label in labels]
     if all(named):
         return sorted(set(filter(None, named)))
+    base = row.schema.conventions.get("label_base")
+    if labels == ["0"] and base is None and row.origin and (row.column(response_fields(row)[0]) or "").endswith("1"):
+        raise UserError(
+            f"{row.where}: '{row.column('preferred')}' is 0, but the responses are numbered from 1 to {count}. If 0 "
+            "is the first response, give --set label_base=0. If it is a tie, write tie."
+        )
     is_prepared = next(iter(row.original)) == "id" and isinstance(row.original.get("preferred"), list)
-    numbers = _readings(row).get(FROM_1) if is_prepared and row.schema.conventions.get("label_base") == 0 else None
+    numbers = _readings(row).get(FROM_1) if is_prepared and base == 0 else None
     if numbers := numbers or meaning(row, "preferred", _readings, lambda: _usual(row)):
         return list(numbers)
     raise row.error(

@@ -25,7 +25,7 @@ def read(source, purpose="eval", **settings):
         ("math500/test.jsonl", 300, 0, 0),
         ("ttrl", 175, 0, 0),
         ("mawps/test.jsonl", 400, 0, 0),
-        ("arc", 800, 800, 0),
+        ("arc@all", 800, 800, 0),
         ("mmlu/test", 300, 300, 0),
         ("medqa/test.jsonl", 200, 200, 0),
         ("math_vision/test.jsonl", 100, 33, 100),
