@@ -1,19 +1,21 @@
 """AT-GRPO's settings."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
+from ...common.grading.checkers import CheckerName
+from ...common.grpo.config import _as_texts
 from ...common.sandbox import SandboxSettings
 from ...common.settings import Fraction, Section, Settings, Strings
+from ...common.usercode import Code
 
 
 class RoleSettings(Section):
@@ -50,6 +52,10 @@ class GameSettings(Section):
     """Moves of a list that are played. The random baseline gets as many."""
     loose_moves: bool = False
     """Take direction words from anywhere in a reply, for models too small to keep a format."""
+    search: bool = False
+    """The tool agent is asked for a program that searches."""
+    scores: Literal["shaped", "route"] = "shaped"
+    """The move scores of the authors' code; or the paper's checks, for a shortest solution and against deadlocks."""
     discount: Fraction = 1.0
     """Discount in the shaping term. Below 1, as in the authors' 0.99, wasted moves earn reward."""
 
@@ -64,12 +70,26 @@ class InstanceSettings(Section):
 
 
 class AtgrpoSettings(Settings):
-    env: str = "plan-path"
-    """plan-path, sokoban, sudoku, code, math, or your own as FILE:CLASS."""
+    env: Code = "plan-path"
+    """plan-path, sokoban, sudoku, code, question (also called math), or your own as FILE.py:CLASS."""
+    checker: CheckerName = "math"
+    """Questions: how answers are found and compared. math, choice, text, json, or your own as FILE.py:NAME."""
+    labels: Annotated[list[str], BeforeValidator(_as_texts)] = []
+    """The labels of `checker=choice`. Empty: the training rows' distinct answers, which the run then keeps."""
+    programs: bool | None = None
+    """Questions: the tool agent prints its answer from Python, or else just replies. Unset: under `checker=math`."""
     turns: PositiveInt = 4
     """Most turns of an episode. In each, every role acts once, in order."""
     team: bool = True
     """Off: the role that gives the answer works alone."""
+    solo_role: str | None = None
+    """With `team` off, this role works alone instead, and what it proposes is the answer."""
+    solo_revises: bool = False
+    """Code and math: a role that works alone gets all `turns`, and stops once it repeats itself."""
+    apart: bool = False
+    """Each role trains alone, on episodes of its own. They first meet in evaluation."""
+    agents: Annotated[int, Field(ge=3, le=15)] | None = None
+    """Games and math: a team of this size, whose last member judges what the others propose. Unset: two roles."""
     policies: Literal["shared", "per-role"] = "shared"
     """One policy for all roles, or one each: an adapter when `lora_rank` is set, else a full model."""
     swap: bool = False
@@ -87,6 +107,8 @@ class AtgrpoSettings(Settings):
     """The paper's α."""
     rewards: Literal["dense", "outcome"] = "dense"
     """The environment's scores; or success as the team's reward, and −1 locally for an invalid action."""
+    shared_outcome: bool = False
+    """Under `rewards=outcome`, a role that only proposes gets the success that its proposal would bring the team."""
     advantage_epsilon: PositiveFloat = 1e-6
     """Added to a group's standard deviation."""
     format_credit: bool = False
@@ -100,18 +122,30 @@ class AtgrpoSettings(Settings):
     instances: InstanceSettings = InstanceSettings()
     sandbox: SandboxSettings = SandboxSettings()
 
-    @field_validator("env")
-    @classmethod
-    def _anchor_file(cls, env: str) -> str:
-        """So that a run can be used from any folder."""
-        file, _, name = env.rpartition(":")
-        return f"{Path(file).expanduser().resolve()}:{name}" if file else env
+    @model_validator(mode="after")
+    def _need_answers(self) -> Self:
+        if self.checker != "math" and not self.asks_questions and ":" not in self.env:
+            raise ValueError(f"env={self.env} has no answers for a checker to compare. Add --set env=question")
+        return self
 
     @model_validator(mode="after")
     def _need_own_policies(self) -> Self:
         if self.policies == "shared" and (self.swap or any(role.frozen for role in self.roles.values())):
             raise ValueError("Freezing or swapping roles needs a policy for each. Use --variant adapters or models")
+        if self.apart and not (self.team and self.policies == "per-role"):
+            raise ValueError("Training roles apart needs a team with a policy for each. Use --variant apart")
+        if self.solo_role and self.team:
+            raise ValueError("solo_role names the role that works alone. Use --variant single-grpo, or set team=false")
         return self
+
+    @property
+    def asks_questions(self) -> bool:
+        return self.env in ("question", "math")
+
+    @property
+    def helped(self) -> bool:
+        """Whether a role other than the answering one may act."""
+        return self.team or self.solo_role is not None
 
     def role(self, name: str) -> RoleSettings:
         return self.roles.get(name, _PLAIN)

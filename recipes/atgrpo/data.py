@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...common.errors import UserError, log
-from ...common.recipe import Problem
 from ...common.seeds import derive, rng
+from ...common.task import Problem
 from .envs import Environment, Task
 
 SPLITS = ("train", "train", "validation", "test")
@@ -32,7 +32,7 @@ def instance(env: Environment, task: Task, name: str = "") -> Instance:
     return Instance(id=name, task=task, public={key: value for key, value in task.items() if key not in env.secret})
 
 
-def generated(env: Environment, split: str) -> Iterator[dict[str, Any]]:
+def generated(env: Environment, split: str, hard: bool = False) -> Iterator[dict[str, Any]]:
     """A split's rows. What a task shows decides its split, so splits are disjoint at any size and seed.
 
     Only training rows may repeat: in evaluation, repeats would make the intervals too narrow.
@@ -43,6 +43,8 @@ def generated(env: Environment, split: str) -> Iterator[dict[str, Any]]:
         for _ in range(MAX_MISSES):
             if (task := env.generate(draw)) is None:
                 raise UserError(f"env={env.settings.env} generates no rows. Give it some with --data.")
+            if hard and not env.is_hard(task):
+                continue
             identity = instance(env, task).identity()
             if SPLITS[derive(identity) % len(SPLITS)] == split and (split == "train" or identity not in seen):
                 seen.add(identity)

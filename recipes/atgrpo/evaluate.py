@@ -1,21 +1,17 @@
 """Unbranched episodes. They are played without rewards or gold answers, and scored afterwards."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...common.errors import UserError
 from ...common.metrics import Metrics, fraction, quantity
-from ...common.recipe import Output, truncation_rate
 from ...common.samples import Sample
+from ...common.sampling import Sampler
 from ...common.seeds import rng
+from ...common.task import Output, truncation_rate
 from .data import Instance
 from .team import Episode, Team
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
 
 
 def solve(team: Team, problems: Sequence[Instance], sampler: Sampler) -> list[Output]:
@@ -40,7 +36,7 @@ def solve(team: Team, problems: Sequence[Instance], sampler: Sampler) -> list[Ou
 
 
 def _act(team: Team, episode: Episode, role: str, text: str) -> None:
-    valid = bool(team.env.act(episode.state, role, text))
+    valid = team.act(episode.state, role, text)
     episode.actions.append({"turn": episode.turns, "role": role, "text": text, "valid": valid})
 
 

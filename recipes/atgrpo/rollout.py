@@ -1,24 +1,20 @@
 """Tree sampling, and the two baselines that sample whole episodes."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...common.credit import estimate
 from ...common.metrics import Tally
 from ...common.samples import Group, Sample
+from ...common.sampling import Sampler
 from .config import AtgrpoSettings
 from .data import Instance
 from .envs import Reward
 from .team import Episode, Team
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
 
 CHOSEN = "chosen"
 
@@ -31,12 +27,6 @@ def mixed_reward(reward: Reward, team_weight: float) -> float:
 def best(rewards: Sequence[float]) -> int:
     """The candidate that continues: the highest reward, and the first of those that differ only by rounding."""
     return int(np.argmax(np.round(rewards, 9)))
-
-
-def episode_return(team: Sequence[float], local: Sequence[float], team_weight: float, incremental: bool) -> float:
-    """A role's reward for a whole episode, from the team's reward in each turn and its own for each action."""
-    total = Reward(sum(team), sum(local)) if incremental else Reward(team[-1], local[-1])
-    return mixed_reward(total, team_weight)
 
 
 @dataclass
@@ -70,6 +60,14 @@ def _won(team: Team, state: Any, episode: Episode) -> bool:
     return bool(team.env.success(team.env.result(state), episode.problem.task))
 
 
+def _outcome(team: Team, state: Any, role: str, episode: Episode) -> bool:
+    """The partner has not answered a proposal yet, so sharing its success means trying the proposal in its place."""
+    if team.settings.shared_outcome and role != team.answerer:
+        state = copy.deepcopy(state)
+        team.env.adopt(state, role)
+    return _won(team, state, episode)
+
+
 def _advance(team: Team, role: str, replies: list[tuple[Episode, list[Sample]]], tally: Tally) -> None:
     """Score each candidate on its own copy of the state. The chosen copy becomes the episode's state."""
     env, settings = team.env, team.settings
@@ -77,9 +75,9 @@ def _advance(team: Team, role: str, replies: list[tuple[Episode, list[Sample]]],
     def attempt(job: tuple[Episode, str]) -> tuple[Any, bool, Reward]:
         episode, text = job
         state = copy.deepcopy(episode.state)
-        valid = bool(env.act(state, role, text))
+        valid = team.act(state, role, text)
         if settings.rewards == "outcome":
-            return state, valid, Reward(float(_won(team, state, episode)), valid - 1.0)
+            return state, valid, Reward(float(_outcome(team, state, role, episode)), valid - 1.0)
         return state, valid, Reward(*map(float, env.reward(state, role, episode.problem.task)))
 
     jobs = list(dict.fromkeys((episode, sample.text) for episode, samples in replies for sample in samples))
@@ -127,7 +125,7 @@ def _by_return(team: Team, episodes: list[Episode]) -> list[Group]:
         for action in episode.actions:
             local = [other.reward.local for other in episode.actions if other.role == action.role]
             (sample,) = action.samples
-            sample.reward = episode_return(at_turn_ends, local, team.settings.team_weight, team.env.incremental)
+            sample.reward = mixed_reward(team.env.total(at_turn_ends, local), team.settings.team_weight)
             sample.label, sample.info["episode"] = f"episode {number}, turn {action.turn}", number
             groups[action.role].samples.append(sample)
     return [group for group in groups.values() if group.samples]

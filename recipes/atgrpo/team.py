@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ...common.errors import RunError, UserError, suggest
 from ...common.samples import DEFAULT_POLICY, Conversation, Message, Prompt, Sample, user
+from ...common.sampling import Sampler
 from .data import Instance
 from .envs import Environment
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,18 +28,28 @@ class Episode:
 
 
 class Team:
-    def __init__(self, env: Environment) -> None:
+    def __init__(self, env: Environment, alone: str | None = None) -> None:
+        """With `alone`, that role plays by itself, whatever the settings say."""
         settings = self.settings = env.settings
-        self.env, self.answerer = env, env.roles[env.answerer]
-        self.roles = tuple(env.roles) if settings.team else (self.answerer,)
-        self.turns = settings.turns if settings.team else min(settings.turns, env.solo_turns or settings.turns)
-        for name in settings.roles:
-            if name not in env.roles:
-                raise UserError(f"roles.{name}: env={settings.env} has no such role. {suggest(name, env.roles)}")
+        named = {f"roles.{name}": name for name in settings.roles} | {"solo_role": settings.solo_role}
+        for setting, name in named.items():
+            if name is not None and name not in env.roles:
+                raise UserError(f"{setting}: env={settings.env} has no role '{name}'. {suggest(name, env.roles)}")
+        solo = alone is not None or not settings.team
+        self.env, self.answerer = env, alone or settings.solo_role or env.roles[env.answerer]
+        self.roles = (self.answerer,) if solo else tuple(env.roles)
+        limit = env.solo_turns if solo and not settings.solo_revises else None
+        self.turns = min(settings.turns, limit or settings.turns)
+
+    def in_training(self) -> list[Team]:
+        """Who plays training episodes: this team, or each of its trained roles alone."""
+        if not self.settings.apart:
+            return [self]
+        return [Team(self.env, role) for role in self.roles if not self.settings.role(role).frozen]
 
     def policy(self, role: str, evaluating: bool = False) -> str:
         """σ(i)."""
-        if self.settings.policies == "shared" or len(self.roles) == 1:
+        if self.settings.policies == "shared" or not self.settings.team or len(self.env.roles) == 1:
             return DEFAULT_POLICY
         return self.roles[(self.roles.index(role) + (evaluating and self.settings.swap)) % len(self.roles)]
 
@@ -50,10 +58,20 @@ class Team:
             return None
         system = self.settings.role(role).system
         system = self.settings.system if system is None else system
-        return [Message("system", (system,)), user(text)] if system else [user(text)]
+        said = [*self.env.opening(state), user(text)]
+        if system and said[0].role == "system":
+            system = f"{system}\n\n{said.pop(0).text}"
+        return [Message("system", (system,)), *said] if system else said
 
     def begin(self, problem: Instance) -> Episode:
         return Episode(problem, self.env.start(dict(problem.public)))
+
+    def act(self, state: Any, role: str, reply: str) -> bool:
+        """Apply a reply. A role that usually only proposes has the last word when it is alone."""
+        valid = bool(self.env.act(state, role, reply))
+        if role == self.answerer != self.env.roles[self.env.answerer]:
+            self.env.adopt(state, role)
+        return valid
 
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.env.sandbox.map(work, items) if self.env.runs_code else [work(item) for item in items]

@@ -10,17 +10,22 @@ from .config import AtgrpoSettings, GameSettings
 from .envs.plan_path import PlanPath
 
 GAME = GameSettings(size=5, tool="moves", view="symbols", moves_per_turn=2)
-_ENV = PlanPath(AtgrpoSettings(game=GAME))
+_ENV = PlanPath(AtgrpoSettings(agents=7, game=GAME))
+_HINTS = (0, 0, 1, 1, 1, 1, 2, 4, 6)
+"""How many proposals a planner has seen: none when it is alone, and several as a judge."""
 
 
 def warm_up_conversation(number: int) -> Conversation:
     draw = rng("plan-path warm-up", number)
-    state, role = _ENV.start(_ENV.generate(draw)), _ENV.roles[number % 2]
+    state, role = _ENV.start(_ENV.generate(draw)), _ENV.roles[-(number % 2)]
     free = _ENV.legal_moves(state.board)
-    proposal, reply = (" " + " ".join(draw.choices(free, k=draw.randint(1, 2))) for _ in range(2))
-    if role == "planner":
-        _ENV.act(state, "tool", proposal)
-    return [user(_ENV.prompt(state, role)), assistant(reply)]
+
+    def walk() -> str:
+        return " " + " ".join(draw.choices(free, k=draw.randint(1, 2)))
+
+    for helper in _ENV.roles[: draw.choice(_HINTS) * (number % 2)]:
+        _ENV.act(state, helper, walk())
+    return [user(_ENV.prompt(state, role)), assistant(walk())]
 
 
 MODEL = TinyModel(

@@ -27,3 +27,18 @@ outcome:
 first:
   about: The tree goes on from the first candidate instead of the best
   set: {continuation: first}
+single-turns:
+  about: One agent with plain GRPO and the team's number of turns, in which it revises its own answer
+  set: {team: false, sampling: trajectory, solo_revises: true}
+apart:
+  about: Each role trained alone with plain GRPO, and then joined in a team
+  set: {apart: true, policies: per-role, sampling: trajectory}
+team-3:
+  about: AT-GRPO on two agents and a judge
+  set: {agents: 3}
+team-5:
+  about: AT-GRPO on four agents and a judge
+  set: {agents: 5}
+team-7:
+  about: AT-GRPO on six agents and a judge
+  set: {agents: 7}

@@ -7,12 +7,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ....common.data.rows import Row
+from ....common.errors import UserError
 from ....common.grading.answers import after_thinking
+from ....common.samples import Conversation
 from ....common.sandbox import Sandbox
 from ..config import AtgrpoSettings
 
 Task = dict[str, Any]
 """One problem, as JSON."""
+REVISE = "These are your earlier attempts. Look for a mistake, and answer again."
+"""Introduces the history of a role that works alone."""
 
 
 class Reward(NamedTuple):
@@ -26,7 +30,7 @@ class Environment(ABC):
     `start` never gets the `secret` fields, so no gold answer can reach a prompt or end an episode.
     """
 
-    roles: ClassVar[tuple[str, ...]]
+    roles: tuple[str, ...]
     """In the order in which they act."""
     answerer: ClassVar[int] = -1
     """The position of the role that gives the answer. It is the single agent."""
@@ -44,6 +48,12 @@ class Environment(ABC):
     def __init__(self, settings: AtgrpoSettings) -> None:
         self.settings = settings
         self.sandbox = Sandbox(settings.sandbox)
+        if settings.agents:
+            self.roles = self.panel(settings.agents)
+
+    def panel(self, agents: int) -> tuple[str, ...]:
+        """The roles of a team of this size, with a judge as the last."""
+        raise UserError(f"env={self.settings.env} has no team with a judge. Unset `agents`, or use a game or math.")
 
     def read(self, row: Row, labelled: bool) -> Task:
         """A row as a task. By default every field is text. Raises `row.error(...)`."""
@@ -53,6 +63,13 @@ class Environment(ABC):
         """A random row for `builtin:generated/SPLIT`, if the environment can make its own."""
         return None
 
+    def is_hard(self, task: Task) -> bool:
+        """Whether a generated row also belongs in `builtin:hard/SPLIT`."""
+        return True
+
+    def survey(self, tasks: Sequence[Task], training: bool) -> None:  # noqa: B027
+        """Sees all tasks of a source, to settle what no single one can."""
+
     def review(self, tasks: Sequence[Task]) -> str | None:
         """A warning about the training tasks."""
         return None
@@ -61,6 +78,10 @@ class Environment(ABC):
     def start(self, task: Task) -> Any:
         """The first state."""
 
+    def opening(self, state: Any) -> Conversation:
+        """Messages that come before every prompt, such as a row's system message and earlier turns."""
+        return []
+
     @abstractmethod
     def prompt(self, state: Any, role: str) -> str | None:
         """What the role is asked. None skips its turn."""
@@ -68,6 +89,9 @@ class Environment(ABC):
     @abstractmethod
     def act(self, state: Any, role: str, reply: str) -> bool:
         """Change the state by the reply. Returns whether that was a valid action."""
+
+    def adopt(self, state: Any, role: str) -> None:  # noqa: B027
+        """Make what `role` just proposed the team's answer, as if the answering role had given it."""
 
     @abstractmethod
     def done(self, state: Any) -> bool:
@@ -84,20 +108,33 @@ class Environment(ABC):
         """For the action that `role` just took. Called in training only."""
         return Reward(float(self.success(self.result(state), task)), 0.0)
 
+    def total(self, team: Sequence[float], local: Sequence[float]) -> Reward:
+        """A role's reward for a whole episode, from the team's reward in each turn and its own for each action."""
+        return Reward(sum(team), sum(local)) if self.incremental else Reward(team[-1], local[-1])
+
     def baselines(self, task: Task, draw: random.Random) -> dict[str, float]:
         """Scores in [0, 1] of players that need no model."""
         return {}
 
-    def history(self, notes: Iterable[str]) -> str:
-        """The latest notes that fit into `history_bytes`, each after a line break."""
+    def history(self, notes: Iterable[str], least: int = 2) -> str:
+        """The latest notes that fit into `history_bytes`, each after a line break and short enough for `least`."""
         budget = self.settings.history_bytes
         kept: list[str] = []
         for note in reversed(list(notes)):
-            text = "\n" + shortened(note, self.settings.history_bytes // 2 - 1)
+            text = "\n" + shortened(note, max(5, self.settings.history_bytes // least - 1))
             if (budget := budget - len(text.encode())) < 0:
                 break
             kept.insert(0, text)
         return "".join(kept)
+
+
+def numbered(kind: str, count: int) -> tuple[str, ...]:
+    """The names of several agents of one kind."""
+    return tuple(f"{kind}{number}" for number in range(1, count + 1))
+
+
+def kind_of(role: str) -> str:
+    return role.rstrip("0123456789")
 
 
 def shortened(text: str, most: int) -> str:

@@ -10,12 +10,15 @@ import warnings
 import zlib
 from typing import Any
 
-from ....common.data.rows import Row
+from ....common.data.math import question_of
+from ....common.data.rows import KnownFlaw, Row
 from .base import Task
 from .judge import Test
 
 CODE_FIELDS = {
-    "question": ("description", "question_content", "text", "prompt", "problem"),
+    "question": ("description", "question_content", "text", "prompt", "problem", "messages", "conversations"),
+    "instruction": ("instruct",),
+    "system": ("system_prompt",),
     "tests": ("test_list", "input_output", "test"),
     "public_tests": ("public_test_cases",),
     "private_tests": ("private_test_cases",),
@@ -43,7 +46,7 @@ def parse(source: str) -> ast.Module | None:
 
 
 def read_code_task(row: Row, labelled: bool) -> Task:
-    question, starter, prelude = row.text("question"), row.text("starter_code", ""), "\n".join(row.texts("prelude"))
+    question, starter, prelude = question_of(row), row.text("starter_code", ""), "\n".join(row.texts("prelude"))
     entry, solution = _entry_point(row, starter), _solution(row)
     tests = [test for name in CODE_FIELDS if name.endswith("tests") for test in _tests(row, name)]
     if entry and len(tests) == 1 and re.search(r"^def check\(", str(tests[0]), re.MULTILINE) and not prelude:
@@ -64,6 +67,8 @@ def read_code_task(row: Row, labelled: bool) -> Task:
         question += f"\n\nStart from:\n```python\n{starter}\n```"
         prelude = prelude or "from typing import *"
     if labelled and not tests:
+        if {"input_output", "difficulty", "url"} <= row.values.keys():
+            raise KnownFlaw(f"{row.where}: it has no tests, as some rows of APPS do not.")
         row.need("tests")
         raise row.error("'tests' holds no test. Add one.")
     gold = {"tests": tests, "solution": solution.strip(), "setup": row.text("setup", "")} if labelled else {}

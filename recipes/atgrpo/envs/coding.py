@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ....common.data.rows import Row
-from .base import Environment, Reward, Task, fenced, program_in
+from .base import REVISE, Environment, Reward, Task, fenced, program_in
 from .code_data import CODE_FIELDS, parse, read_code_task
 from .judge import Test, same_output, verdicts
 
@@ -18,6 +18,7 @@ REQUESTS = {
     ("tester", True): "Do not solve this. Write one test, with literal values, as a line of the form:\n"
     "assert {entry}(ARGUMENTS) == RESULT",
 }
+DISAGREED = "Earlier attempts did not agree. Either side may be wrong."
 EXERCISES = (
     ("the sum of the numbers that are greater than {k}", "sum(x for x in numbers if x > {k})"),
     ("how many of the numbers are less than {k}", "sum(x < {k} for x in numbers)"),
@@ -98,7 +99,7 @@ class Coding(Environment):
 
     def prompt(self, state: Draft, role: str) -> str:
         entry, history = state.task.get("entry_point"), self.history(state.notes)
-        earlier = f"\n\nEarlier attempts did not agree. Either side may be wrong.{history}" if history else ""
+        earlier = f"\n\n{DISAGREED if self.settings.team else REVISE}{history}" if history else ""
         return f"{state.task['question']}{earlier}\n\n{REQUESTS[role, bool(entry)].format(entry=entry)}"
 
     def act(self, state: Draft, role: str, reply: str) -> bool:
@@ -112,6 +113,8 @@ class Coding(Environment):
         return parse(program) is not None or parse(f"{task.get('prelude', '')}\n{program}") is not None
 
     def done(self, state: Draft) -> bool:
+        if not self.settings.team:
+            return self._repeats(state)
         if state.program is None or state.case is None:
             outcome = f"No usable {'program' if state.program is None else 'test'} was written."
         elif verdict := next(verdicts(self.sandbox, state.program, state.task, [state.case])):
@@ -120,6 +123,13 @@ class Coding(Environment):
             return True
         state.notes += [f"Program:\n```python\n{state.program or ''}\n```", outcome]
         return False
+
+    def _repeats(self, state: Draft) -> bool:
+        """A role that is alone gets no test, and stops when it has nothing to change."""
+        own = state.program and f"Program:\n```python\n{state.program}\n```"
+        if note := own or (state.case and f"Test: {state.case}"):
+            state.notes.append(note)
+        return bool(note) and state.notes[-2:-1] == [note]
 
     def result(self, state: Draft) -> str | None:
         return state.program

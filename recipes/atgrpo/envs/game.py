@@ -3,27 +3,29 @@
 import random
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, ClassVar
 
 from ....common.data.rows import Row
 from ....common.errors import UserError
 from ....common.grading.answers import after_thinking
 from ..config import AtgrpoSettings
-from .base import Environment, Reward, Task, last_line, program_in
+from . import route
+from .base import Environment, Reward, Task, kind_of, last_line, numbered, program_in
+from .grid import directions
 
-Cell = tuple[int, int]
-STEPS = {"U": (-1, 0), "D": (1, 0), "L": (0, -1), "R": (0, 1)}
-WORDS = {"U": "up", "D": "down", "L": "left", "R": "right"}
 MALFORMED = Reward(team=-1.0, local=-2.0)
 MAX_SIDE = 30
-_WORD = re.compile(r"\b(?:up|down|left|right)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Board:
-    """A position. It never changes, so copies of a state can share it."""
+    """A position. It never changes, so copies of a state can share it.
+
+    A subclass has `solved`, `over`, and `layout`, which every legal move changes.
+    """
 
     def __deepcopy__(self, memo: dict) -> "Board":
         return self
@@ -32,11 +34,15 @@ class Board:
 @dataclass
 class Play:
     board: Any
-    notes: list[str] = field(default_factory=list)
-    """What the tool agent did in this turn."""
-    proposal: Any = None
+    first: Any
+    """The position that the episode began in."""
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    """What each tool agent did in this turn."""
+    proposals: dict[str, Any] = field(default_factory=dict)
+    pending: tuple[Any, float] = (None, 0.0)
+    """Where the latest list leads, and what the team gets if it is played."""
     team: float = 0.0
-    """The score of the planner's latest list."""
+    """The score of the latest list that was played."""
     local: float = 0.0
 
 
@@ -48,12 +54,13 @@ class Game(Environment):
     rules: ClassVar[str]
     example: ClassVar[str]
     """A list of moves, as prompts show it."""
+    algorithm: ClassVar[str] = "a search, such as breadth-first or A*,"
 
     def __init__(self, settings: AtgrpoSettings) -> None:
         super().__init__(settings)
         self.game = settings.game
         self.size = self.game.size or self.default_size
-        self.runs_code = settings.team and self.game.tool == "python"
+        self.runs_code = settings.helped and self.game.tool == "python"
 
     @abstractmethod
     def parse_board(self, rows: list[str]) -> Any:
@@ -63,7 +70,8 @@ class Game(Environment):
     def draw_board(self, board: Any) -> list[str]: ...
 
     @abstractmethod
-    def solvable(self, board: Any) -> bool: ...
+    def distance(self, board: Any) -> route.Distance:
+        """The moves in a shortest solution. None if there is none."""
 
     @abstractmethod
     def play(self, board: Any, moves: Any) -> tuple[Any, float]:
@@ -71,6 +79,16 @@ class Game(Environment):
 
     @abstractmethod
     def legal_moves(self, board: Any) -> list[Any]: ...
+
+    def panel(self, agents: int) -> tuple[str, ...]:
+        return (*numbered("tool", agents - 1), "judge")
+
+    def solvable(self, board: Any) -> bool:
+        return self.distance(board) is not None
+
+    def one_by_one(self, moves: Any) -> list[Any]:
+        """A list as lists of one move."""
+        return list(moves)
 
     def parse_moves(self, text: str) -> Any:
         """None unless the text is a list of moves."""
@@ -102,41 +120,67 @@ class Game(Environment):
         raise UserError("No solvable board came of these settings. Raise game.size or lower game.walls.")
 
     def start(self, task: Task) -> Play:
-        return Play(self.parse_board(task["board"].split("/")))
+        board = self.parse_board(task["board"].split("/"))
+        return Play(board, board)
 
     def prompt(self, state: Play, role: str) -> str:
-        board = "\n".join(self.draw_board(state.board))
-        if role == "planner":
-            request = f"Decide what to play. End your reply with a line such as:\n#### {self.example}"
+        board, ending = (
+            "\n".join(self.draw_board(state.board)),
+            f"End your reply with a line such as:\n#### {self.example}",
+        )
+        if not proposes(role):
+            request = f"Decide what to play. {ending}"
         elif self.game.tool == "moves":
-            request = f"Propose what a planner should play. End your reply with a line such as:\n#### {self.example}"
+            request = f"Propose what a planner should play. {ending}"
         else:
+            way = f"uses {self.algorithm} to work out" if self.game.search else "works out"
             request = (
-                "Write a Python program, in a ```python block, that works out what to play. It gets the board on "
+                f"Write a Python program, in a ```python block, that {way} what to play. It gets the board on "
                 f"standard input, and must print one line such as: {self.example}"
             )
-        return f"{self.rules}\n\nThe board now:\n{board}\n{self.history(state.notes)}\n{request}"
+        notes = [note for notes in seen_by(role, state.notes) for note in notes]
+        return f"{self.rules}\n\nThe board now:\n{board}\n{self.history(notes, max(2, len(notes)))}\n{request}"
 
     def act(self, state: Play, role: str, reply: str) -> bool:
-        if role == "tool" and self.game.tool == "python":
-            moves = self._run(state, program_in(reply) or "")
+        if proposes(role) and self.game.tool == "python":
+            moves, state.notes[role] = self._run(state.board, program_in(reply) or "")
         else:
             moves = self.parse_moves(after_thinking(reply).rpartition("####")[2])
-        board, score = self.play(state.board, moves) if moves else (state.board, MALFORMED.team)
-        state.local = score if moves else MALFORMED.local
-        if role == "planner":
-            state.board, state.team, state.notes, state.proposal = board, score, [], None
-        else:
-            state.proposal = moves
-            if self.game.tool == "moves":
-                state.notes = [f"A helper proposes: {moves or 'nothing usable'}"]
+            state.notes[role] = [f"A helper proposes: {moves or 'nothing usable'}"]
+        board, (team, state.local) = self._score(state, moves) if moves else (state.board, MALFORMED)
+        state.proposals[role], state.pending = moves, (board, team)
+        if not proposes(role):
+            self.adopt(state, role)
         return bool(moves)
 
-    def _run(self, state: Play, program: str) -> Any:
-        run = self.sandbox.run(program, "\n".join(self.draw_board(state.board)) + "\n")
+    def adopt(self, state: Play, role: str) -> None:
+        (state.board, state.team), state.notes, state.proposals = state.pending, {}, {}
+
+    def _run(self, board: Any, program: str) -> tuple[Any, list[str]]:
+        """The moves that a program prints, and the notes on it."""
+        run = self.sandbox.run(program, "\n".join(self.draw_board(board)) + "\n")
         outcome = f"It printed: {run.stdout.strip()}" if run.ok else f"It failed: {run.failure}"
-        state.notes = [f"A helper wrote this program:\n```python\n{program}\n```", outcome]
-        return self.parse_moves(last_line(run.stdout).rpartition("####")[2]) if run.ok else None
+        moves = self.parse_moves(last_line(run.stdout).rpartition("####")[2]) if run.ok else None
+        return moves, [f"A helper wrote this program:\n```python\n{program}\n```", outcome]
+
+    def _score(self, state: Play, moves: Any) -> tuple[Any, Reward]:
+        if self.game.scores == "shaped":
+            board, score = self.play(state.board, moves)
+            return board, Reward(score, score)
+        board, legal, allowed = state.board, [], self.game.moves_per_turn
+        for move in self.one_by_one(moves)[:allowed]:
+            last, (board, _) = board, self.play(board, move)
+            legal.append(board.layout != last.layout)
+            if board.over:
+                break
+        before, after = self.distance(state.board), self.distance(board)
+        local = route.local_reward(fmean(legal), route.directness(before, after, len(legal), allowed))
+        return board, Reward(route.progress(before, after, self.distance(state.first) or 1), local)
+
+    def total(self, team: Sequence[float], local: Sequence[float]) -> Reward:
+        """Local route scores count by how far they fall short of 1. Their plain sum would pay for more turns."""
+        graded = self.game.scores == "route" and self.settings.rewards == "dense"
+        return super().total(team, [score - 1 for score in local] if graded else local)
 
     def reward(self, state: Play, role: str, task: Task) -> Reward:
         return Reward(state.team, state.local)
@@ -159,44 +203,15 @@ class Game(Environment):
         return {"random_legal_success": float(board.solved)}
 
 
-def directions(text: str, loose: bool = False) -> str | None:
-    """`DRRU`, `D R R U`, `["down", "right"]` and the like, as letters."""
-    if loose and (words := _WORD.findall(text)):
-        return "".join(word[0] for word in words).upper()
-    line = _WORD.sub(lambda word: word[0][0].upper(), text.strip().partition("\n")[0])
-    letters = re.sub(r"""[\s,;.'"`*\[\]()]""", "", line)
-    return letters if re.fullmatch("[UDLR]+", letters) else None
+def proposes(role: str) -> bool:
+    return kind_of(role) == "tool"
+
+
+def seen_by(role: str, by_role: dict[str, Any]) -> list[Any]:
+    """Tool agents work independently. The planner or judge sees them all."""
+    return [value for name, value in by_role.items() if name == role or not proposes(role)]
 
 
 def shaping(before: float, after: float, discount: float) -> float:
     """discount·Φ(after) − Φ(before), where Φ is minus a distance."""
     return before - discount * after
-
-
-def manhattan(a: Cell, b: Cell) -> int:
-    return abs(a[0] - b[0]) + abs(a[1] - b[1])
-
-
-def beside(cell: Cell, move: str, times: int = 1) -> Cell:
-    return cell[0] + times * STEPS[move][0], cell[1] + times * STEPS[move][1]
-
-
-def cells(rows: list[str], symbols: str) -> list[Cell]:
-    return [(r, c) for r, row in enumerate(rows) for c, symbol in enumerate(row) if symbol in symbols]
-
-
-def only_cell(rows: list[str], symbols: str) -> Cell:
-    if len(found := cells(rows, symbols)) != 1:
-        raise ValueError(f"it needs exactly one {symbols[0]}, and has {len(found)}")
-    return found[0]
-
-
-def check_symbols(rows: list[str], allowed: str) -> None:
-    if unknown := set("".join(rows)) - set(allowed):
-        raise ValueError(f"replace '{min(unknown)}' by one of {' '.join(allowed)}")
-
-
-def picture(shape: Cell, floor: frozenset[Cell], marks: dict[Cell, str]) -> list[str]:
-    return [
-        "".join(marks.get((r, c), "." if (r, c) in floor else "#") for c in range(shape[1])) for r in range(shape[0])
-    ]

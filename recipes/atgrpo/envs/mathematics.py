@@ -1,83 +1,148 @@
-"""Math: a tool agent computes an answer and a reasoner derives one, until they agree."""
+"""Questions: a tool agent computes an answer and a reasoner derives one, until they agree or a judge has chosen."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ....common.data.math import MATH_FIELDS, gold_answer, question_of
+from ....common.data.questions import QUESTION_FIELDS, Question
 from ....common.data.rows import Row
-from ....common.grading.answers import after_thinking, final_answer
-from ....common.grading.grader import math_grader
+from ....common.grading.answers import after_thinking
+from ....common.grading.checkers import Checker, MathChecker
+from ....common.grpo.config import QuestionSettings, around
+from ....common.grpo.task import QuestionTask
+from ....common.samples import Conversation
 from ..config import AtgrpoSettings
-from .base import Environment, Reward, Task, last_line, program_in
+from .base import REVISE, Environment, Reward, Task, kind_of, last_line, numbered, program_in
 from .printed import as_latex
 
-REQUESTS = {
-    "tool": "Write a Python program, in a ```python block, that prints the final answer and nothing else.",
-    "reasoner": "Reason step by step, then give the final answer in \\boxed{}.",
-}
+PROGRAM = "Write a Python program, in a ```python block, that prints {} and nothing else."
+BOXED = "Reason step by step, then give the final answer in \\boxed{}."
+DISAGREED = "Earlier attempts did not agree. Look for the mistake."
+JUDGE = "Others have tried this. Check their attempts, and settle on the right answer."
+
+
+class _Questions(QuestionTask[QuestionSettings]):
+    """Plain GRPO's task reads, words and checks the rows, so that a team takes the same files and checkers."""
+
+    transductive = False
+
+    def __init__(self, settings: AtgrpoSettings) -> None:
+        self.settings = QuestionSettings(checker=settings.checker, labels=settings.labels, language="")
 
 
 @dataclass
 class Discussion:
-    question: str
+    task: Task
     answers: dict[str, str | None] = field(default_factory=dict)
+    previous: str | None = None
+    """The team's answer a turn ago."""
     builds: bool = False
     """Whether the latest program was Python at all."""
     earlier: list[str] = field(default_factory=list)
     current: list[str] = field(default_factory=list)
-    """Hidden until the turn ends, so that agreement is between independent answers."""
+    """Only a judge sees these before the turn ends, so that agreement is between independent answers."""
 
 
 class Mathematics(Environment):
     roles = ("tool", "reasoner")
-    fields = MATH_FIELDS
+    fields = QUESTION_FIELDS
     secret = ("answer",)
     solo_turns = 1
 
     def __init__(self, settings: AtgrpoSettings) -> None:
         super().__init__(settings)
-        self.runs_code = settings.team
+        self.questions = _Questions(settings)
+        self.checker({"question": ""})  # A mistake in the user's own shows at once.
+        self.programs = settings.checker == "math" if settings.programs is None else settings.programs
+        self.runs_code = settings.helped and self.programs
+
+    def panel(self, agents: int) -> tuple[str, ...]:
+        return (*numbered("tool", (agents - 1) // 2), *numbered("reasoner", agents // 2), "judge")
+
+    def checker(self, task: Task) -> Checker:
+        return self.questions.checker_for(Question(id="", **task))
 
     def read(self, row: Row, labelled: bool) -> Task:
-        return {"question": question_of(row)} | ({"answer": gold_answer(row)[0]} if labelled else {})
+        (asked,) = self.questions.read(row, "train" if labelled else "predict")
+        if asked.images:
+            raise row.error("it has an image, and a team reads text only. Remove the row.")
+        task = {name: getattr(asked, name) for name in ("question", "history", "choices", "answer")}
+        return {name: value for name, value in task.items() if value}
+
+    def survey(self, tasks: Sequence[Task], training: bool) -> None:
+        self.questions.survey([Question(id="", **task) for task in tasks], "train" if training else "eval")
+        self.settings.labels = self.questions.settings.labels
 
     def start(self, task: Task) -> Discussion:
-        return Discussion(task["question"])
+        return Discussion(task)
+
+    def _asked(self, task: Task, request: str = "") -> Conversation:
+        wording = around("" if "choices" in task else self.settings.checker, "{request}")
+        return self.questions.reworded(Question(id="", **task), wording, request=request)
+
+    def opening(self, state: Discussion) -> Conversation:
+        return self._asked(state.task)[:-1]
 
     def prompt(self, state: Discussion, role: str) -> str:
-        history = self.history(state.earlier)
-        earlier = f"\n\nEarlier attempts did not agree. Look for the mistake.{history}" if history else ""
-        return f"{state.question}{earlier}\n\n{REQUESTS[role]}"
+        history = self.history(state.current if role == "judge" else state.earlier, max(2, len(self.roles) - 1))
+        introduction = JUDGE if role == "judge" else DISAGREED if self.settings.team else REVISE
+        earlier = f"{introduction}{history}\n\n" if history else ""
+        return self._asked(state.task, earlier + self._request(state.task, role))[-1].text.rstrip()
+
+    def _writes_program(self, role: str) -> bool:
+        return self.programs and kind_of(role) == "tool"
+
+    def _request(self, task: Task, role: str) -> str:
+        checker = self.checker(task)
+        if not self._writes_program(role):
+            return BOXED if isinstance(checker, MathChecker) else checker.instruction
+        if isinstance(checker, MathChecker):
+            return PROGRAM.format("the final answer")
+        return f"{checker.instruction}\n{PROGRAM.format('that reply')}".lstrip()
 
     def act(self, state: Discussion, role: str, reply: str) -> bool:
-        if role == "reasoner":
-            answer = final_answer(reply)
-            state.current.append(f"Reasoning: {after_thinking(reply).strip()}")
+        if self._writes_program(role):
+            answer = self._run(state, program_in(reply) or "")
         else:
-            program = program_in(reply) or ""
-            run = self.sandbox.run(program)
-            line = last_line(run.stdout) if run.ok else ""
-            answer = as_latex(final_answer(line) or line) or None
-            state.builds = bool(program) and not run.failure.startswith(("SyntaxError", "IndentationError", "TabError"))
-            outcome = f"It printed: {line}" if run.ok else f"It failed: {run.failure}"
-            state.current.append(f"Program:\n```python\n{program}\n```\n{outcome}")
+            answer = self.checker(state.task).extract(reply)
+            state.current.append(f"Reasoning: {after_thinking(reply).strip()}")
         state.answers[role] = answer
         return answer is not None
 
+    def _run(self, state: Discussion, program: str) -> str | None:
+        run, checker = self.sandbox.run(program), self.checker(state.task)
+        printed = run.stdout.strip() if run.ok else ""
+        if isinstance(checker, MathChecker):
+            printed = last_line(printed)
+            answer = as_latex(checker.extract(printed) or printed) or None
+        else:
+            answer = checker.extract(printed) if printed else None
+        state.builds = bool(program) and not run.failure.startswith(("SyntaxError", "IndentationError", "TabError"))
+        outcome = f"It printed: {printed}" if run.ok else f"It failed: {run.failure}"
+        state.current.append(f"Program:\n```python\n{program}\n```\n{outcome}")
+        return answer
+
+    def adopt(self, state: Discussion, role: str) -> None:
+        state.answers[self.roles[-1]] = state.answers[role]
+
     def done(self, state: Discussion) -> bool:
-        state.earlier, state.current = state.earlier + state.current, []
-        computed = state.answers.get("tool")
-        return computed is not None and bool(math_grader().equal(computed, self.result(state)))
+        """A judge's answer is final. Otherwise it needs the tool agent's to agree, or when alone its own last one."""
+        answer, second = self.result(state), state.answers.get("tool") if self.settings.team else state.previous
+        state.earlier, state.current, state.previous = state.earlier + state.current, [], answer
+        if self.settings.agents and self.settings.team:
+            return answer is not None
+        return second is not None and self.success(answer, state.task | {"answer": second})
 
     def result(self, state: Discussion) -> str | None:
-        return state.answers.get("reasoner")
+        return state.answers.get(self.roles[-1])
 
     def success(self, result: str | None, task: Task) -> bool:
-        return bool(math_grader().equal(task["answer"], result))
+        return result is not None and bool(self.checker(task).equal(task["answer"], result))
 
     def reward(self, state: Discussion, role: str, task: Task) -> Reward:
         answered, correct = state.answers[role] is not None, self.success(state.answers[role], task)
+        program = self._writes_program(role)
         if self.settings.format_credit:
-            local = 0.1 * (state.builds if role == "tool" else answered) + 0.1 * answered + 0.8 * correct
+            local = 0.1 * (state.builds if program else answered) + 0.1 * answered + 0.8 * correct
         else:
-            local = -1.0 if role == "tool" and not answered else float(correct)
+            local = -1.0 if program and not answered else float(correct)
         return Reward(float(self.success(self.result(state), task)), local)

@@ -2,25 +2,13 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from ....common.errors import UserError
 from ..config import AtgrpoSettings
 from .base import Task
-from .game import (
-    STEPS,
-    WORDS,
-    Board,
-    Cell,
-    Game,
-    Play,
-    beside,
-    cells,
-    check_symbols,
-    manhattan,
-    only_cell,
-    picture,
-    shaping,
-)
+from .game import Board, Game, Play, proposes, seen_by, shaping
+from .grid import STEPS, WORDS, Cell, beside, cells, check_symbols, heading, manhattan, only_cell, picture
 
 
 @dataclass(frozen=True)
@@ -40,12 +28,11 @@ class Maze(Board):
     over = solved
 
     @property
-    def heading(self) -> list[str]:
-        """The directions in which the goal lies."""
-        here = manhattan(self.position, self.goal)
-        return [move for move in STEPS if manhattan(beside(self.position, move), self.goal) < here]
+    def layout(self) -> Cell:
+        return self.position
 
 
+@lru_cache(maxsize=4096)
 def route_length(floor: frozenset[Cell], start: Cell, goal: Cell) -> int | None:
     seen, front, length = {start}, {start}, 0
     while front and goal not in front:
@@ -100,8 +87,8 @@ class PlanPath(Game):
     def draw_board(self, board: Maze) -> list[str]:
         return picture(board.shape, board.floor, {board.goal: "G", board.position: "S"})
 
-    def solvable(self, board: Maze) -> bool:
-        return board.shortest is not None
+    def distance(self, board: Maze) -> int | None:
+        return route_length(board.floor, board.position, board.goal)
 
     def play(self, board: Maze, moves: str) -> tuple[Maze, float]:
         return walk(board, moves[: self.game.moves_per_turn], self.game.discount)
@@ -112,11 +99,12 @@ class PlanPath(Game):
     def prompt(self, state: Play, role: str) -> str:
         if self.game.view == "grid":
             return super().prompt(state, role)
-        heading, free = state.board.heading, self.legal_moves(state.board)
-        proposal = (state.proposal or "")[: self.game.moves_per_turn]
+        toward, free = heading(state.board.position, state.board.goal), self.legal_moves(state.board)
+        hints = [moves[: self.game.moves_per_turn] for moves in seen_by(role, state.proposals) if moves]
         if self.game.view == "symbols":
-            return " ".join([role, "goal", *heading, "open", *free, *(["hint", *proposal] if proposal else [])])
-        goal, options, hint = ([WORDS[move] for move in moves] for moves in (heading, free, proposal))
-        advice = f" A helper says {', '.join(hint)}." if hint else ""
-        question = "Suggest a move." if role == "tool" else "Which way do you go?"
+            quoted = [word for moves in hints for word in ("hint", *moves)]
+            return " ".join(["tool" if proposes(role) else "planner", "goal", *toward, "open", *free, *quoted])
+        goal, options, *proposals = ([WORDS[move] for move in moves] for moves in (toward, free, *hints))
+        advice = "".join(f" A helper says {', '.join(words)}." for words in proposals)
+        question = "Suggest a move." if proposes(role) else "Which way do you go?"
         return f"You can go {' or '.join(options)}. The goal is {' and '.join(goal)}.{advice} {question}"

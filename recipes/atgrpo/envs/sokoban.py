@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from ....common.errors import UserError
 from .base import Task
-from .game import STEPS, Board, Cell, Game, beside, cells, check_symbols, manhattan, only_cell, picture, shaping
+from .game import Board, Game, shaping
+from .grid import STEPS, Cell, beside, cells, check_symbols, manhattan, only_cell, picture
 
 MOVE_LIMIT = 200
 
@@ -28,12 +30,29 @@ class Room(Board):
         """Running out of moves ends the game, and is no success."""
         return self.solved or self.moves >= MOVE_LIMIT
 
+    @property
+    def layout(self) -> tuple[Cell, Cell]:
+        return self.player, self.box
+
 
 def step(floor: frozenset[Cell], player: Cell, box: Cell, move: str) -> tuple[Cell, Cell] | None:
     """Where the player and the box end up. None if the move is blocked."""
     player = beside(player, move)
     box = beside(box, move) if player == box else box
     return (player, box) if player in floor and box in floor else None
+
+
+@lru_cache(maxsize=4096)
+def solution_length(floor: frozenset[Cell], player: Cell, box: Cell, goal: Cell) -> int | None:
+    """None in a deadlock, from which no moves bring the box to the goal."""
+    front, seen = {(player, box)}, set[tuple[Cell, Cell]]()
+    for length in range(MOVE_LIMIT + 1):
+        if any(box == goal for _, box in front):
+            return length
+        seen |= front
+        if not (front := {after for pair in front for move in STEPS if (after := step(floor, *pair, move))} - seen):
+            break
+    return None
 
 
 def push(room: Room, moves: str, discount: float) -> tuple[Room, float]:
@@ -88,15 +107,13 @@ class Sokoban(Game):
         marks = {board.goal: "G", board.box: "B", board.player: "+" if board.player == board.goal else "P"}
         return picture(board.shape, board.floor, marks)
 
-    def solvable(self, board: Room) -> bool:
-        front = {(board.player, board.box)}
-        seen = set(front)
-        for _ in range(MOVE_LIMIT):
-            front = {after for pair in front for move in STEPS if (after := step(board.floor, *pair, move))} - seen
-            if any(box == board.goal for _, box in front):
-                return True
-            seen |= front
-        return False
+    def is_hard(self, task: Task) -> bool:
+        """As in the authors' rooms, the box never starts beside its goal."""
+        room = self.start(task).board
+        return manhattan(room.box, room.goal) > 1
+
+    def distance(self, board: Room) -> int | None:
+        return solution_length(board.floor, board.player, board.box, board.goal)
 
     def play(self, board: Room, moves: str) -> tuple[Room, float]:
         return push(board, moves[: self.game.moves_per_turn], self.game.discount)

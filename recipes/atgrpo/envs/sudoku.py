@@ -8,7 +8,8 @@ from functools import cache
 
 from ....common.errors import UserError
 from .base import Task
-from .game import Board, Game, check_symbols
+from .game import Board, Game
+from .grid import check_symbols
 
 Grid = tuple[int, ...]
 """Row after row, with 0 for an empty cell."""
@@ -75,6 +76,10 @@ class Puzzle(Board):
 
     over = solved
 
+    @property
+    def layout(self) -> Grid:
+        return self.grid
+
 
 def write(puzzle: Puzzle, moves: Moves) -> tuple[Puzzle, float]:
     """An action costs 0.01, a conflicting grid 0.5 and an illegal fill 0.3. Solving pays 2.5, else progress does."""
@@ -103,6 +108,7 @@ class Sudoku(Game):
         "with rows and columns counted from 0."
     )
     example = "[[0, 1, 4], [2, 3, 1]]"
+    algorithm = "a backtracking search"
 
     def generate(self, draw: random.Random) -> Task:
         """Empties cells of a solved grid, so that a solution exists."""
@@ -126,6 +132,13 @@ class Sudoku(Game):
 
     def solvable(self, board: Puzzle) -> bool:
         return consistent(board.grid) and complete(board.grid, random.Random(0)) is not None
+
+    def distance(self, board: Puzzle) -> int:
+        """A wrong digit can be written over, so there are no deadlocks."""
+        return board.grid.count(0)
+
+    def one_by_one(self, moves: Moves) -> list[Moves]:
+        return [moves] if len(moves[0]) > 3 else [[fill] for fill in moves]
 
     def parse_moves(self, text: str) -> Moves | None:
         if not re.fullmatch(r"""[0-9\s,;/.'"`*\[\]()]+""", text):

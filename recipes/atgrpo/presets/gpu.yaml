@@ -1,8 +1,10 @@
-# One GPU: LoRA and colocated vLLM on 10×10 Plan-Path. Every value is our choice, and none has been tuned.
+# One 24 GB GPU: LoRA and colocated vLLM on 10×10 Plan-Path. Every value is our choice, and none has been tuned.
 model: Qwen/Qwen3-1.7B
 chat_template_kwargs: {enable_thinking: false}
-data: builtin:generated/train
-eval_data: builtin:generated/test
+data: builtin:hard/train
+eval_data: builtin:hard/test
+game: {scores: route, search: true}
+shared_outcome: true
 steps: 200
 problems: 16
 group_size: 4

@@ -2,14 +2,17 @@
 model: Qwen/Qwen3-1.7B  # paper
 chat_template_kwargs: {enable_thinking: false}  # paper
 env: plan-path  # paper
-data: builtin:generated/train  # ours: the paper's kind of board, from our generator
-eval_data: builtin:generated/test  # ours
+data: builtin:hard/train  # ours: the paper's kind of board, from our generator
+eval_data: builtin:hard/test  # ours
 instances:
   train: 12800  # ours
   test: 100  # paper
 game:
   walls: 0.22  # paper
+  scores: route  # paper: its checks, in formulas of ours
+  search: true  # paper
   discount: 1.0  # ours: the authors' 0.99 pays for wasted moves
+shared_outcome: true  # paper
 turns: 4  # paper
 group_size: 4  # paper
 team_weight: 1.0  # paper

@@ -1,13 +1,18 @@
 # A 0.1M-parameter model on 5×5 Plan-Path. It shows the mechanism, and says nothing about planning.
 model: tiny
 data: builtin:generated/train
+validation_data: builtin:generated/validation
 eval_data: builtin:generated/test
-game: {size: 5, tool: moves, view: symbols, moves_per_turn: 2}
-instances: {train: 1000}
+game: {size: 5, tool: moves, view: symbols, scores: route, search: true}  # The model reads only this view.
+shared_outcome: true
+instances: {train: 1000, validation: 500}
 steps: 70
 problems: 16
 group_size: 4
 learning_rate: 1.0e-3
-max_new_tokens: 3
+max_new_tokens: 64
 sample_rows: 1024
 pack_tokens: 4096
+own_data:
+  game: {moves_per_turn: 2}
+  max_new_tokens: 3

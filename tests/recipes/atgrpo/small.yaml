@@ -7,4 +7,4 @@ turns: 2
 max_new_tokens: 1
 max_prompt_tokens: 128
 history_bytes: 64
-instances: {train: 16, test: 4}
+instances: {train: 16, validation: 4, test: 4}

@@ -3,7 +3,6 @@
 import base64
 import json
 import pickle
-import shutil
 import zlib
 
 import kit
@@ -14,8 +13,8 @@ from grpo_recipes.common.grading.grader import math_grader
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.recipes.atgrpo.envs.coding import case_in
 from grpo_recipes.recipes.atgrpo.envs.printed import as_latex
+from scripted_team import sandboxed
 
-sandboxed = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap: apt-get install bubblewrap")
 PUBLIC = ["mbpp/train.jsonl", "mbpp/test.jsonl", "mbpp/sanitized-mbpp.json", "humaneval/HumanEval.jsonl.gz"]
 FUNCTION, SCRIPT = "def double(x):\n    return 2 * x", "print(2 * int(input()))"
 MBPP = {"text": "Double it.", "code": FUNCTION, "test_list": ["assert double(2) == 4", "assert double(31) == 62"]}

@@ -2,21 +2,22 @@
 
 import itertools
 import random
-import shutil
 from collections import deque
 
 import kit
 import pytest
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.errors import UserError
-from grpo_recipes.recipes.atgrpo.envs.game import directions
+from grpo_recipes.recipes.atgrpo.envs.grid import directions
+from scripted_team import sandboxed
 
 GAMES = ("plan-path", "sokoban", "sudoku")
 
 
 def game(env, count=60, **options):
     sizes = dict.fromkeys(("train", "validation", "test"), count)
-    return kit.make_recipe("atgrpo", "gpu", env=env, game={"tool": "moves"} | options, instances=sizes)
+    options = {"tool": "moves", "scores": "shaped"} | options
+    return kit.make_recipe("atgrpo", "gpu", env=env, game=options, instances=sizes)
 
 
 def play(recipe, board, *replies):
@@ -148,7 +149,7 @@ def test_an_unusable_board_is_named(env, board, message, tmp_path):
         load(game(env), [kit.write_jsonl(tmp_path / "boards.jsonl", [{"board": board}])], "train")
 
 
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap: apt-get install bubblewrap")
+@sandboxed
 def test_the_tool_program_is_scored_without_moving_and_the_planner_sees_its_output():
     env = game("plan-path", tool="python").env
     state = env.start({"board": "S..G"})

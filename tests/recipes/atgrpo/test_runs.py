@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import contract
@@ -11,11 +11,12 @@ import kit
 import pytest
 import torch
 from grpo_recipes.common.data.problems import load
-from grpo_recipes.recipes import atgrpo
+from grpo_recipes.recipes.atgrpo import tiny
+from scripted_team import sandboxed
 
 SMALL = Path(__file__).with_name("small.yaml")
-README = Path(atgrpo.__file__).with_name("README.md")
-sandboxed = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap: apt-get install bubblewrap")
+MANUAL = Path(__file__).parents[3] / "docs/atgrpo.md"
+
 
 UNEVEN = """
 import os
@@ -34,6 +35,11 @@ class Uneven(Environment):
 
 def small(models, *more):
     return ("train", "atgrpo", "--config", SMALL, "--model", models(), *more)
+
+
+@pytest.fixture
+def short_warm_up(monkeypatch):
+    monkeypatch.setattr(tiny, "MODEL", replace(tiny.MODEL, steps=80))
 
 
 def values(run, name):
@@ -65,6 +71,13 @@ def test_the_baselines_run(variant, steps, cli, models):
     assert kit.same_weights("run/model", models()) == (steps == 0)
 
 
+@pytest.mark.parametrize("variant", ["single-turns", "apart", "outcome", "team-3", "team-5", "team-7"])
+def test_each_variant_trains_on_the_tiny_preset(variant, cli, short_warm_up):
+    few = kit.sets(problems=4, turns=2, instances="{train: 8, validation: 2, test: 2}")
+    cli("train", "atgrpo", "--preset", "tiny", "--variant", variant, "--steps", 1, *few, "--out", "run")
+    assert contract.history("run")[0]["grad_norm"] > 0
+
+
 @pytest.mark.slow
 def test_two_processes_with_different_turn_counts_finish(models, tmp_path):
     (tmp_path / "uneven.py").write_text(UNEVEN)
@@ -77,8 +90,8 @@ def test_two_processes_with_different_turn_counts_finish(models, tmp_path):
     assert all(record["grad_norm"] > 0 for record in history)
 
 
-def test_the_readmes_own_environment_trains(cli, models, tmp_path, monkeypatch):
-    Path("estimate.py").write_text(re.search(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[1])
+def test_the_manuals_own_environment_trains(cli, models, tmp_path, monkeypatch):
+    Path("estimate.py").write_text(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
     cli(*small(models, "--set", "env=estimate.py:Estimate", "--out", "run"))
     assert any(record["grad_norm"] > 0 for record in contract.history("run"))
     recipe = kit.make_recipe("atgrpo", env="estimate.py:Estimate")
@@ -91,7 +104,7 @@ def test_the_readmes_own_environment_trains(cli, models, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, "is not a Python file"),
+        (None, "there is no file"),
         ("1 / 0", "ZeroDivisionError"),
         ("class Uneven: pass", "Derive it from"),
         (UNEVEN.replace("def done", "def over"), "lacks done"),

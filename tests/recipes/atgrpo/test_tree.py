@@ -10,26 +10,9 @@ from grpo_recipes.common.errors import RunError, UserError
 from grpo_recipes.common.metrics import Tally
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.training.update import Updater
-from grpo_recipes.recipes.atgrpo.data import instance
+from scripted_team import BOARD, problems, roll_out, team
 
-BOARD = "S#G/.../..."
 PLANS = ["DRRU", "RR", "DRR", "RDRRU"]
-
-
-def team(variant=None, discount=1.0, **settings):
-    return kit.make_recipe("atgrpo", "gpu", variant, game={"tool": "moves", "discount": discount}, **settings)
-
-
-def problems(recipe, *boards):
-    return [instance(recipe.env, {"board": board}, str(i)) for i, board in enumerate(boards or [BOARD])]
-
-
-def roll_out(recipe, replies, *boards, chat=None):
-    sampler = kit.scripted(iter(replies), chat)
-    groups = recipe.rollout(problems(recipe, *boards), sampler, Step())
-    for group in groups:
-        recipe.credit(group)
-    return groups, lambda sample: sampler.chat.decode(sample.prompt.ids)
 
 
 def chosen(group):
@@ -81,7 +64,7 @@ def test_ties_go_to_the_first_and_the_first_variant_ignores_rewards():
 def test_alpha_and_outcome_rewards():
     (_, planner), _ = roll_out(team(team_weight=0.5), PLANS * 2)
     assert planner.samples[0].reward == pytest.approx(1.5 * 3.46)
-    (tool, planner), _ = roll_out(team("outcome"), ["DRRU", "DRR", "RDRRU", "?"] * 2)
+    (tool, planner), _ = roll_out(team("outcome", shared_outcome=False), ["DRRU", "DRR", "RDRRU", "?"] * 2)
     assert [[s.reward for s in group.samples] for group in (tool, planner)] == [[0, 0, 0, -1], [1, 0, 1, -1]]
 
 
@@ -158,7 +141,7 @@ def test_later_prompts_stay_within_the_length_that_was_checked():
     recipe = team(turns=1, history_bytes=100, max_prompt_tokens=400)
     assert len(recipe.env.history(["é" * 500] * 9).encode()) <= 100
     roll_out(recipe, ["D" * 900] * 8)
-    recipe.env.history = "".join
+    recipe.env.history = lambda notes, least: "".join(notes)
     with pytest.raises(RunError, match="raise history_bytes"):
         roll_out(recipe, ["D" * 900] * 8)
 

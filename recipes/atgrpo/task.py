@@ -1,0 +1,92 @@
+"""AT-GRPO's task: an environment, played by a team."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...common import usercode
+from ...common.data.rows import Row
+from ...common.metrics import Metrics
+from ...common.samples import Conversation, user
+from ...common.sampling import Sampler
+from ...common.stages import TinyModel
+from ...common.task import Ability, Output, Purpose, Task
+from ...data import word_problems
+from . import data, envs, evaluate, tiny
+from .config import AtgrpoSettings
+from .data import Instance
+from .team import FRAMING_TOKENS, Team
+
+
+class _Fields:
+    """The chosen environment's fields; on the class, those of the default one."""
+
+    def __get__(self, task: "EnvironmentTask | None", kind: type) -> dict[str, tuple[str, ...]]:
+        return (task.env if task else envs.BUILT_IN["plan-path"]).fields
+
+
+class EnvironmentTask(Task[AtgrpoSettings, Instance]):
+    headline = "success"
+    fields: Any = _Fields()
+    subject = ("data", "env")
+
+    @cached_property
+    def env(self) -> envs.Environment:
+        """A user's own is run here, on first use."""
+        return envs.find(self.settings.env)(self.settings)
+
+    @cached_property
+    def team(self) -> Team:
+        return Team(self.env)
+
+    def read(self, row: Row, purpose: Purpose) -> Iterable[Instance]:
+        return [data.instance(self.env, self.env.read(row, labelled=purpose != "predict"), row.id)]
+
+    def survey(self, problems: list[Instance], purpose: Purpose) -> None:
+        self.env.survey([problem.task for problem in problems], training=purpose == "train")
+
+    def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
+        kind, _, split = name.partition("/")
+        if kind not in ("generated", "hard") or split not in data.SPLITS:
+            return word_problems.rows(name)
+        if self.settings.asks_questions:
+            return word_problems.rows(f"word-problems/{split}")
+        return data.generated(self.env, split, hard=kind == "hard")
+
+    def side_files(self) -> list[Path]:
+        return [file] if (file := usercode.file_of(self.settings.env)) else []
+
+    def user_code(self) -> list[str]:
+        return [*(name for name in (self.settings.env, self.settings.checker) if ":" in name), *super().user_code()]
+
+    def check(self, purpose: Purpose) -> None:
+        if self.team.env.runs_code:
+            self.env.sandbox.check()
+
+    def tiny_model(self) -> TinyModel:
+        return tiny.MODEL
+
+    def conversation(self, problem: Instance) -> Conversation:
+        return self.contexts(problem, "train")[0]
+
+    def contexts(self, problem: Instance, purpose: Purpose) -> list[Conversation]:
+        """Each role's first prompt. What later ones quote is bounded, and counted in `generated_tokens`."""
+        state = self.team.begin(problem).state
+        return [said for role in self.team.roles if (said := self.team.conversation(state, role))] or [[user("")]]
+
+    def generated_tokens(self) -> int:
+        replies = [super().generated_tokens(), *(role.max_new_tokens or 0 for role in self.settings.roles.values())]
+        return max(replies) + self.settings.history_bytes + FRAMING_TOKENS
+
+    def lacks(self, ability: Ability) -> str | None:
+        return "a team's result comes from several roles and turns, so there is no one reply to teach or compare"
+
+    def solve(self, problems: Sequence[Instance], sampler: Sampler) -> list[Output]:
+        return evaluate.solve(self.team, problems, sampler)
+
+    def score(self, problems: Sequence[Instance], outputs: Sequence[Output]) -> Metrics:
+        return evaluate.score(self.team, problems, outputs)
+
+    def answer(self, problem: Instance, output: Output) -> dict[str, Any]:
+        return {"result": output["episodes"][0]["result"], **output}
