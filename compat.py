@@ -12,6 +12,7 @@ MOVED = {
         ("Display", "counting", "is_first_process", "printable", "say", "stderr", "stdout", "take_over_output"),
         "common.progress",
     ),
+    "common.data.text": {"table_records": "common.data.tables"},
     "recipes.expo.data": {"Question": "common.data.questions"},
     "recipes.spine.data": {"Question": "common.data.questions"},
 }

@@ -75,12 +75,6 @@ class Sample:
 
     reward: float | None = None
     """None: unscorable. The sample then stays out of its group's baseline."""
-    rewards: np.ndarray | None = None
-    """One per segment, where credit is given by segment. A group is then tied only if these are equal."""
-    answer: str | None = None
-    """What the checker found in the text."""
-    taught: bool = False
-    """A supervised target: the explanation term raises its likelihood."""
     compared: bool = True
     """False for a sample that only travels with its group, such as a supervised target."""
     advantages: np.ndarray | None = None
@@ -95,6 +89,15 @@ class Sample:
     info: dict[str, Any] = field(default_factory=dict)
     """Shown in transcripts, with `label`."""
 
+    rewards: np.ndarray | None = None
+    """One per segment, where credit is given by segment. A group is then tied only if these are equal."""
+    answer: str | None = None
+    """What the checker found in the text."""
+    taught: bool = False
+    """A supervised target: the explanation term raises its likelihood."""
+    sampler_entropy: np.ndarray | None = None
+    """The entropy at each draw, from an engine that computes what the trainer does."""
+
     @property
     def length(self) -> int:
         return sum(self.mask)
@@ -105,7 +108,7 @@ class Sample:
 
     def under(self, prompt: Prompt) -> "Sample":
         """The same tokens, trained under another context than they were sampled under."""
-        return replace(self, prompt=prompt, sampled_under=self.prompt, sampler_logprobs=None)
+        return replace(self, prompt=prompt, sampled_under=self.prompt, sampler_logprobs=None, sampler_entropy=None)
 
     def context(self, inserted: list[int]) -> Prompt:
         """The prompt of the next turn: this sample's exact ids, then a message."""
@@ -113,15 +116,19 @@ class Sample:
 
     def then(self, inserted: list[int], turn: "Sample") -> "Sample":
         """One sequence of this sample, an inserted message that carries no loss, and the next turn."""
-        first, second = self.sampler_logprobs, turn.sampler_logprobs
         return replace(
             self,
             ids=self.ids + inserted + turn.ids,
             mask=self.mask + [False] * len(inserted) + turn.mask,
             text=f"{self.text}\n{turn.text}",
             truncated=self.truncated or turn.truncated,
-            sampler_logprobs=None if first is None or second is None else np.concatenate([first, second]),
+            sampler_logprobs=_joined(self.sampler_logprobs, turn.sampler_logprobs),
+            sampler_entropy=_joined(self.sampler_entropy, turn.sampler_entropy),
         )
+
+
+def _joined(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    return None if first is None or second is None else np.concatenate([first, second])
 
 
 @dataclass(eq=False)
