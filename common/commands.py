@@ -1,33 +1,38 @@
-"""What the commands do, apart from parsing and printing. Models are imported only when one is needed."""
+"""What the commands that prepare, train and export do. Models are imported only when one is needed."""
 
 import itertools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .data.problems import load, load_splits, stream, subset, write_problems
+from .data.problems import stream, write_problems
 from .data.sources import Unreachable
-from .errors import UserError, log
-from .files import write_json, write_jsonl, write_text
-from .layers import Choice, resolve
+from .errors import RunError, UserError, log
+from .files import write_json, write_text
+from .layers import Choice, Tree, merge, parse_assignments, read_settings, resolve, validate
 from .progress import is_first_process
-from .recipe import Purpose, Recipe
-from .results import Evaluation, read_predictions
+from .recipe import Recipe
+from .runs import trust, weights
 from .runs.compare import summarise
-from .runs.folder import Mode, RunFolder
+from .runs.folder import CHOSEN, Mode, RunFolder
+from .runs.outputs import Inputs, check_output, inputs_of
 from .runs.report import write_report
+from .runs.resuming import check_resume
+from .runs.sweep import Contest, Trial
 from .runs.tables import comparison_tables, markdown
+from .settings import Settings
 from .training.plan import Plan
+from .training.preflight import preflight
+from .training.validation import Rows, load_rows
+
+DTYPES = ("float32", "bfloat16", "float16")
+_COMPARISON_FILES = ("compare.json", "compare.md", "report.html")
+_FOR_LOADING = ("model", "dtype", "image_size", "chat_template_kwargs")
 
 
-def prepare(recipe: Recipe, out: Path) -> int:
-    _refuse_to_replace(out, recipe.settings.data)
+def prepare(recipe: Recipe, out: Path, more_inputs: Inputs = ()) -> int:
+    check_output(out, [*inputs_of(recipe), *more_inputs])
     return write_problems(out, stream(recipe, recipe.settings.data, "prepare"))
-
-
-def _refuse_to_replace(out: Path, sources: list[str]) -> None:
-    if any(Path(source).resolve() == out.resolve() for source in sources):
-        raise UserError(f"--out {out} is the input, which would be lost. Name another file.")
 
 
 def default_folder(recipe: Recipe, mode: Mode) -> Path:
@@ -40,44 +45,95 @@ def default_folder(recipe: Recipe, mode: Mode) -> Path:
     return Path("runs") / (f"{stem}-{len(taken) + 1}" if taken else stem)
 
 
-def for_run(method: type[Recipe], run: RunFolder, choice: Choice) -> Recipe:
+def _file_settings(choice: Choice) -> Tree:
+    return {k: v for k, v in read_settings(choice.config).items() if k not in CHOSEN} if choice.config else {}
+
+
+def given(section: type[Settings], choice: Choice) -> Tree:
+    """The settings that the user wrote. A run's own `config.yaml` may be anyone's, and does not count."""
+    own_file = {} if choice.config and RunFolder.around(choice.config) else _file_settings(choice)
+    return merge(merge(own_file, choice.flags), parse_assignments(section, choice.assignments))
+
+
+def vouch(recipe: Recipe, run: RunFolder, choice: Choice, training: bool) -> Recipe:
+    """The recipe, unless it would run code that only `run` names."""
+    named = given(recipe.settings_type, choice) | {"method": recipe.origin}  # Whoever has the class has run its file.
+    trust.check(run, recipe.settings.model_dump(mode="json"), recipe.user_code(), named, training)
+    return recipe
+
+
+def on_run(run: RunFolder, choice: Choice) -> Choice:
+    """The run's stored settings, with all that the user gave on top."""
+    stored = run.settings()
+    scored = {name: stored[name] for name in ("eval_data", "validation_data") if name in stored}  # Whatever `data` is.
+    flags = merge(merge(scored, _file_settings(choice)), choice.flags)
+    return replace(choice, preset=None, variant=None, config=run.config, flags=flags)
+
+
+def for_run(method: type[Recipe], run: RunFolder, choice: Choice, training: bool = False) -> Recipe:
     """The recipe as a run had it, with the flags on top."""
     if (trained := run.record()["method"]) != method.name:
         raise UserError(f"{run.path} is a run of {trained}, not of {method.name}. Name that method.")
-    return resolve(method, replace(choice, config=run.config))
+    return vouch(resolve(method, on_run(run, choice)), run, choice, training)
 
 
-def plan(recipe: Recipe, dry: bool = False) -> Plan:
+def plan(recipe: Recipe, dry: bool = False, resumed: RunFolder | None = None) -> Plan:
+    kept = None
+    if resumed and resumed.exists():
+        if not dry:
+            weights.move_start(resumed, recipe.settings.model)
+        if not (kept := weights.kept_start(resumed)):
+            weights.check_present(resumed, recipe.settings.model)
     try:
-        splits = load_splits(recipe)
+        rows = load_rows(recipe)
     except Unreachable as error:
         if not dry:
             raise
         log.warning(f"{error} Row counts are unknown.")
-        return Plan(recipe, None)
-    if not dry:
-        recipe.check("train")
-    return Plan(recipe, splits)
+        rows = None
+    return Plan(recipe, rows, preflight(recipe, rows, dry, kept))
 
 
-def train(planned: Plan, run: RunFolder, mode: Mode) -> None:
+def train(planned: Plan, run: RunFolder, mode: Mode, strict: bool = False) -> None:
     from .training import pipeline
 
-    assert planned.splits is not None
-    pipeline.train(planned.recipe, planned.splits, run, mode)
+    assert isinstance(planned.splits, Rows)
+    pipeline.train(planned.recipe, planned.splits, run, mode, strict)
 
 
-def compare(runs: list[tuple[Recipe, RunFolder]], out: Path) -> dict[str, Any]:
-    """Train what is not finished yet, then write the comparison into `out`."""
-    for number, (recipe, run) in enumerate(runs, 1):
-        finished = run.exists() and run.record()["status"] == "finished"
-        state = "already finished" if finished else "training"
-        log.info(f"[{number}/{len(runs)}] {recipe.variant}, seed {recipe.settings.seed}: {state}")
-        if finished:
-            run.check(recipe, {"data_hash": load_splits(recipe).fingerprint(recipe.side_files())}, "resume")
-        else:
-            train(plan(recipe), run, "resume")
-    summary = summarise(runs, out)
+def _finish(trial: Trial, place: str) -> None:
+    recipe, run = trial.recipe, trial.run
+    finished = run.exists() and run.record()["status"] == "finished"
+    log.info(f"[{place}] {trial}: {'already finished' if finished else 'training'}")
+    if not finished:
+        run.check("resume")
+        train(plan(recipe, resumed=run), run, "resume", strict=True)
+        return
+    weights.move_start(run, recipe.settings.model)
+    rows = load_rows(recipe)
+    check_resume(run, recipe, rows, rows.hashes(recipe), strict=True)
+    for change in trust.code_changes(recipe, run):
+        log.warning(f"Changed since {trial} finished: {change}.")
+
+
+def compare(contest: Contest) -> dict[str, Any]:
+    """Train what is not finished yet, then write the comparison into its folder."""
+    out, tried = contest.out, contest.sweep_trials()
+    for name in _COMPARISON_FILES:
+        check_output(out / name, [*inputs_of(contest.first), contest.choice.config])
+    for number, trial in enumerate(tried, 1):
+        try:
+            _finish(trial, f"sweep {number}/{len(tried)}")
+        except RunError as error:  # A value at which training diverges has lost, and the others go on.
+            if all(other.score() is None for other in tried if other.variant == trial.variant) and all(
+                other.variant != trial.variant for other in tried[number:]
+            ):
+                raise
+            log.warning(f"{trial} failed, and cannot be chosen. {error}")
+    final = contest.final_trials(tried)
+    for number, trial in enumerate(final, 1):
+        _finish(trial, f"{number}/{len(final)}")
+    summary = summarise(final, tried, out)
     if is_first_process():
         write_json(out / "compare.json", summary)
         write_text(out / "compare.md", markdown(comparison_tables(summary)))
@@ -85,53 +141,28 @@ def compare(runs: list[tuple[Recipe, RunFolder]], out: Path) -> dict[str, Any]:
     return summary
 
 
-def evaluation_rows(recipe: Recipe, data: list[str], run: RunFolder | None) -> list[Any]:
-    """The rows named, or else those that the run or the preset holds out."""
-    if data:
-        return load(recipe, data, "eval")
-    if run is not None:
-        return list(stream(recipe, [str(run.held_out)], "eval", columns={}))
-    settings = recipe.settings
-    return load(recipe, settings.eval_data, "eval") if settings.eval_data else load_splits(recipe).held_out
-
-
-def score_predictions(recipe: Recipe, problems: list[Any], file: Path, limit: int | None) -> Evaluation:
-    pairs = subset(list(zip(problems, read_predictions(file, len(problems)), strict=True)), limit)
-    return Evaluation.of(recipe, str(file), [pair[0] for pair in pairs], [pair[1] for pair in pairs])
-
-
-def _run_model(recipe: Recipe, problems: list[Any], model: str, purpose: Purpose) -> tuple[list[Any], list[Any]]:
-    recipe.check(purpose)
-    from . import evaluation, world
-    from .model.loading import load_chat
-
-    world.start()
-    source = evaluation.locate_model(recipe, model)
-    chat = load_chat(source, recipe.settings)
-    problems = evaluation.fitting(recipe, chat, problems, purpose)
-    return problems, evaluation.solve(recipe, problems, evaluation.load_engine(recipe, source, chat), chat)
-
-
-def evaluate(recipe: Recipe, problems: list[Any], model: str) -> Evaluation:
-    return Evaluation.of(recipe, model, *_run_model(recipe, problems, model, "eval"))
-
-
-def predict(recipe: Recipe, model: str, data: list[str], out: Path) -> int:
-    _refuse_to_replace(out, data)
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. Name a file to write.")
-    problems, outputs = _run_model(recipe, load(recipe, data, "predict"), model, "predict")
-    from . import world
-
-    rows = (p.record() | recipe.answer(p, output) for p, output in zip(problems, outputs, strict=True))
-    world.on_main(lambda: write_jsonl(out, rows))
-    return len(problems)
-
-
-def export(recipe: Recipe, run: RunFolder, out: Path) -> None:
-    model = run.trained_model()
+def export(
+    run: RunFolder, out: Path, choice: Choice, checkpoint: int | str | None, dtype: str, adapter: bool
+) -> weights.Checkpoint:
+    """Needs no recipe, and so runs none of the user's code."""
+    found = weights.checkpoint(run, checkpoint)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give --out a new folder.")
-    from .runs.export import export as write
+    if dtype not in DTYPES:
+        raise UserError(f"dtype '{dtype}': choose from {', '.join(DTYPES)}.")
+    if adapter and not weights.adapters(found.path):
+        raise UserError(f"{run.path} holds full weights, and no adapter. Drop --adapter, or train with lora_rank.")
+    stored, named = run.settings(), given(Settings, choice)
+    tree = {name: stored[name] for name in _FOR_LOADING if name in stored}
+    tree["trl"] = {"trust_remote_code": stored.get("trl", {}).get("trust_remote_code", False)}
+    settings = validate(Settings, merge(tree, named))
+    trust.check(run, settings.model_dump(mode="json"), [], named)
+    weights.move_start(run, settings.model)
+    weights.check_base(found.path)
+    from .runs import export as exporting
 
-    write(model, recipe.settings, out.resolve())
+    if adapter:
+        exporting.export_adapter(found.path, run, out.resolve(), dtype)
+    else:
+        exporting.export(found.path, settings, out.resolve(), dtype)
+    return found

@@ -1,6 +1,5 @@
 """Running a model on problems, with the prompts and parsers of training."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,15 @@ from .model.engines import open_engine
 from .model.policies import Policies
 from .model.sampler import Engine, Sampler, Sampling
 from .model.tiny import tiny_folder
-from .progress import counting
 from .recipe import Output, Purpose, Recipe
 from .results import Evaluation
+from .runs.folder import RunFolder
+from .runs.outputs import CHUNK, Journal, in_chunks
+from .runs.weights import check_base
 from .seeds import derive
 
-CHUNK = 1024
-"""Problems handed to the recipe at once."""
+ENGINE_CHUNK = 1024
+"""Problems handed to the recipe at once under vLLM, which needs many to fill a GPU."""
 
 
 def locate_model(recipe: Recipe, name: str) -> str:
@@ -25,13 +26,16 @@ def locate_model(recipe: Recipe, name: str) -> str:
     if name == "tiny":
         return str(world.on_main(lambda: tiny_folder(recipe.tiny_model())))
     path = Path(name).expanduser()
-    if (path / "run.json").exists():
-        path = path / "model"
+    if (run := RunFolder(path)).exists():
+        path = run.trained_model()
+    check_base(path)
     return str(path.resolve()) if path.exists() else name
 
 
 def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -> list[Any]:
     """The problems whose every context fits. Nothing is cut, and nothing fails hours in."""
+    if not problems:
+        return []
     settings, generated = recipe.settings, recipe.generated_tokens()
     limit, fix = settings.max_prompt_tokens, "Raise max_prompt_tokens"
     if chat.positions and chat.positions - generated < limit:
@@ -52,19 +56,15 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
     return [problem for problem, length in zip(problems, lengths, strict=True) if length <= limit]
 
 
-def solve(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat) -> list[Output]:
+def solve(
+    recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, journal: Journal | None = None
+) -> list[Output]:
     """One output per problem, each made on exactly one process."""
     seed = derive(recipe.settings.seed, "evaluation", world.rank())
     sampler = Sampler(engine, chat, Sampling.for_evaluation(recipe.settings), seed)
-
-    def chunks(own: list[Any]) -> Iterator[Output]:
-        with counting("evaluating", len(own), world.is_main()) as advance:
-            for start in range(0, len(own), CHUNK):
-                yield from recipe.solve(own[start : start + CHUNK], sampler)
-                advance(CHUNK)
-
+    chunk = CHUNK if engine.exact else ENGINE_CHUNK
     with engine.session():
-        return world.split_work(problems, lambda own: list(chunks(own)))
+        return world.split_work(problems, lambda own: in_chunks(recipe, own, sampler, journal, chunk))
 
 
 def evaluate(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, model: str) -> Evaluation:

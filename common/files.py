@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -34,6 +35,9 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        ordinary = partial.stat().st_mode & 0o666
+        for file in filter(Path.is_file, partial.rglob("*")):  # safetensors writes for the owner alone.
+            file.chmod(ordinary)
         shutil.rmtree(path, ignore_errors=True)
         partial.rename(path)
     finally:
@@ -67,6 +71,15 @@ def read_jsonl(path: Path) -> list[Any]:
         return []
     with path.open("rb") as file:
         return [json.loads(line) for line in file if line.endswith(b"\n")]
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:

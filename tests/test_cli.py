@@ -86,8 +86,6 @@ def test_own_data_replaces_the_presets_test_set(cli):
         ("train expo --set trl.beta=0.1", "Set kl_weight instead"),
         ("train expo --set trl.top_entropy_quantile=0.2", "not an option that this trainer acts on"),
         ("train expo --set trl.deepspeed=a.json", "Use FSDP2"),
-        ("train expo --set trl.vllm_mode=server", "server mode"),
-        ("train expo --set trl.vllm_tensor_parallel_size=2", "tensor parallelism"),
         ("train expo --config absent.yaml", "Cannot read absent.yaml"),
         ("train expo --data absent.csv", "no such file"),
         ("train expo --steps -1", "--steps"),

@@ -16,10 +16,11 @@ class Chart:
     """A colour's number, and the points of an SVG polyline."""
     low: float
     high: float
-    last_step: int
+    end: str
+    """What stands at the right end of the horizontal axis."""
 
 
-def chart(title: str, series: list[tuple[int, list[tuple[int, float]]]]) -> Chart | None:
+def chart(title: str, series: list[tuple[int, list[tuple[float, float]]]], end: str = "step {}") -> Chart | None:
     """Long series are averaged into `MAX_POINTS` buckets, so the page does not grow with the run."""
     thinned = []
     for colour, points in series:
@@ -32,8 +33,8 @@ def chart(title: str, series: list[tuple[int, list[tuple[int, float]]]]) -> Char
     low, high, last = float(values.min()), float(values.max()), max(points[-1][0] for _, points in series if points)
     lines = []
     for colour, means in thinned:
-        xs = means[:, 0] / last * WIDTH
+        xs = means[:, 0] / (last or 1) * WIDTH
         ys = HEIGHT * (1 - (means[:, 1] - low) / (high - low)) if high > low else np.full(len(xs), HEIGHT / 2)
         pairs = [f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True)]
         lines.append((colour, " ".join(pairs if pairs[1:] else pairs * 2)))
-    return Chart(title, lines, low, high, last)
+    return Chart(title, lines, low, high, end.format(last))

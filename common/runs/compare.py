@@ -2,40 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev, variance
 from typing import Any
 
 from ..errors import UserError
 from ..files import read_jsonl
-from ..layers import Choice, folder_of, read_yaml, resolve, variants
-from ..recipe import Recipe
+from ..layers import folder_of, read_yaml
 from .folder import RunFolder
+from .sweep import Trial
 
 NO_DIFFERENCE = "no clear difference"
-
-
-def planned_runs(
-    method: type[Recipe], choice: Choice, names: list[str] | None, seeds: int, out: Path
-) -> list[tuple[Recipe, RunFolder]]:
-    """Seed by seed, so that an interrupted comparison has whole pairs. The first variant is the method."""
-    names = list(dict.fromkeys(names or [next(iter(variants(method))), *method.baselines]))
-    if len(names) < 2:
-        raise UserError("--variants needs two names or more, such as METHOD,grpo.")
-    if any(text.startswith("seed=") for text in choice.assignments):
-        raise UserError("compare sets the seed of each run itself. Use --seeds N.")
-    runs = [
-        (resolve(method, replace(choice, variant=name, flags=choice.flags | {"seed": seed})), name, seed)
-        for seed in range(seeds)
-        for name in names
-    ]
-    if runs[0][0].settings == runs[1][0].settings:
-        raise UserError(
-            f"{names[0]} and {names[1]} come to the same settings, because --config or --set overrides what "
-            "tells them apart. Remove that setting."
-        )
-    return [(recipe, RunFolder(out / name / f"seed-{seed}")) for recipe, name, seed in runs]
+TOKENS = ("tokens/sampled", "tokens/trained")
 
 
 def paired_difference(first: list[float], second: list[float], by_problem: list[float]) -> dict[str, Any]:
@@ -93,30 +71,55 @@ def _variant(runs: list[RunFolder], out: Path) -> dict[str, Any]:
     }
 
 
+def _check_same_rows(runs: list[RunFolder]) -> None:
+    first, *others = ([line["id"] for line in read_jsonl(run.evals / "after.jsonl")] for run in runs)
+    for run, ids in zip(runs[1:], others, strict=True):
+        if ids != first:
+            raise UserError(
+                f"{runs[0].path} and {run.path} were evaluated on different rows. "
+                "Give --eval-data, so that every variant gets the same ones."
+            )
+
+
 def _problem_differences(first: list[RunFolder], second: list[RunFolder]) -> list[float]:
-    """Empty unless both sides scored the same problems one by one."""
+    """Empty unless both sides scored the problems one by one."""
     sides = [[read_jsonl(run.evals / "after.jsonl") for run in runs] for runs in (first, second)]
-    if [line["id"] for line in sides[0][0]] != [line["id"] for line in sides[1][0]]:
-        raise UserError(
-            f"{first[0].path} and {second[0].path} were evaluated on different rows. "
-            "Give --eval-data, so that every variant gets the same ones."
-        )
-    if not all("score" in side[0][0] for side in sides):
+    if not all("score" in lines[0] for side in sides for lines in side):
         return []
     means = [[fmean(line["score"] for line in lines) for lines in zip(*side, strict=True)] for side in sides]
     return [a - b for a, b in zip(*means, strict=True)]
 
 
-def summarise(runs: list[tuple[Recipe, RunFolder]], out: Path) -> dict[str, Any]:
-    """What `compare.json` holds."""
-    recipe, first = runs[0]
+def _sweep(tried: list[Trial], final: list[Trial], out: Path) -> dict[str, Any]:
+    chosen = {(trial.variant, trial.point) for trial in final}
+    return {
+        "n": final[0].run.record()["validation_rows"],
+        "trials": [
+            {
+                "variant": trial.variant,
+                "set": list(trial.point),
+                "run": str(trial.run.path.relative_to(out)),
+                "validation": trial.score(),
+                "tokens": sum(total(trial.run.history(), name) for name in TOKENS),
+                "chosen": (trial.variant, trial.point) in chosen,
+            }
+            for trial in tried
+        ],
+    }
+
+
+def summarise(final: list[Trial], tried: list[Trial], out: Path) -> dict[str, Any]:
+    """What `compare.json` holds. `tried` are the runs of a sweep."""
+    recipe, first, out = final[0].recipe, final[0].run, out.expanduser().resolve()
     grouped: dict[str, list[RunFolder]] = {}
-    for own, run in runs:
-        grouped.setdefault(own.variant, []).append(run)
-    results = {name: _variant(folders, out.resolve()) for name, folders in grouped.items()}
-    if any(recipe.headline not in result["after"] for result in results.values()):
-        raise UserError(f"The evaluation rows give no {recipe.headline} to compare. Give --eval-data with labels.")
-    scores = {name: result["after"][recipe.headline]["values"] for name, result in results.items()}
+    for trial in final:
+        grouped.setdefault(trial.variant, []).append(trial.run)
+    _check_same_rows([trial.run for trial in final])
+    results = {name: _variant(folders, out) for name, folders in grouped.items()}
+    headline = (first.evaluation("after") or {})["headline"]  # It may depend on the rows.
+    if any(headline not in result["after"] for result in results.values()):
+        raise UserError(f"The evaluation rows give no {headline} to compare. Give --eval-data with labels.")
+    scores = {name: result["after"][headline]["values"] for name, result in results.items()}
     method, *others = grouped
     published = folder_of(type(recipe)) / "published.yaml"
     return {
@@ -124,8 +127,9 @@ def summarise(runs: list[tuple[Recipe, RunFolder]], out: Path) -> dict[str, Any]
         "method": recipe.name,
         "title": recipe.title,
         "preset": recipe.preset,
-        "headline": recipe.headline,
-        "seeds": sorted({own.settings.seed for own, _ in runs}),
+        "headline": headline,
+        "checkpoint": "last",
+        "seeds": sorted({trial.recipe.settings.seed for trial in final}),
         "n": first.record()["eval_rows"],
         "hardware": first.record()["hardware"],
         "versions": first.record()["versions"],
@@ -135,4 +139,5 @@ def summarise(runs: list[tuple[Recipe, RunFolder]], out: Path) -> dict[str, Any]
             for name in others
         },
         "published": read_yaml(published) if recipe.preset == "paper" and published.exists() else None,
+        "sweep": _sweep(tried, final, out) if tried else None,
     }

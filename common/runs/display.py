@@ -4,15 +4,17 @@ from typing import Any
 
 from rich.table import Table
 
-from ..progress import printable
-from .tables import TextTable
+from ..progress import printable, say, stdout
+from .folder import RunFolder
+from .tables import TextTable, is_amount
+from .weights import best_score
 
 
 def interval(name: str, metric: dict[str, float] | None) -> str:
-    """A metric and its interval. Those named `mean_…` are amounts, and all others are fractions."""
+    """A metric and its interval."""
     if metric is None:
         return "–"
-    if name.startswith("mean_"):
+    if is_amount(name):
         return "{value:.3g} [{low:.3g}, {high:.3g}]".format(**metric)
     return "{:.1%} [{:.1f}, {:.1f}]".format(metric["value"], 100 * metric["low"], 100 * metric["high"])
 
@@ -26,9 +28,31 @@ def text_table(table: TextTable) -> Table:
 
 def metrics_table(columns: dict[str, dict[str, Any]]) -> Table:
     """Evaluations side by side."""
-    last = list(columns.values())[-1]
-    table = Table("metric", *columns, caption=f"{last['n']:,} problems; 95% intervals", caption_justify="left")
+    name, last = list(columns.items())[-1]
+    caption = f"{last['n']:,} problems; 95% intervals" + (f"; {name}: {place(last)}" if "checkpoint" in last else "")
+    table = Table("metric", *columns, caption=printable(caption), caption_justify="left")
     for name in last["metrics"]:
         cells = [interval(name, column["metrics"].get(name)) for column in columns.values()]
         table.add_row(printable(name), *cells, style="bold" if name == last["headline"] else None)
     return table
+
+
+def place(evaluation: dict[str, Any]) -> str:
+    """The checkpoint that an evaluation is of."""
+    return "step {step} ({name})".format(**evaluation["checkpoint"])
+
+
+def best_line(run: RunFolder) -> str | None:
+    if (best := best_score(run)) is None:
+        return None
+    score = interval(best["headline"], best["metrics"][best["headline"]])
+    return f"Best on the {best['n']:,} validation rows: step {best['checkpoint']['step']}, {best['headline']} {score}."
+
+
+def show_result(run: RunFolder) -> None:
+    """The scores, and then whatever should make the user doubt them."""
+    stdout.print(metrics_table({name: found for name in ("before", "after") if (found := run.evaluation(name))}))
+    if best := best_line(run):
+        stdout.print(printable(best), soft_wrap=True)
+    for warning in run.record().get("warnings", []):
+        say(f"Warning: {warning}", "yellow")

@@ -1,6 +1,7 @@
-"""A run folder: its layout, who may write to it, and what a resumed run must match."""
+"""A run folder: its layout, and who may write to it."""
 
 import json
+import secrets
 import shutil
 import time
 from contextlib import suppress
@@ -10,26 +11,16 @@ from typing import Any, Literal
 import yaml
 from filelock import FileLock, Timeout
 
-from ..errors import UserError, some
+from ..errors import UserError
 from ..files import read_json, read_jsonl, write_json, write_jsonl, write_text
-from ..layers import flatten, read_yaml, validate
+from ..layers import read_yaml
 from ..recipe import Recipe
 from ..results import Evaluation
 
 FORMAT_VERSION = 1
 Mode = Literal["new", "resume", "overwrite"]
-MAY_CHANGE_ON_RESUME = (
-    "pack_tokens",
-    "sample_rows",
-    "report_to",
-    "save_rollouts_",
-    "eval.every",
-    "trl.save_",
-    "trl.gradient_checkpointing",
-    "trl.vllm_gpu_memory_utilization",
-    "trl.vllm_enable_sleep_mode",
-)
-"""Starts of the names of settings that change memory or logging, and not what is learned."""
+CHOSEN = ("method", "preset", "variant")
+"""The lines of `config.yaml` that are not settings."""
 _CONTENTS = (
     "config.yaml",
     "metrics.jsonl",
@@ -38,7 +29,9 @@ _CONTENTS = (
     "checkpoints",
     "stages",
     "model",
+    "best",
     "evals",
+    "code",
 )
 
 
@@ -58,10 +51,24 @@ class RunFolder:
         self.checkpoints, self.stages = self.path / "checkpoints", self.path / "stages"
         self.model, self.report = self.path / "model", self.path / "report.html"
         self.evals, self.rollouts = self.path / "evals", self.path / "rollouts"
+        self.best, self.code = self.path / "best", self.path / "code"
         self.held_out = self.evals / "rows.jsonl"
         self._record = self.path / "run.json"
         self._lock = FileLock(self.path / ".lock", blocking=False)
-        self._opened = 0.0
+        self._began = 0.0
+        """When the run would have begun, had it never stopped."""
+
+    @classmethod
+    def around(cls, path: Path) -> "RunFolder | None":
+        """The run that `path` is, or is a part of."""
+        path = path.expanduser().resolve()
+        runs = map(cls, (path, *path.parents))
+        return next((run for run in runs if run.exists() and run.owns(path)), None)
+
+    def owns(self, path: Path) -> bool:
+        """Whether `path` is the folder, or among what training writes and `--overwrite` deletes."""
+        own = (self._record, *(self.path / name for name in _CONTENTS))
+        return path == self.path or any(map(path.is_relative_to, own))
 
     # Reading
 
@@ -75,6 +82,11 @@ class RunFolder:
         if record.get("format_version", 0) > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer grpo-recipes. Upgrade to open it.")
         return record
+
+    def settings(self) -> dict[str, Any]:
+        """As they were stored. Nothing is validated, and so nothing that they name is run."""
+        stored = read_yaml(self.config) if self.config.exists() else {}  # Killed between its first two files.
+        return {name: value for name, value in stored.items() if name not in CHOSEN}
 
     def trained_model(self) -> Path:
         status = self.record()["status"]
@@ -96,8 +108,8 @@ class RunFolder:
 
     # Opening and closing
 
-    def check(self, recipe: Recipe, provenance: dict[str, Any], mode: Mode) -> None:
-        """Refuse what would lose or mix up earlier work."""
+    def check(self, mode: Mode) -> None:
+        """Refuse a folder that holds something else, or a run that `mode` does not expect."""
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
         if not self.exists():
@@ -105,82 +117,53 @@ class RunFolder:
                 raise UserError(f"{self.path} holds files that are not a run. Give --out a new or empty folder.")
         elif mode == "new":
             raise UserError(f"{self.path} holds a run. Continue it with --resume, or replace it with --overwrite.")
-        elif mode == "resume" and (changes := self._changes(recipe, provenance)):
-            raise UserError(
-                f"Cannot resume {self.path}, because these changed: {some(changes)}. "
-                "Undo the change, or start a new run with another --out."
-            )
-        elif mode == "overwrite":
-            for source in (recipe.settings.model, *recipe.settings.data, *recipe.settings.eval_data):
-                if Path(source).exists() and Path(source).resolve().is_relative_to(self.path):
-                    raise UserError(f"--overwrite would delete {source}, which this run reads. Use another --out.")
 
-    def _changes(self, recipe: Recipe, provenance: dict[str, Any]) -> list[str]:
-        record = self.record()
-        if record["method"] != recipe.name:
-            return [f"the method ({record['method']} → {recipe.name})"]
-        if not self.config.exists():  # Killed between its first two files.
-            return []
-        stored = {k: v for k, v in read_yaml(self.config).items() if k not in ("method", "preset", "variant")}
-        # Through validation, so that a setting added since the run began takes its default.
-        old = flatten(validate(type(recipe.settings), stored).model_dump(mode="json"))
-        new = flatten(recipe.settings.model_dump(mode="json"))
-        changes = [
-            f"{name} ({old.get(name)!r} → {new.get(name)!r})"
-            for name in old | new
-            if old.get(name) != new.get(name) and not name.startswith(MAY_CHANGE_ON_RESUME)
-        ]
-        if record["processes"] != provenance.get("processes", record["processes"]):
-            changes.append(f"the number of processes ({record['processes']} → {provenance['processes']})")
-        if not changes and record["data_hash"] != provenance["data_hash"]:
-            sources = [*recipe.settings.data, *recipe.settings.eval_data, *map(str, recipe.side_files())]
-            changes.append(f"the data in {' or '.join(sources)}")
-        return changes
-
-    def open(self, recipe: Recipe, provenance: dict[str, Any], mode: Mode) -> str:
-        """Take the folder for this process. Returns the status that it had."""
+    def take(self) -> None:
+        """Lock the folder for this process, until `close`."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except Timeout:
             raise UserError(f"Another process is training in {self.path}. Wait, or use another --out.") from None
-        self._opened = time.monotonic()
-        self.check(recipe, provenance, mode)
-        if mode == "resume" and self.exists():
-            status = self.record()["status"]
-            self._update(status="running")
-        else:
-            status = "new"
-            for path in (self.path / name for name in _CONTENTS):
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-            fresh = {
-                "format_version": FORMAT_VERSION,
-                "status": "running",
-                "finished_stages": [],
-                "seconds": 0,
-            }
-            write_json(self._record, fresh | provenance)
-        write_text(self.config, as_yaml(config_of(recipe)))
-        return status
+        self._began = time.monotonic()
 
-    def close(self, status: str) -> None:
+    def begin(self, provenance: dict[str, Any]) -> None:
+        """Empty the folder for a new run."""
+        for path in (self.path / name for name in _CONTENTS):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        fresh = {"id": secrets.token_hex(8), "status": "running", "finished_stages": [], "seconds": 0}
+        write_json(self._record, {"format_version": FORMAT_VERSION} | fresh | provenance)
+
+    def reopen(self, **changes: Any) -> None:
+        self._began -= self.record()["seconds"]
+        self.update(status="running", **changes)
+
+    def close(self, status: str | None) -> None:
+        """Without a status, the record stays as it was."""
         if self._lock.is_locked:
             with suppress(OSError):  # On a full disk the cause matters more than the status.
-                seconds = self.record()["seconds"] + time.monotonic() - self._opened
-                self._update(status=status, seconds=round(seconds, 1))
+                if status:
+                    self.update(status=status)
             self._lock.release()
 
     # Writing
 
-    def _update(self, **changes: Any) -> None:
-        write_json(self._record, self.record() | changes)
+    def update(self, **changes: Any) -> None:
+        """Every write also brings the seconds up to date, so that `kill -9` loses few of them."""
+        seconds = {"seconds": round(time.monotonic() - self._began, 2)} if self._lock.is_locked else {}
+        write_json(self._record, self.record() | changes | seconds)
+
+    def save_config(self, config: dict[str, Any]) -> None:
+        write_text(self.config, as_yaml(config))
 
     def finish_stage(self, name: str) -> None:
-        self._update(finished_stages=[*self.finished_stages(), name])
+        self.update(finished_stages=[*self.finished_stages(), name])
 
     def log(self, record: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
+        if self._lock.is_locked:
+            self.update()
 
     def save_rollout(self, step: int, groups: list[dict[str, Any]]) -> None:
         write_jsonl(self.rollouts / f"step-{step:06d}.jsonl", groups)
@@ -188,9 +171,13 @@ class RunFolder:
     def saved_rollouts(self) -> dict[int, Path]:
         return {int(path.stem.removeprefix("step-")): path for path in sorted(self.rollouts.glob("step-*.jsonl"))}
 
-    def save_evaluation(self, name: str, evaluation: Evaluation) -> None:
+    def save_evaluation(self, name: str, evaluation: Evaluation, **more: Any) -> None:
         write_jsonl(self.evals / f"{name}.jsonl", evaluation.records())
-        write_json(self.evals / f"{name}.json", evaluation.summary())
+        write_json(self.evals / f"{name}.json", evaluation.summary() | more)
+
+    def forget_evaluation(self, name: str) -> None:
+        for suffix in ("json", "jsonl"):
+            (self.evals / f"{name}.{suffix}").unlink(missing_ok=True)
 
     def forget_after(self, stage: str, step: int) -> None:
         """Discard what was recorded after the checkpoint that `stage` resumes from."""

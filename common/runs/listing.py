@@ -20,15 +20,16 @@ def overview(method: type[Recipe]) -> dict[str, Any]:
     }
 
 
-def details(method: type[Recipe]) -> dict[str, Any]:
+def details(method: type[Recipe], choice: Choice) -> dict[str, Any]:
     """With every setting, and the value that it has in the default preset."""
-    tree = resolve(method, Choice()).settings.model_dump(mode="json")
+    recipe = resolve(method, choice)
+    tree = recipe.settings.model_dump(mode="json")
     values = tree | flatten(tree)
     settings = {
         name: {"value": values.get(name, {}), "about": " ".join((info.description or "").split())}
         for name, info in fields(method.settings_type)
     }
-    return overview(method) | {"fields": list(method.fields), "settings": settings}
+    return overview(method) | {"fields": list(recipe.fields), "settings": settings}
 
 
 def methods_table(entries: list[dict[str, Any]]) -> Table:

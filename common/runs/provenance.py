@@ -45,7 +45,6 @@ def provenance(recipe: Recipe, splits: Splits, processes: int) -> dict[str, Any]
         "preset": recipe.preset,
         "variant": recipe.variant,
         "seed": recipe.settings.seed,
-        "data_hash": splits.fingerprint(recipe.side_files()),
         "train_rows": len(splits.train),
         "eval_rows": len(splits.held_out),
         "processes": processes,

@@ -11,9 +11,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ..files import read_json, read_jsonl, write_text
 from .charts import HEIGHT, WIDTH, Chart, chart
-from .compare import total
-from .display import interval
+from .compare import TOKENS, total
+from .display import best_line, interval, place
 from .folder import RunFolder
+from .outputs import check_output, paths_in
 from .tables import comparison_tables
 
 GROUP_BYTES = 6_000_000
@@ -89,7 +90,8 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(spans=spans, marker_of=marker_of, interval=interval, width=WIDTH, height=HEIGHT)
+    environment.globals.update(spans=spans, marker_of=marker_of, interval=interval, place=place)
+    environment.globals.update(width=WIDTH, height=HEIGHT)
     environment.filters["short"] = _short
     return environment
 
@@ -133,7 +135,7 @@ def _charts(histories: list[tuple[int, list[dict[str, Any]]]]) -> dict[str, list
     stages = {}
     for stage, found in names.items():
         main = [name for name in MAIN_CURVES if name in found]
-        main += [name for name in found if name.startswith("eval/")][:1]
+        main += [name for name in found if name.startswith(("eval/", "validation/"))][:1]
         rest = sorted(set(found) - {*main, "stage", "step"})
         own = [(colour, [r for r in history if r["stage"] == stage]) for colour, history in histories]
         drawn = (
@@ -155,23 +157,69 @@ def _phases(history: list[dict[str, Any]]) -> dict[str, float]:
     return seconds
 
 
+def _validation_by_tokens(run: RunFolder, headline: str) -> list[tuple[float, float]]:
+    points, spent, step = [], 0.0, 0
+    for line in (line for line in run.history() if any(name in line for name in TOKENS)):
+        spent, step = spent + sum(line.get(name, 0) for name in TOKENS) * (line["step"] - step), line["step"]
+        if (score := line.get(f"validation/{headline}")) is not None:
+            points.append((spent, score))
+    return points
+
+
+def _test_by_tokens(run: RunFolder, headline: str) -> list[tuple[float, float]]:
+    spent = {"before": 0, "after": sum(total(run.history(), name) for name in TOKENS)}
+    scores = {name: (run.evaluation(name) or {}).get("metrics", {}).get(headline) for name in spent}
+    return [(spent[name], score["value"]) for name, score in scores.items() if score]
+
+
+def _token_charts(folder: Path, summary: dict[str, Any]) -> list[tuple[list[str], Chart]]:
+    """Each score against the tokens spent on it, with the names of the chart's colours."""
+    headline, trials = summary["headline"], (summary.get("sweep") or {}).get("trials", [])
+    final = {name: variant["runs"] for name, variant in summary["variants"].items()}
+    wanted = [
+        (f"test {headline}, before and after", final, _test_by_tokens),
+        (f"validation {headline}", final, _validation_by_tokens),
+    ]
+    for name in dict.fromkeys(trial["variant"] for trial in trials):
+        swept = {", ".join(trial["set"]): [trial["run"]] for trial in trials if trial["variant"] == name}
+        wanted.append((f"the sweep of {name}: validation {headline}", swept, _validation_by_tokens))
+    found = []
+    for title, groups, points in wanted:
+        runs = [(colour, RunFolder(folder / run)) for colour, own in enumerate(groups.values()) for run in own]
+        if drawn := chart(title, [(colour, points(run, headline)) for colour, run in runs], "{:,.0f} tokens"):
+            found.append((list(groups), drawn))
+    return found
+
+
+def _runs_under(folder: Path) -> list[tuple[str, RunFolder]]:
+    """Those of a comparison, each named by its variant and swept value."""
+    found = sorted([*folder.glob("*/seed-*/run.json"), *folder.glob("*/*/seed-*/run.json")])
+    return [(" ".join(file.relative_to(folder).parts[:-2]), RunFolder(file.parent)) for file in found]
+
+
 def write_report(paths: list[Path], out: Path) -> None:
-    """Each path is a run folder or the folder of a comparison."""
+    """Each path is a run folder or the folder of a comparison, finished or not."""
     environment = _environment()
     comparisons, runs = [], []
     for path in paths:
         if (path / "compare.json").exists():
-            comparisons.append(summary := read_json(path / "compare.json"))
+            summary = read_json(path / "compare.json")
+            comparisons.append((summary, comparison_tables(summary), _token_charts(path, summary)))
             runs += [(name, RunFolder(path / own)) for name, v in summary["variants"].items() for own in v["runs"]]
+        elif not RunFolder(path).exists() and (begun := _runs_under(path)):
+            runs += begun
         else:
             runs.append((path.resolve().name, RunFolder(path)))
+    read = [name for _, run in runs for name in paths_in(run.settings())]
+    check_output(out, [*read, *(path / name for path in paths for name in ("compare.json", "compare.md"))])
     labels = list(dict.fromkeys(label for label, _ in runs))
     browsed = dict(reversed(runs))
     views = [
         {
             "label": label,
             "record": run.record(),
-            "config": run.config.read_text(encoding="utf-8"),
+            "config": run.config.read_text(encoding="utf-8") if run.config.exists() else "",
+            "best": best_line(run),
             "evaluations": {name: found for name in ("before", "after") if (found := run.evaluation(name))},
             "phases": _phases(run.history()),
             "rollouts": _rollouts(run, environment, GROUP_BYTES // len(labels if comparisons else runs)),
@@ -180,7 +228,8 @@ def write_report(paths: list[Path], out: Path) -> None:
         if run is browsed[label] or not comparisons
     ]
     page = environment.get_template("report.html.jinja").render(
-        comparisons=[(summary, comparison_tables(summary)) for summary in comparisons],
+        comparisons=comparisons,
+        warnings=[(label, run.record()) for label, run in runs if run.record().get("warnings")],
         labels=labels,
         stages=_charts([(labels.index(label), run.history()) for label, run in runs]),
         runs=views,

@@ -10,44 +10,74 @@ class TextTable(NamedTuple):
     rows: list[list[str]]
 
 
+def is_amount(name: str) -> bool:
+    """All other metrics are fractions, and are shown in percent."""
+    return name.startswith("mean_")
+
+
+def _figure(name: str, value: float, sign: str = "") -> str:
+    return f"{value:{sign}.3g}" if is_amount(name) else f"{100 * value:{sign}.1f}"
+
+
 def _over_seeds(name: str, spread: dict[str, Any] | None) -> str:
     if spread is None:
         return "–"
-    scale, form = (1, ".3g") if name.startswith("mean_") else (100, ".1f")
-    mean = format(scale * spread["mean"], form)
-    return mean if spread["std"] is None else f"{mean} ± {scale * spread['std']:{form}}"
+    return " ± ".join(_figure(name, spread[part]) for part in ("mean", "std") if spread[part] is not None)
 
 
-def _difference(difference: dict[str, Any]) -> str:
+def _difference(name: str, difference: dict[str, Any]) -> str:
     if difference["low"] is None:
-        return f"{100 * difference['mean']:+.1f} (one seed)"
-    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * difference[part] for part in ("mean", "low", "high")))
+        return f"{_figure(name, difference['mean'], '+')} (one seed)"
+    return "{} [{}, {}]".format(*(_figure(name, difference[part], "+") for part in ("mean", "low", "high")))
+
+
+def _sweep_table(headline: str, unit: str, sweep: dict[str, Any]) -> TextTable:
+    return TextTable(
+        f"The sweep: the last step's {headline}{unit} on {sweep['n']:,} validation rows, with seed 0. "
+        "Tokens are sampled plus trained.",
+        ["variant", "setting", "validation", "tokens", ""],
+        [
+            [
+                trial["variant"],
+                ", ".join(trial["set"]),
+                "failed" if trial["validation"] is None else _figure(headline, trial["validation"]),
+                f"{trial['tokens']:,.0f}",
+                "chosen" * trial["chosen"],
+            ]
+            for trial in sweep["trials"]
+        ],
+    )
 
 
 def comparison_tables(summary: dict[str, Any]) -> list[TextTable]:
     results, headline = summary["variants"], summary["headline"]
-    method = next(iter(results))
+    method, unit = next(iter(results)), "" if is_amount(headline) else " in percent"
     tables = [
         TextTable(
-            f"{headline} in percent on {summary['n']:,} problems: mean ± standard deviation over "
+            f"{headline}{unit} at the last step, on {summary['n']:,} problems: mean ± standard deviation over "
             f"{len(summary['seeds'])} seeds. Tokens are those of RL; tokens and seconds are per run.",
             ["variant", "before", "after", "each seed", "tokens sampled", "tokens trained", "seconds"],
             [
                 [
                     name,
                     *(_over_seeds(headline, result[when].get(headline)) for when in ("before", "after")),
-                    " / ".join(f"{100 * value:.1f}" for value in result["after"][headline]["values"]),
+                    " / ".join(_figure(headline, value) for value in result["after"][headline]["values"]),
                     *(f"{result[cost]:,.0f}" for cost in ("tokens_sampled", "tokens_trained", "seconds")),
                 ]
                 for name, result in results.items()
             ],
         ),
         TextTable(
-            "Paired differences in points, with 95% intervals.",
+            f"Paired differences{' in points' * bool(unit)}, with 95% intervals.",
             ["comparison", "difference", "verdict"],
-            [[f"{method} − {name}", _difference(own), own["verdict"]] for name, own in summary["differences"].items()],
+            [
+                [f"{method} − {name}", _difference(headline, own), own["verdict"]]
+                for name, own in summary["differences"].items()
+            ],
         ),
     ]
+    if summary.get("sweep"):
+        tables.append(_sweep_table(headline, unit, summary["sweep"]))
     if others := [name for name in results[method]["after"] if name != headline and "/" not in name]:
         tables.append(
             TextTable(

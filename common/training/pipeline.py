@@ -1,67 +1,118 @@
 """A whole run: check, then each stage that is not finished yet, then the report."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
-
-from transformers.integrations import get_reporting_integration_callbacks
+from typing import Any
 
 from .. import world
-from ..data.problems import Splits, write_problems
-from ..errors import UserError, first_line
+from ..data.problems import write_problems
+from ..errors import log
 from ..evaluation import evaluate_model, fitting, locate_model
 from ..files import replacing_folder
-from ..model.engines import wants_vllm
 from ..model.loading import adapter_base, load_chat
 from ..recipe import Recipe
-from ..runs.folder import Mode, RunFolder
+from ..runs import trust, weights
+from ..runs.folder import Mode, RunFolder, config_of
 from ..runs.provenance import provenance
 from ..runs.report import write_report
+from ..runs.resuming import Resumption, check_resume, steps_taken
 from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
-from .plan import active_stages, check_processes
+from .checkpoints import restore_state, tidy
+from .plan import active_stages
 from .reinforce import run_reinforcement
 from .stage import Job
 from .supervised import run_preference, run_supervised
+from .validation import Rows
 
 
-def train(recipe: Recipe, splits: Splits, run: RunFolder, mode: Mode = "new") -> None:
-    settings = recipe.settings
+def train(recipe: Recipe, rows: Rows, run: RunFolder, mode: Mode = "new", strict: bool = False) -> None:
+    """With `strict`, a resumed run takes no change of the settings that it learns from."""
     world.start()
-    wants_vllm(settings)
-    _check_trackers(settings.report_to)
-    record = provenance(recipe, splits, world.size())
-    world.on_main(lambda: run.check(recipe, record, mode))
-    source = _kept_start(run, mode) or locate_model(recipe, settings.model)
-    chat = load_chat(source, settings)
-    splits = Splits(fitting(recipe, chat, splits.train, "train"), fitting(recipe, chat, splits.held_out, "eval"))
-    stages = active_stages(recipe, splits.train)
-    check_processes(recipe, stages, world.size(), world.sharded())
+    record = provenance(recipe, rows, world.size()) | rows.hashes(recipe)
+    resumes = mode == "resume" and world.on_main(run.exists)
+    source = (resumes and weights.kept_start(run)) or locate_model(recipe, recipe.settings.model)
+    if resumes and not weights.kept_start(run):
+        world.on_main(lambda: weights.check_start(run, source))
+    chat = load_chat(source, recipe.settings)
+    rows = replace(
+        rows,
+        train=fitting(recipe, chat, rows.train, "train"),
+        held_out=fitting(recipe, chat, rows.held_out, "eval"),
+        validation=fitting(recipe, chat, rows.validation, "eval"),
+    )
+    stages = active_stages(recipe, rows.train)
 
-    if world.on_main(lambda: run.open(recipe, record, mode)) == "finished":
-        run.close("finished")
-        return
+    def open_folder() -> bool:
+        """Whether anything is left to do."""
+        run.take()
+        run.check(mode)
+        if resumes:
+            return _reopen(recipe, run, stages, record, check_resume(run, recipe, rows, record, strict))
+        run.begin(record)
+        return True
+
+    status = None
     try:
-        world.on_main(lambda: write_problems(run.held_out, splits.held_out))
+        if not world.on_main(open_folder):
+            return
+        status = "failed"
+        world.on_main(lambda: _describe(recipe, run, rows))
         job = Job("", recipe, run, chat, source)
         job.start = world.on_main(lambda: _keep_start(job))
-        _run_stages(job, stages, splits)
-    except BaseException as error:
-        run.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+        _run_stages(job, stages, rows)
+        status = "finished"
+        world.on_main(lambda: (run.update(status=status), write_report([run.path], run.report)))
+    except KeyboardInterrupt:
+        status = status and "interrupted"
         raise
-    world.on_main(lambda: write_report([run.path], run.report))
-    run.close("finished")
+    finally:
+        run.close(status)
 
 
-def _check_trackers(names: list[str]) -> None:
-    try:
-        for tracker in get_reporting_integration_callbacks(names):
-            tracker()
-    except (ValueError, RuntimeError, ImportError) as error:
-        raise UserError(f"Setting report_to: {first_line(error)}") from error
+def _reopen(recipe: Recipe, run: RunFolder, stages: list[Stage], record: dict[str, Any], found: Resumption) -> bool:
+    changes = [*map(str, found.changes), *trust.code_changes(recipe, run)]
+    if found.done:
+        for change in changes:
+            log.warning(f"Changed since the run finished: {change}.")
+        log.info(f"{run.path} is finished. A larger --steps extends it.")
+        trust.remember(recipe, run)
+        run.save_config(config_of(recipe))
+        if not run.report.exists():
+            write_report([run.path], run.report)
+        return False
+    for name in set(run.finished_stages()) - set(found.finished_stages):
+        restore_state(run, name, recipe.settings.steps_per_rollout)
+    if found.changes:
+        _forget_stale(run, stages)
+    stage = next((own.name for own in stages if own.name not in found.finished_stages), None)
+    place = f"{stage} step {steps_taken(run, stage) + 1}" if stage else "the last evaluation"
+    for change in changes:
+        log.warning(f"Changed, and in force from {place}: {change}.")
+    run.reopen(
+        finished_stages=found.finished_stages,
+        validation_hash=record["validation_hash"],
+        changes=[*run.record().get("changes", []), *(f"From {place}: {change}" for change in changes)],
+    )
+    return True
 
 
-def _kept_start(run: RunFolder, mode: Mode) -> str | None:
-    kept = run.stages / "start" / "model"
-    return str(kept) if mode == "resume" and kept.exists() else None
+def _forget_stale(run: RunFolder, stages: list[Stage]) -> None:
+    """What stages without a checkpoint have left was made under other settings."""
+    for stage in stages:
+        if stage.name not in run.finished_stages() and not steps_taken(run, stage.name):
+            shutil.rmtree(run.stages / stage.name, ignore_errors=True)
+    if not any(isinstance(stage, Reinforcement) and steps_taken(run, stage.name) for stage in stages):
+        run.forget_evaluation("before")
+        shutil.rmtree(run.best, ignore_errors=True)
+
+
+def _describe(recipe: Recipe, run: RunFolder, rows: Rows) -> None:
+    run.save_config(config_of(recipe))
+    run.update(recipe=recipe.origin or recipe.name, validation_rows=len(rows.validation))
+    trust.remember(recipe, run)
+    trust.keep_code(recipe, run)
+    write_problems(run.held_out, rows.held_out)
 
 
 def _keep_start(job: Job) -> str:
@@ -73,38 +124,46 @@ def _keep_start(job: Job) -> str:
                 shutil.copytree(job.start, folder, dirs_exist_ok=True)
         elif adapter_base(job.start):
             job.store_model(job.start, kept)
-        else:
-            return job.start
-    return str(kept)
+    start = weights.kept_start(job.run) or job.start
+    if "start" not in job.run.record():
+        weights.record_start(job.run, start)
+    return start
 
 
-def _run_stages(job: Job, stages: list[Stage], splits: Splits) -> None:
+def _run_stages(job: Job, stages: list[Stage], rows: Rows) -> None:
     run, reference = job.run, None
     reinforces = any(isinstance(stage, Reinforcement) for stage in stages)
 
-    def measure(name: str, model: str) -> None:
-        if not world.on_main(lambda: run.has_evaluation(name)):
-            evaluation = evaluate_model(job.recipe, splits.held_out, model, job.chat)
-            world.on_main(lambda: run.save_evaluation(name, evaluation))
+    def measure(name: str, problems: list[Any], model: str, **more: Any) -> None:
+        if problems and not world.on_main(lambda: run.has_evaluation(name)):
+            evaluation = evaluate_model(job.recipe, problems, model, job.chat)
+            world.on_main(lambda: run.save_evaluation(name, evaluation, **more))
 
     if not reinforces:
-        measure("before", job.start)
+        measure("before", rows.held_out, job.start)
     for stage in stages:
+        if job.trackers:
+            job.trackers.end(last=False)
         job.name, folder = stage.name, run.stages / stage.name
         if isinstance(stage, Preference):
             reference = reference or job.start
         if stage.name not in world.on_main(run.finished_stages):
             world.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))  # noqa: B023
-            _run_stage(job, stage, splits, folder, reference or job.start)
+            _run_stage(job, stage, rows, folder, reference or job.start)
             world.on_main(lambda: run.finish_stage(job.name))
+        world.on_main(lambda: tidy(run, job.name, isinstance(stage, Reinforcement)))  # noqa: B023
         if isinstance(stage, Supervised | Preference):
             job.start = str(folder / "model")
     if not reinforces:
         world.on_main(lambda: job.store_model(job.start, run.model))
-        measure("after", str(run.model))
+        label = world.on_main(lambda: weights.last(run).label())
+        measure("validation", rows.validation, str(run.model), checkpoint=label)
+        measure("after", rows.held_out, str(run.model), checkpoint=label)
+    if job.trackers:
+        job.trackers.end(last=True)
 
 
-def _run_stage(job: Job, stage: Stage, splits: Splits, folder: Path, reference: str) -> None:
+def _run_stage(job: Job, stage: Stage, rows: Rows, folder: Path, reference: str) -> None:
     match stage:
         case Preparation():
             world.on_main(lambda: stage.run(folder))
@@ -113,4 +172,4 @@ def _run_stage(job: Job, stage: Stage, splits: Splits, folder: Path, reference: 
         case Preference():
             run_preference(job, stage, reference)
         case Reinforcement():
-            run_reinforcement(job, splits)
+            run_reinforcement(job, replace(rows, train=stage.problems(job.run.stages)) if stage.problems else rows)

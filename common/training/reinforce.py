@@ -1,49 +1,92 @@
 """The RL stage, with the evaluations just before, during and after it."""
 
+import math
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from .. import world
-from ..data.problems import Splits
+from ..errors import UserError
 from ..evaluation import evaluate
-from ..files import replacing_folder
+from ..files import replacing_folder, write_json
 from ..model.engines import open_engine
-from ..model.loading import ADAPTER_CONFIG, make_base_relative
 from ..model.policies import Policies
+from ..results import Evaluation
+from ..runs import weights
 from ..runs.transcripts import transcript
 from ..samples import Group
 from .loop import Loop
 from .stage import Job
 from .trainer import RecipeTrainer
+from .validation import Rows
+
+VALIDATIONS = 10
+"""How often validation rows are scored in a run that does not set `eval.every`."""
 
 
 class _Evaluations(TrainerCallback):
-    def __init__(self, job: Job, loop: Loop, problems: list[Any]) -> None:
-        self.job, self.loop, self.problems = job, loop, problems
+    def __init__(self, job: Job, loop: Loop, rows: Rows) -> None:
+        self.job, self.loop, self.rows, self.run = job, loop, rows, job.run
         self.trainer: Any = None
+        self.latest: Evaluation | None = None
 
-    def _evaluate(self, model: str) -> Any:
-        return evaluate(self.job.recipe, self.problems, self.loop.engine, self.job.chat, model)
+    def _evaluate(self, problems: list[Any], model: str) -> Evaluation:
+        return evaluate(self.job.recipe, problems, self.loop.engine, self.job.chat, model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step == 0 and not world.on_main(lambda: self.job.run.has_evaluation("before")):
-            before = self._evaluate(self.job.start)
-            world.on_main(lambda: self.job.run.save_evaluation("before", before))
+        if state.global_step == 0 and not world.on_main(lambda: self.run.has_evaluation("before")):
+            before = self._evaluate(self.rows.held_out, self.job.start)
+            world.on_main(lambda: self.run.save_evaluation("before", before))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        every = self.loop.settings.eval.every
-        if every and state.global_step % every == 0:
-            metrics = self._evaluate(f"step {state.global_step}").metrics
-            self.trainer.add_metrics({f"eval/{name}": metric.value for name, metric in metrics.items()})
-            control.should_log = True
+        step, every = state.global_step, self.loop.settings.eval.every
+        if self.rows.validation:
+            if step % (every or math.ceil(self.loop.total / VALIDATIONS)) == 0 or step == self.loop.total:
+                self._log("validation", self._validate(step), control)
+        elif every and step % every == 0:
+            self._log("eval", self._evaluate(self.rows.held_out, f"step {step}"), control)
+
+    def _log(self, prefix: str, evaluation: Evaluation, control: Any) -> None:
+        self.trainer.add_metrics({f"{prefix}/{name}": metric.value for name, metric in evaluation.metrics.items()})
+        control.should_log = True
+
+    def _validate(self, step: int) -> Evaluation:
+        """Keeps the weights if they are the best so far. Of equal scores, the earliest stays."""
+        self.latest = found = self._evaluate(self.rows.validation, str(self.run.model))
+        headline = self.job.recipe.headline
+        if headline not in found.metrics:
+            raise UserError(f"The validation rows give no {headline} to choose by. Give --validation-data with labels.")
+        best = world.on_main(lambda: weights.best_score(self.run))
+        if best is None or found.metrics[headline].value > best["metrics"][headline]["value"]:
+            named = {"model": str(self.run.best), "checkpoint": {"name": "best", "step": step}}
+            self._save(self.run.best, found.summary() | named)
+        return found
+
+    def _save(self, target: Path, validation: dict[str, Any] | None = None) -> None:
+        if not world.is_main():
+            self.trainer.save_model(str(target))  # Writes nothing, but FSDP needs every process to gather.
+            return
+        with replacing_folder(target) as folder:
+            self.trainer.save_model(str(folder))
+            (folder / "training_args.bin").unlink(missing_ok=True)
+            weights.anchor_adapters(folder, self.run)
+            if validation:
+                write_json(folder / weights.VALIDATION, validation)
 
     def finish(self) -> None:
-        after = self._evaluate(str(self.job.run.model))
-        world.on_main(lambda: self.job.run.save_evaluation("after", after))
+        self._save(self.run.model)
+        world.on_main(lambda: self.run.update(last_step=self.loop.total))
+        label = {"name": "last", "step": self.loop.total}
+        if self.rows.validation:
+            last = self.latest or self._validate(self.loop.total)
+            world.on_main(lambda: self.run.save_evaluation("validation", last, checkpoint=label))
+        after = self._evaluate(self.rows.held_out, str(self.run.model))
+        world.on_main(lambda: self.run.save_evaluation("after", after, checkpoint=label))
 
 
-def run_reinforcement(job: Job, splits: Splits) -> None:
+def run_reinforcement(job: Job, rows: Rows) -> None:
     recipe, settings, run = job.recipe, job.recipe.settings, job.run
 
     def keep(step: int, groups: list[Group]) -> None:
@@ -53,17 +96,13 @@ def run_reinforcement(job: Job, splits: Splits) -> None:
             run.save_rollout(step + 1, transcript(groups, job.chat, settings.save_rollouts_problems))
 
     policies = Policies.load(job.start, job.chat, settings, recipe.policies(), training=True)
-    loop = Loop(recipe, splits.train, policies, open_engine(policies, recipe, world.sharded()), keep)
-    evaluations = _Evaluations(job, loop, splits.held_out)
+    loop = Loop(recipe, rows.train, policies, open_engine(policies, recipe, world.sharded()), keep)
+    evaluations = _Evaluations(job, loop, rows)
     trainer = evaluations.trainer = RecipeTrainer(loop, job.arguments(), [evaluations])
-    job.train(trainer, period=settings.steps_per_rollout)
-
-    if not world.is_main():
-        trainer.save_model(str(run.model))  # Writes nothing, but FSDP needs every process to gather.
-    else:
-        with replacing_folder(run.model) as folder:
-            trainer.save_model(str(folder))
-            (folder / "training_args.bin").unlink(missing_ok=True)
-            for config in folder.rglob(ADAPTER_CONFIG):
-                make_base_relative(config.parent, run.path)
+    try:
+        job.train(trainer, period=settings.steps_per_rollout)
+    finally:
+        if world.is_main():
+            with suppress(OSError):  # On a full disk the cause matters more.
+                run.update(warnings=recipe.state.get("warnings", []))
     evaluations.finish()

@@ -2,11 +2,13 @@
 
 import math
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, TrainerCallback
 
 from .. import world
@@ -18,6 +20,7 @@ from ..progress import Display
 from ..recipe import Recipe
 from ..runs.folder import RunFolder
 from .checkpoints import Checkpoints, step_of
+from .trackers import Trackers
 
 _PASSED_ON = {
     "logging_steps",
@@ -44,6 +47,8 @@ class Job:
     chat: Chat
     start: str
     """The model that the stage starts from."""
+    trackers: Trackers | None = None
+    """Those of the stage that trained last, which stay open for the evaluation after it."""
 
     @property
     def checkpoints(self) -> Path:
@@ -61,7 +66,6 @@ class Job:
             "disable_tqdm": True,
             "dataloader_pin_memory": False,
             "logging_nan_inf_filter": False,
-            "ddp_timeout": 6 * 3600,  # Processes wait for the slowest rollout.
         }
 
     def store_model(self, source: str, target: Path) -> None:
@@ -74,8 +78,8 @@ class Job:
         if world.sharded():  # Only decoder layers, so that a pack's number of images needs no agreement.
             layer = type(trainer.model.get_decoder().layers[0]).__name__
             trainer.accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = [layer]
-        checkpoints = Checkpoints(self.checkpoints, self.recipe, period)
-        latest = checkpoints.latest()
+        checkpoints = Checkpoints(self.run, self.name, self.recipe, period)
+        latest = checkpoints.latest(trainer.args.max_steps)
         done = step_of(latest) if latest else 0
         world.on_main(lambda: self.run.forget_after(self.name, done))
         if latest:
@@ -84,13 +88,27 @@ class Job:
             # transformers saves some models under older key names, which its trainer then passes over in silence.
             trainer.model.load_state_dict(load_model(str(latest), self.recipe.settings).state_dict())
         trainer.remove_callback(PrinterCallback)
+        self.trackers = Trackers.of(trainer, self.name, self.recipe, self.run)
         with (
             Display(self.name, trainer.args.max_steps, done, world.is_main()) as display,
             checkpoints.guarding(),
         ):
             trainer.add_callback(_Log(self, display))
+            trainer.add_callback(_Rate())
             trainer.add_callback(checkpoints)
             trainer.train(resume_from_checkpoint=latest and str(latest))
+
+
+class _Rate(TrainerCallback):
+    """A checkpoint brings its own learning rate. Today's settings and number of steps decide instead."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        schedule = kwargs["lr_scheduler"]
+        if state.global_step and isinstance(schedule, LambdaLR):
+            schedule.base_lrs = [args.learning_rate] * len(schedule.base_lrs)
+            schedule.last_epoch -= 1
+            with warnings.catch_warnings(action="ignore"):  # That no optimiser step came before.
+                schedule.step()
 
 
 class _Log(TrainerCallback):
@@ -130,5 +148,5 @@ class FiniteGradients(TrainerCallback):
         if not all(world.gather(math.isfinite(norm.item()))):
             raise RunError(
                 f"The gradient of step {state.global_step + 1} is not finite, so the step was not taken and the "
-                "last checkpoint is unharmed. Start again with a lower learning rate."
+                "last checkpoint is unharmed. Resume with a lower learning rate."
             )

@@ -1,0 +1,229 @@
+"""`train`, `evaluate`, `compare` and `load`. They do what the commands do, and raise where those exit.
+
+Any setting is a keyword. A section is a dict, as in `eval={"limit": 100}`.
+"""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from . import arguments, entry
+from .arguments import Data, PathLike
+from .common import commands, usercode
+from .common.errors import UserError, log
+from .common.files import cache_folder
+from .common.inference import Endpoint, Subject
+from .common.layers import Choice
+from .common.progress import is_first_process, take_over_output
+from .common.recipe import Recipe
+from .common.runs.display import show_result
+from .common.runs.folder import RunFolder
+
+Method = str | type[Recipe]
+"""A built-in method's name, `FILE.py:CLASS`, or the class itself."""
+Reward = str | Callable[..., Any]
+Checkpoint = int | Literal["best", "last"]
+Json = dict[str, Any]
+
+
+def _name(method: Method) -> str:
+    return method if isinstance(method, str) else usercode.register(method)
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+def _speak() -> None:
+    """Notices go to standard error, unless the caller has given our logger a handler. Other logging is left alone."""
+    if not log.handlers:
+        take_over_output(verbose=True)
+
+
+def _lasting(settings: Json) -> Choice:
+    """Rows in memory go to the cache, where a resumed run finds them."""
+    _speak()
+    return arguments.choice(settings, cache_folder() / "rows")
+
+
+@contextmanager
+def _passing(settings: Json, data: Data | None) -> Iterator[Choice]:
+    _speak()
+    with tempfile.TemporaryDirectory() as folder:
+        yield arguments.choice(settings, Path(folder), data)
+
+
+def _evaluate(subject: Subject, choice: Choice, limit: int | None, out: PathLike | None) -> Json:
+    if limit is not None and limit < 1:
+        raise UserError("limit must be 1 or more.")
+    return subject.evaluate(choice.rows, limit or entry.row_limit(subject.recipe, choice), _path(out))
+
+
+class Run:
+    """A run folder. Its model is loaded on first use, and stays loaded."""
+
+    def __init__(
+        self, path: PathLike, checkpoint: Checkpoint | None = None, method: Method | None = None, **settings: Any
+    ) -> None:
+        self._folder = RunFolder(Path(path))
+        self._folder.record()
+        self._checkpoint, self._method, self._settings = checkpoint, method, settings
+        self._subject: Subject | None = None
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def record(self) -> Json:
+        """`run.json`: the status, the warnings, and where the run came from."""
+        return self._folder.record()
+
+    @property
+    def settings(self) -> Json:
+        return self._folder.settings()
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.record.get("warnings", [])
+
+    def history(self) -> list[Json]:
+        """The logged metrics, one dict per stage and step."""
+        return self._folder.history()
+
+    def evaluation(self, name: Literal["before", "after", "validation"] = "after") -> Json:
+        """A stored evaluation, as `eval --json` prints it."""
+        if (found := self._folder.evaluation(name)) is None:
+            held = [file.stem for file in sorted(self._folder.evals.glob("*.json"))]
+            raise UserError(f"{self.path} has no evaluation '{name}'. It has: {', '.join(held) or 'none yet'}.")
+        return found
+
+    def _open(self, choice: Choice) -> Subject:
+        if self._subject is None:
+            method = None if self._method is None else _name(self._method)
+            self._subject = entry.subject(method, choice, self.path, None, self._checkpoint)
+        return self._subject
+
+    def evaluate(self, data: Data | None = None, *, limit: int | None = None, out: PathLike | None = None) -> Json:
+        """Score `data`, or else the run's test rows."""
+        with _passing(self._settings, data) as choice:
+            return _evaluate(self._open(choice), choice, limit, out)
+
+    def predict(self, data: Data, *, out: PathLike | None = None) -> list[Json]:
+        """Each row with the model's answer, as the command `predict` writes them."""
+        with _passing(self._settings, data) as choice:
+            return self._open(choice).predict(choice.rows, _path(out))
+
+    def export(
+        self, out: PathLike, *, dtype: Literal["float32", "bfloat16", "float16"] = "float32", adapter: bool = False
+    ) -> Path:
+        """Write merged weights, or the adapter alone, to a new folder."""
+        loading = {name: value for name, value in self._settings.items() if name.partition(".")[0] in ("model", "trl")}
+        commands.export(self._folder, Path(out).expanduser(), _lasting(loading), self._checkpoint, dtype, adapter)
+        return Path(out)
+
+
+def load(run: PathLike, *, checkpoint: Checkpoint | None = None, method: Method | None = None, **settings: Any) -> Run:
+    """Open a run folder. Code that only the folder names is not run: name it here, as `method` or as a setting."""
+    return Run(run, checkpoint, method, **settings)
+
+
+def train(
+    method: Method,
+    *,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    validation_data: Data | None = None,
+    model: PathLike | None = None,
+    reward: Reward | Sequence[Reward] | None = None,
+    with_: str | Sequence[str] | None = None,
+    preset: str | None = None,
+    variant: str | None = None,
+    config: PathLike | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Run:
+    """Run a method's stages into the folder `out`, with an evaluation before and after."""
+    rows = {"data": data, "eval_data": eval_data, "validation_data": validation_data}
+    chosen = {"model": model, "reward": reward, "with_": with_, "preset": preset, "variant": variant, "config": config}
+    work = entry.training(_name(method), _lasting(settings | rows | chosen), _path(out), resume, overwrite)
+    work.start()
+    if is_first_process():
+        show_result(work.run)
+    # Another call may come to use these objects' names, so the run holds on to the objects themselves.
+    live = {name: value for name, value in (settings | {"reward": reward}).items() if arguments.is_live(value)}
+    return Run(work.run.path, None, method, **live)
+
+
+def evaluate(
+    method: Method,
+    *,
+    data: Data | None = None,
+    model: PathLike | None = None,
+    run: Run | PathLike | None = None,
+    checkpoint: Checkpoint | None = None,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    predictions: PathLike | None = None,
+    limit: int | None = None,
+    out: PathLike | None = None,
+    reward: Reward | Sequence[Reward] | None = None,
+    with_: str | Sequence[str] | None = None,
+    preset: str | None = None,
+    variant: str | None = None,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> Json:
+    """Score a model, a run, a model behind `base_url`, or saved text. Returns what `eval --json` prints."""
+    if predictions and (run or model):
+        raise UserError("Give only one of run, model and predictions.")
+    chosen = {"reward": reward, "with_": with_, "preset": preset, "variant": variant, "config": config}
+    folder, endpoint = (
+        run.path if isinstance(run, Run) else _path(run),
+        Endpoint(base_url, api_key_env) if base_url else None,
+    )
+    with _passing(settings | chosen, data) as choice:
+        choice = replace(choice, flags=choice.flags | ({"eval_data": choice.rows} if choice.rows else {}))
+        subject = entry.subject(_name(method), choice, folder, arguments.plain(model, []), checkpoint, endpoint)
+        if predictions:
+            return subject.evaluate(choice.rows, limit, _path(out), _path(predictions))
+        return _evaluate(subject, choice, limit, out)
+
+
+def compare(
+    method: Method,
+    *,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    validation_data: Data | None = None,
+    model: PathLike | None = None,
+    variants: Sequence[str] | None = None,
+    seeds: int = 3,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    reward: Reward | Sequence[Reward] | None = None,
+    with_: str | Sequence[str] | None = None,
+    preset: str | None = None,
+    config: PathLike | None = None,
+    out: PathLike | None = None,
+    **settings: Any,
+) -> Json:
+    """Train a method and its baselines over several seeds. Returns what `compare.json` holds."""
+    rows = {"data": data, "eval_data": eval_data, "validation_data": validation_data}
+    chosen = {"model": model, "reward": reward, "with_": with_, "preset": preset, "config": config}
+    sweeps = {
+        key: [value if isinstance(value, str) else json.dumps(value) for value in arguments.plain(list(values), [])]
+        for key, values in (sweep or {}).items()
+    }
+    names = variants.split(",") if isinstance(variants, str) else variants
+    return commands.compare(
+        entry.contest(_name(method), _lasting(settings | rows | chosen), names, seeds, _path(out), sweeps)
+    )

@@ -1,0 +1,177 @@
+"""What may differ when a run is resumed or extended."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..data.problems import Splits
+from ..errors import UserError, some
+from ..layers import flatten, validate
+from ..recipe import Recipe
+from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
+from .folder import RunFolder
+from .weights import step_of, whole_checkpoints
+
+HARMLESS = (
+    "pack_tokens",
+    "sample_rows",
+    "report_to",
+    "save_rollouts_every",
+    "save_rollouts_problems",
+    "eval.every",
+    "trl.save_steps",
+    "trl.save_total_limit",
+    "trl.gradient_checkpointing",
+    "trl.vllm_gpu_memory_utilization",
+    "trl.vllm_enable_sleep_mode",
+    "trl.logging_steps",
+    "trl.run_name",
+    "trl.vllm_mode",
+    "trl.vllm_server_base_url",
+    "trl.vllm_server_timeout",
+    "hardware",
+    "sync_folder",
+)
+"""They change memory or logging, and not what is learned."""
+RL_ONLY = (
+    *("steps", "epochs", "learning_rate", "group_size", "dynamic_sampling", "advantage", "advantage_epsilon"),
+    *("clip_low", "clip_high", "ratio", "average", "kl_weight", "temperature", "top_p", "top_k"),
+    *("trl.lr_scheduler_type", "trl.lr_scheduler_kwargs", "trl.warmup_steps"),
+)
+"""Only RL reads them, and no checkpoint is shaped by them."""
+_RL_NOT_BEGUN = (
+    *("problems", "minibatches", "updates_per_rollout", "lora_rank", "lora_alpha", "max_new_tokens", "engine", "eval"),
+    *("trl.vllm_max_model_length", "trl.vllm_model_impl", "reward", "reward_weights", "parts"),
+)
+_OPTIMISER = ("optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm")
+_STAGE_UNDER_WAY = ("steps", "epochs", "learning_rate", "schedule", "warmup")
+_SOURCES = ("data", "eval_data", "validation_data")
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.old!r} → {self.new!r})"
+
+    def among(self, names: tuple[str, ...] | list[str]) -> bool:
+        """A section's name stands for all its settings."""
+        return any(self.name == name or self.name.startswith(f"{name}.") for name in names)
+
+
+def _changes(run: RunFolder, recipe: Recipe) -> list[Change]:
+    """Without those that are harmless, or only name a file at a new place. Hashes decide about those."""
+    if not run.config.exists():
+        return []
+    # Through validation, so that a setting added since the run began takes its default.
+    old = flatten(validate(type(recipe.settings), run.settings()).model_dump(mode="json"))
+    new = flatten(recipe.settings.model_dump(mode="json"))
+    side_files, code = [file.resolve() for file in recipe.side_files()], recipe.user_code()
+
+    def moved(before: Any, now: Any) -> bool:
+        if isinstance(before, list) and isinstance(now, list):
+            return len(before) == len(now) and all(a == b or moved(a, b) for a, b in zip(before, now, strict=True))
+        if not (isinstance(before, str) and isinstance(now, str) and before):
+            return False
+        if now in code:
+            return before.rpartition(":")[2] == now.rpartition(":")[2]
+        return Path(now).is_absolute() and any(file.is_relative_to(now) for file in side_files)
+
+    found = [Change(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
+    return [own for own in found if not own.among((*HARMLESS, *_SOURCES)) and not moved(own.old, own.new)]
+
+
+def steps_taken(run: RunFolder, stage: str) -> int:
+    """Those that are safe on disk."""
+    if stage in run.finished_stages():
+        return max((line["step"] for line in run.history() if line["stage"] == stage), default=0)
+    kept = whole_checkpoints(run.checkpoints / stage)
+    return step_of(kept[-1]) if kept else 0
+
+
+def _open_settings(run: RunFolder, recipe: Recipe, stages: list[Stage], finished: list[str]) -> list[str]:
+    """The settings that only unfinished stages use."""
+    begun = {*finished, *(folder.name for folder in run.checkpoints.glob("*") if whole_checkpoints(folder))}
+    begun |= set(run.finished_stages())
+    if not begun:
+        return [name for name, _ in recipe.settings if name not in ("model", "seed")]
+    if not begun <= {stage.name for stage in stages}:
+        return []
+    names = []
+    if all(isinstance(stage, Preparation) for stage in stages if stage.name in begun):
+        names += [f"trl.{name}" for name in _OPTIMISER]
+    current = max(number for number, stage in enumerate(stages) if stage.name in begun)
+    for stage in (stage for stage in stages[current:] if stage.name not in finished):
+        if isinstance(stage, Reinforcement):
+            names += [*RL_ONLY, *recipe.rl_settings, *(() if stage.name in begun else _RL_NOT_BEGUN)]
+        elif isinstance(stage, Supervised | Preference):
+            for section in (name for name, value in recipe.settings if value is stage.settings):
+                names += [f"{section}.{name}" for name in _STAGE_UNDER_WAY] if stage.name in begun else [section]
+    return names
+
+
+@dataclass
+class Resumption:
+    changes: list[Change]
+    finished_stages: list[str]
+    """Without an RL stage that is being extended."""
+    done: bool
+    """Nothing is left to do."""
+
+
+def check_resume(
+    run: RunFolder, recipe: Recipe, splits: Splits, provenance: dict[str, Any], strict: bool = False
+) -> Resumption:
+    """Refuse what would mix two experiments in one folder. With `strict`, no setting that is learned from changes."""
+    record = run.record()
+    if record["method"] != recipe.name:
+        raise _refusal(run, [f"the method ({record['method']} → {recipe.name})"])
+    changes = _changes(run, recipe)
+    stages, finished = recipe.stages(splits.train), run.finished_stages()
+    planned = {own.name: _planned_steps(own, recipe, splits) for own in stages}
+    rl = next((stage.name for stage in stages if isinstance(stage, Reinforcement)), None)
+    if rl in finished and any(own.among(("steps", "epochs")) for own in changes):
+        finished = [name for name in finished if name != rl or planned[name] <= steps_taken(run, name)]
+    done = record["status"] == "finished" and not (rl and rl not in finished and planned[rl])
+    allowed = [] if strict or done else _open_settings(run, recipe, stages, finished)
+    refused = [str(change) for change in changes if not change.among(allowed)]
+
+    if record["processes"] != provenance.get("processes", record["processes"]):
+        refused.append(f"the number of processes ({record['processes']} → {provenance['processes']})")
+    settings = recipe.settings
+    if not refused and record["data_hash"] != provenance["data_hash"]:
+        sources = [*settings.data, *settings.eval_data, *map(str, recipe.side_files())]
+        refused.append(f"the data in {' or '.join(sources)}")
+    if (chosen_on := record.get("validation_hash")) != provenance["validation_hash"] and (chosen_on or done):
+        refused.append(f"the validation rows ({', '.join(settings.validation_data) or 'now none'})")
+    if refused:
+        raise _refusal(run, refused)
+    for name, steps in planned.items():
+        if changes and name not in finished and steps < (taken := steps_taken(run, name)):
+            raise UserError(f"{run.path} has already taken {taken} steps of {name}. Give it that many or more.")
+    return Resumption(changes, finished, done)
+
+
+def _refusal(run: RunFolder, changes: list[str]) -> UserError:
+    return UserError(
+        f"Cannot resume {run.path}, because these changed: {some(changes)}. What it has done so far depends on them. "
+        "Undo the change, or start a new run with another --out."
+    )
+
+
+def check_choice(run: RunFolder, **chosen: str | None) -> None:
+    """A preset or variant that is named again must be the run's."""
+    record = run.record()
+    if other := [
+        f"the {kind} ({record[kind]} → {name})" for kind, name in chosen.items() if name not in (None, record[kind])
+    ]:
+        raise _refusal(run, other)
+
+
+def _planned_steps(stage: Stage, recipe: Recipe, splits: Splits) -> int:
+    if isinstance(stage, Reinforcement):
+        return recipe.settings.step_count(len(splits.train))
+    return 0 if isinstance(stage, Preparation) else stage.settings.step_count(stage.size)

@@ -1,0 +1,76 @@
+"""Trackers such as W&B and TensorBoard, given the run's own settings and its before and after scores."""
+
+import copy
+from functools import partial, partialmethod
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.integrations import get_reporting_integration_callbacks
+
+from ..layers import flatten
+from ..recipe import Recipe
+from ..runs.folder import RunFolder, config_of
+
+_TRL_NAMES = {
+    "num_generations": "group_size",
+    "per_device_train_batch_size": "problems",
+    "beta": "kl_weight",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "max_completion_length": "max_new_tokens",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "max_grad_norm": "trl.max_grad_norm",
+}
+"""Arguments of the RL trainer that only hold a place, because the loop does their work."""
+
+
+class Trackers(TrainerCallback):
+    """Stands between a trainer and its trackers, and ends them only once the last score is in."""
+
+    def __init__(self, trackers: list[Any], args: Any, run: RunFolder) -> None:
+        self.trackers, self.args, self.run = trackers, args, run
+        self.ended: tuple[Any, Any, dict[str, Any]] | None = None
+
+    @classmethod
+    def of(cls, trainer: Any, stage: str, recipe: Recipe, run: RunFolder) -> "Trackers | None":
+        kinds = get_reporting_integration_callbacks(recipe.settings.report_to)
+        if not kinds:
+            return None
+        shown, args = flatten(config_of(recipe)) | {"stage": stage}, copy.copy(trainer.args)
+        for theirs, ours in _TRL_NAMES.items() if hasattr(args, "num_generations") else ():
+            setattr(args, theirs, shown[ours])
+        args.to_dict = partial(dict, shown)  # What every tracker records as the configuration.
+        own = cls([trainer.pop_callback(kind) for kind in kinds], args, run)
+        trainer.add_callback(own)
+        return own
+
+    def _tell(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for tracker in self.trackers:
+            getattr(tracker, event)(self.args, state, control, **kwargs)
+
+    def _score(self, name: str, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero and (found := self.run.evaluation(name)):
+            logs = {f"eval_{name}/{metric}": own["value"] for metric, own in found["metrics"].items()}
+            self._tell("on_log", self.args, state, control, logs=logs, **kwargs)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._tell("on_train_begin", args, state, control, **kwargs)
+        self._score("before", state, control, **kwargs)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.ended = state, control, kwargs
+
+    def end(self, last: bool) -> None:
+        if self.ended:
+            state, control, kwargs = self.ended
+            if last:
+                self._score("after", state, control, **kwargs)
+            self._tell("on_train_end", self.args, state, control, **kwargs)
+        self.ended = None
+
+
+for _event in vars(TrainerCallback):
+    if _event.startswith("on_") and _event not in vars(Trackers):
+        setattr(Trackers, _event, partialmethod(Trackers._tell, _event))

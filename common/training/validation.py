@@ -1,0 +1,55 @@
+"""The rows that choose a checkpoint or a swept value. Test rows are never among them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..data.problems import Splits, hold_out, load, load_splits, subset
+from ..errors import UserError, log, some
+from ..recipe import Recipe
+
+HELD_OUT = "builtin:holdout"
+"""As `validation_data`: a share of the training rows, which are then not trained on."""
+
+
+@dataclass
+class Rows(Splits):
+    validation: list[Any] = field(default_factory=list)
+
+    def hashes(self, recipe: Recipe) -> dict[str, str | None]:
+        return {
+            "data_hash": self.fingerprint(recipe.side_files()),
+            "validation_hash": Splits([], self.validation, self.rewarded).fingerprint() if self.validation else None,
+        }
+
+
+def load_rows(recipe: Recipe) -> Rows:
+    settings, rows = recipe.settings, Rows(**vars(load_splits(recipe)))
+    if settings.validation_data == [HELD_OUT]:
+        if recipe.transductive:
+            raise UserError(
+                f"{recipe.name} learns without labels, so those of its own rows must not choose for it. "
+                "To let other labelled rows choose, name them with --validation-data."
+            )
+        parts = hold_out(rows.train, settings.eval.holdout)
+        log.info(f"Holding out {len(parts.held_out):,} of {len(rows.train):,} training rows for validation.")
+        rows.train, rows.validation = parts.train, _apart(parts.held_out, rows)
+    elif settings.validation_data:
+        rows.validation = _apart(load(recipe, settings.validation_data, "eval"), rows)
+        trained = {problem.identity() for problem in rows.train}
+        if seen := [problem.id for problem in rows.validation if problem.identity() in trained]:
+            log.warning(f"{len(seen):,} validation rows are also training rows (ids {some(seen)}), which flatters.")
+    rows.validation = subset(rows.validation, settings.eval.limit)
+    return rows
+
+
+def _apart(validation: list[Any], rows: Rows) -> list[Any]:
+    tested = {problem.identity() for problem in rows.held_out}
+    kept = [problem for problem in validation if problem.identity() not in tested]
+    if not kept:
+        raise UserError(
+            "Every validation row is also a test row, and test rows never choose anything. Give --validation-data "
+            "other rows, or name the split, as SOURCE@validation."
+        )
+    if len(kept) < len(validation):
+        log.warning(f"{len(validation) - len(kept):,} validation rows are also test rows, and are left out of it.")
+    return kept
