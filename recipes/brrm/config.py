@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from ...common.settings import Section, Settings, Source, StageSettings, Strings
-from .wording import CRITERIA, Markers, Prompts
+from .wording import CHECKS, CRITERIA, Markers, Prompts
 
 Procedure = Literal["two_turns", "direct", "branch_only", "no_branching", "one_turn"]
 
@@ -45,7 +45,15 @@ class BrrmSettings(Settings):
     both_orders: bool = True
     """Train on each pair in both orders, as two groups. Off: in one random order."""
     stop_at_verdict: bool = True
-    """The verdict's closing marker ends generation, even inside a thinking block."""
+    """The verdict's closing marker ends generation."""
+    stop_in_thinking: bool = True
+    """It does so inside a thinking block too, where a verdict never counts. Off: generation goes on there."""
+    max_trace_tokens: PositiveInt | None = None
+    """One budget for the prompt, both turns and the message between. Not for an evaluation with its own limit."""
+    guided: bool = False
+    """The message before turn 2 says what to check for each criterion that turn 1 picked."""
+    graded: bool = False
+    """The verdict is a grade from −3 to 3, and costs its distance from the label's."""
     eval_history: Literal["tokens", "rendered"] = "tokens"
     """Outside training, turn 2 follows turn 1's own tokens, or the chat template's rendering of its text."""
     rewards: Rewards = Rewards()
@@ -63,6 +71,8 @@ class BrrmSettings(Settings):
     """The names that turn 1 chooses from."""
     max_criteria: PositiveInt = 3
     """Most criteria that turn 1 may choose."""
+    checks: dict[str, str] = CHECKS
+    """Criterion → what `guided` says to check. One without an entry is only named."""
     prompts: Prompts = Prompts()
     markers: Markers = Markers()
 
@@ -71,6 +81,11 @@ class BrrmSettings(Settings):
         for name in self.criteria:
             if not re.fullmatch(r"[^\W\d][^,;:\n]*", name):
                 raise ValueError(f"criteria: '{name}' must start with a letter and hold no comma, colon or semicolon")
+        if self.max_trace_tokens and self.max_trace_tokens <= self.max_prompt_tokens:
+            raise ValueError(
+                f"max_trace_tokens ({self.max_trace_tokens}) counts the prompt, so it must be above "
+                f"max_prompt_tokens ({self.max_prompt_tokens}). Raise it, or set it to null"
+            )
         if self.eval.samples != 1:
             raise ValueError("eval.samples must be 1: each pair is judged once in each order")
         return self

@@ -1,31 +1,27 @@
 """Judging every pair in both orders, and turning verdicts into scores and winners."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...common.errors import UserError
 from ...common.metrics import Metrics, by_key, fraction, weighted
 from ...common.recipe import Output, truncation_rate
+from ...common.sampling import Sampler
 from .benchmarks import AGGREGATES, Scored
 from .config import BrrmSettings
 from .data import Comparison
 from .protocol import TURNS, Reading, read_trace
 from .rollout import judge
 
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
-
 
 def solve(problems: Sequence[Comparison], sampler: Sampler, settings: BrrmSettings) -> list[Output]:
     """Per row, lists that follow `Comparison.orders`. `outputs` holds the last turn, `first_turns` the one before."""
     cases = [problem.case(order) for problem in problems for order in problem.orders()]
-    traces = (trace for (trace,) in judge(cases, 1, sampler, settings, settings.eval_history == "rendered"))
+    traces = (trace for (trace,) in judge(cases, 1, sampler, settings, training=False))
     outputs = []
     for problem in problems:
         own = list(islice(traces, len(problem.orders())))

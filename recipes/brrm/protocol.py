@@ -9,7 +9,7 @@ from ...common.grading.answers import after_thinking
 from ...common.samples import Conversation, Message, assistant, user
 from ...common.settings import fill
 from .config import BrrmSettings, Procedure
-from .wording import HINTS, Markers
+from .wording import GRADED_HINTS, HINTS, Markers
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ TURNS: dict[Procedure, tuple[Turn, ...]] = {
     "no_branching": (Turn("no_branching", _NOTES), _RETHINK),
     "one_turn": (Turn("one_turn", ("criteria", *_NOTES, *_CHECKS, "verdict")),),
 }
+STRENGTHS = (1, 2, 3)
+
+
+def grade_of(verdict: int, strength: int) -> int:
+    return -strength if verdict == 1 else strength
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Reading:
     verdict: int | None = None
     failure: str | None = None
     criteria: tuple[str, ...] = ()
+    grade: int | None = None
+    """With `graded`: below 0 for response 1, and above it for response 2."""
 
 
 class Malformed(Exception):
@@ -62,26 +69,52 @@ def write_blocks(turn: Turn, bodies: Mapping[str, str], markers: Markers, betwee
     return between.join(bodies[name].join(getattr(markers, name)) for name in turn.blocks)
 
 
-def message(turn: Turn, case: Case, settings: BrrmSettings) -> Message:
-    """The user's message that opens a turn."""
+def picked(first_turn: str, settings: BrrmSettings) -> Sequence[str]:
+    """The criteria that turn 2 is about. None if turn 1 did not name them properly."""
+    if settings.procedure == "no_branching":
+        return settings.criteria
+    try:
+        body = read_blocks(after_thinking(first_turn), ["criteria"], settings.markers)["criteria"]
+        return read_criteria(body, settings)
+    except Malformed:
+        return ()
+
+
+def guidance(criteria: Sequence[str], settings: BrrmSettings) -> str:
+    lines = [f"- {name}: {settings.checks[name]}" if name in settings.checks else f"- {name}" for name in criteria]
+    return fill(settings.prompts.guidance, checks="\n".join(lines)) if lines else ""
+
+
+def wordiest_first_turn(settings: BrrmSettings) -> str:
+    """As much of a turn 1 as leads to the longest message after it."""
+    if not settings.guided:
+        return ""
+    names = sorted(settings.criteria, key=lambda name: -len(guidance([name], settings)))
+    return ", ".join(names[: settings.max_criteria]).join(settings.markers.criteria)
+
+
+def message(turn: Turn, case: Case, settings: BrrmSettings, first_turn: str | None = None) -> Message:
+    """The user's message that opens a turn. `first_turn` is the reply before it, if there is one."""
     markers = settings.markers
     judged = {name: f"\n{defuse(text, markers)}\n".join(getattr(markers, name)) for name, text in vars(case).items()}
-    return user(
-        fill(
-            getattr(settings.prompts, turn.prompt),
-            **judged,
-            criteria=", ".join(settings.criteria),
-            max_criteria=settings.max_criteria,
-            format=write_blocks(turn, HINTS, markers),
-        )
+    graded = settings.graded and "verdict" in turn.blocks
+    text = fill(
+        getattr(settings.prompts, turn.prompt) + (settings.prompts.grading if graded else ""),
+        **judged,
+        criteria=", ".join(settings.criteria),
+        max_criteria=settings.max_criteria,
+        format=write_blocks(turn, GRADED_HINTS if graded else HINTS, markers),
     )
+    guided = settings.guided and first_turn is not None
+    return user(guidance(picked(first_turn or "", settings) if guided else (), settings) + text)
 
 
 def dialogue(case: Case, replies: Sequence[str], settings: BrrmSettings) -> Conversation:
     """The conversation through these replies, and the message of the next turn if there is one."""
     conversation = []
     for number, turn in enumerate(TURNS[settings.procedure][: len(replies) + 1]):
-        conversation += [message(turn, case, settings), *map(assistant, replies[number : number + 1])]
+        conversation.append(message(turn, case, settings, replies[0] if number else None))
+        conversation += map(assistant, replies[number : number + 1])
     return conversation
 
 
@@ -91,11 +124,16 @@ def demonstration(case: Case, bodies: Mapping[str, str], settings: BrrmSettings,
     return dialogue(case, replies, settings)
 
 
+def boxed(verdict: int, draw: random.Random, settings: BrrmSettings) -> str:
+    """A demonstration's verdict. A grade gets a random size."""
+    return f"\\boxed{{{grade_of(verdict, draw.choice(STRENGTHS)) if settings.graded else verdict}}}"
+
+
 def templated_trace(case: Case, draw: random.Random, settings: BrrmSettings) -> Conversation:
     """A warm-start example. Its criteria and verdict are random, so it teaches the format and nothing else."""
     count = draw.randint(1, min(2, settings.max_criteria, len(settings.criteria)))
     criteria, verdict = draw.sample(settings.criteria, count), draw.randint(1, 2)
-    bodies = {"criteria": ", ".join(criteria), "verdict": f"\\boxed{{{verdict}}}"}
+    bodies = {"criteria": ", ".join(criteria), "verdict": boxed(verdict, draw, settings)}
     for number in (1, 2):
         bodies[f"notes_{number}"] = f"Check {criteria[0]}"
         bodies[f"check_{number}"] = "Stronger" if number == verdict else "Weaker"
@@ -137,6 +175,12 @@ def read_verdict(body: str) -> int:
     return int(box[1])
 
 
+def read_grade(body: str) -> int:
+    if not (box := re.fullmatch(r"\\boxed\{\s*([-+]?[123])\s*\}", body.replace("−", "-"))):
+        raise Malformed("the verdict is not a boxed grade from -3 to 3, other than 0")
+    return int(box[1])
+
+
 def read_trace(replies: Sequence[str | None], truncated: bool, settings: BrrmSettings) -> Reading:
     """The format check. `replies` has one text per turn; an earlier turn that was not kept is None."""
     if truncated:
@@ -152,6 +196,9 @@ def read_trace(replies: Sequence[str | None], truncated: bool, settings: BrrmSet
             if settings.strict and "verdict" not in required and settings.markers.verdict[0] in text:
                 raise Malformed("turn 1 gives a verdict")
         criteria = read_criteria(bodies["criteria"], settings) if "criteria" in bodies else ()
+        if settings.graded:
+            grade = read_grade(bodies["verdict"])
+            return Reading(1 if grade < 0 else 2, criteria=criteria, grade=grade)
         return Reading(read_verdict(bodies["verdict"]), criteria=criteria)
     except Malformed as error:
         return Reading(failure=str(error))

@@ -1,18 +1,30 @@
-"""A trained judge as a reward function for TRL's `GRPOTrainer`."""
+"""A trained judge as a reward function: for `--reward judge:RUN`, and for TRL's `GRPOTrainer`."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import groupby, permutations
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from ...common.errors import UserError
+from ...common.data.turns import flatten
+from ...common.errors import UserError, log
 from ...common.layers import Choice, resolve
+from ...common.recipe import Recipe
 from ...common.runs.folder import RunFolder
-from .data import Comparison, flatten
+from ...common.seeds import derive
+from .data import Comparison
 from .evaluate import readings, win_shares
+from .protocol import Case, read_trace
+from .rollout import judge as trace_cases
 
 Text = str | list[dict[str, str]]
 Entry = tuple[str, str, str | None]
 """A prompt, a completion, and the reference that the completion is set against."""
+REFERENCES = ("reference", "reference_answer", "chosen", "completion", "solution", "answer")
+"""The columns that `judge:RUN` takes a reference reply from, best first."""
+BASELINE = "I am not sure how to answer that."
+"""The reference of a row that has none."""
 
 
 def _text(value: Text) -> str:
@@ -69,5 +81,70 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
             rewards.update(zip(places, win_shares(problem, readings(problem, output, recipe.settings)), strict=False))
         start = sum(map(len, shares[: world.rank()]))
         return [rewards[start + i] for i in range(len(prompts))]
+
+    return brrm_judge
+
+
+def reference_of(columns: dict[str, Any], place: int) -> str:
+    named = {name.casefold(): values for name, values in columns.items()}
+    for value in (named[name][place] for name in REFERENCES if name in named):
+        if isinstance(value, list) and value and all(isinstance(m, dict) and "content" in m for m in value):
+            return value[-1]["content"]
+        if isinstance(value, str | int | float) and str(value).strip():
+            return str(value)
+    return BASELINE
+
+
+def group_contests(entries: Sequence[Entry]) -> dict[Case, list[tuple[int | None, int | None]]]:
+    """Each case to judge → the places of the completions that it shows first and second; None for a reference."""
+    cases: dict[Case, list[tuple[int | None, int | None]]] = {}
+    for (prompt, reference), places in groupby(range(len(entries)), lambda place: entries[place][::2]):
+        field = [*((place, entries[place][1]) for place in places), (None, reference or BASELINE)]
+        for (a, first), (b, second) in permutations(field, 2):
+            cases.setdefault(Case(prompt, first, second), []).append((a, b))
+    return cases
+
+
+def run_reward(recipe: Recipe, model: str) -> Callable[..., list[float | None]]:
+    """A reward in [0, 1]: the share of its valid judgements, over both orders, that a completion wins.
+
+    It meets the row's reference and the adjacent completions of the same prompt, so one alone has a score too.
+    None if no judgement was valid. Each process judges on its own, and waits for no other.
+    """
+    from ...common import evaluation
+    from ...common.model.loading import load_chat
+    from ...common.model.sampler import Sampler, Sampling
+
+    settings = recipe.settings
+    warn = cache(log.warning)
+
+    @cache
+    def loaded() -> tuple[Any, Any]:
+        chat = load_chat(model, settings)
+        return evaluation.load_engine(recipe, model, chat), chat
+
+    def fits(case: Case) -> bool:
+        pair = Comparison(id="", prompt=case.request, responses=[case.response_1, case.response_2])
+        return len(loaded()[1].prompt(recipe.contexts(pair, "predict")[0]).ids) <= settings.max_prompt_tokens
+
+    def brrm_judge(prompts: list[Text], completions: list[Text], **columns: Any) -> list[float | None]:
+        references = [reference_of(columns, place) for place in range(len(prompts))]
+        entries = list(zip(map(_text, prompts), map(_text, completions), references, strict=True))
+        found = group_contests(entries)
+        cases = list(filter(fits, found))
+        if len(cases) < len(found):
+            warn(
+                f"Pairs over the judge's {settings.max_prompt_tokens:,} prompt tokens are not judged. "
+                "Lower max_new_tokens, or train the judge with a higher max_prompt_tokens."
+            )
+        engine, chat = loaded()
+        sampler = Sampler(engine, chat, Sampling.for_evaluation(settings), derive(settings.seed, "judge", entries))
+        results: dict[int | None, list[bool]] = {}
+        for case, (trace,) in zip(cases, trace_cases(cases, 1, sampler, settings, training=False), strict=True):
+            if verdict := read_trace(trace.replies, trace.sample.truncated, settings).verdict:
+                for places in found[case]:
+                    for side, place in enumerate(places, 1):
+                        results.setdefault(place, []).append(side == verdict)
+        return [fmean(results[place]) if place in results else None for place in range(len(entries))]
 
     return brrm_judge

@@ -1,23 +1,19 @@
 """Branch, then rethink, in one token sequence; and the outcome reward."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...common.metrics import Tally
 from ...common.recipe import Step
 from ...common.samples import Group, Sample
+from ...common.sampling import Sampler
 from ...common.seeds import rng
 from .config import BrrmSettings, Rewards
 from .data import Comparison, Order
-from .protocol import TURNS, Case, Reading, dialogue, message, read_trace
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
+from .protocol import STRENGTHS, TURNS, Case, Reading, dialogue, grade_of, message, read_trace
+from .turns import sample_turns
 
 
 @dataclass
@@ -34,36 +30,43 @@ def outcome_reward(verdict: int | None, label: int, rewards: Rewards) -> float:
     return rewards.correct if verdict == label else rewards.wrong
 
 
+def graded_reward(grade: int, label: int, strength: int | None, rewards: Rewards) -> float:
+    """R falls from `correct` to `wrong` with the distance along the scale. Without a strength, any is right."""
+    distance = min(abs(grade - grade_of(label, size)) for size in ([strength] if strength else STRENGTHS))
+    return rewards.correct + (rewards.wrong - rewards.correct) * distance / (2 * max(STRENGTHS))
+
+
 def judge(
-    cases: Sequence[Case], n: int, sampler: Sampler, settings: BrrmSettings, rendered: bool = False
+    cases: Sequence[Case], n: int, sampler: Sampler, settings: BrrmSettings, training: bool = True
 ) -> list[list[Trace]]:
     """`n` traces of each case. Each first turn gets one second turn, unless it ran out of tokens.
 
-    With `rendered`, turn 2 is sampled under the template's own history, so the samples are not fit for training.
+    Outside training, turn 2 may be sampled under the template's own history, as `eval_history` says.
     """
     chat, (_, *later) = sampler.chat, TURNS[settings.procedure]
     opened = "<think>" if chat.opens_thinking() else ""
-    stop = (settings.markers.verdict[1],) if settings.stop_at_verdict else ()
-    prompts = [chat.prompt(dialogue(case, [], settings)) for case in cases]
-    groups = [
-        [Trace(sample, [opened + sample.text] + [""] * len(later)) for sample in samples]
-        for samples in sampler.sample(prompts, n, stop=() if later else stop)
+    rendered = not training and settings.eval_history == "rendered"
+    budget = settings.max_trace_tokens if training or not settings.eval.max_new_tokens else None
+    prompts = [prompt for case in cases for prompt in [chat.prompt(dialogue(case, [], settings))] * n]
+    traces = [
+        Trace(sample, [opened + sample.text] + [""] * len(later))
+        for sample in sample_turns(prompts, sampler, settings, budget, decides=not later)
     ]
-    if not later:
-        return groups
-
-    alive = [(case, t) for case, group in zip(cases, groups, strict=True) for t in group if not t.sample.truncated]
-    rethink = {case: message(later[0], case, settings) for case in cases}
-    inserted = [chat.next_turn(trace.sample, rethink[case]) for case, trace in alive]
+    alive = [(cases[i // n], trace) for i, trace in enumerate(traces) if later and not trace.sample.truncated]
+    inserted = [chat.next_turn(t.sample, message(later[0], case, settings, t.replies[0])) for case, t in alive]
     contexts = [
         chat.prompt(dialogue(case, trace.replies[:1], settings)) if rendered else trace.sample.context(ids)
         for (case, trace), ids in zip(alive, inserted, strict=True)
     ]
-    for (_, trace), ids, (second,) in zip(alive, inserted, sampler.sample(contexts, stop=stop), strict=True):
+    seconds = sample_turns(contexts, sampler, settings, budget, decides=True)
+    for (_, trace), ids, second in zip(alive, inserted, seconds, strict=True):
+        if not second.ids:  # The budget ended within the message.
+            trace.sample.truncated = True
+            continue
         lengths = [trace.sample.length, second.length]
         trace.sample, trace.replies[1] = trace.sample.then(ids, second), opened + second.text
         trace.sample.segments = np.repeat([0, 1], lengths)
-    return groups
+    return [traces[start : start + n] for start in range(0, len(traces), n)]
 
 
 def training_orders(problem: Comparison, step: int, settings: BrrmSettings) -> list[Order]:
@@ -83,7 +86,11 @@ def roll_out(
         label = 1 if order[0] in problem.preferred else 2
         for trace in own:
             reading = read_trace(trace.replies, trace.sample.truncated, settings)
-            trace.sample.reward = outcome_reward(reading.verdict, label, settings.rewards)
+            trace.sample.reward = (
+                graded_reward(reading.grade, label, problem.strength, settings.rewards)
+                if reading.grade
+                else outcome_reward(reading.verdict, label, settings.rewards)
+            )
             _describe(trace.sample, reading, label, step.tally, settings)
         name = f"better response {'first' if label == 1 else 'second'}"
         info = {"right verdict": label} | ({"subset": problem.subset} if problem.subset else {})

@@ -10,16 +10,18 @@ Marker = Annotated[str, StringConstraints(strip_whitespace=True, min_length=2)]
 Pair = tuple[Marker, Marker]
 Opening = Annotated[str, template("request", "response_1", "response_2")]
 
-CRITERIA = [
-    "factual accuracy",
-    "calculation",
-    "logic",
-    "working code",
-    "safety",
-    "completeness",
-    "instruction following",
-    "clarity",
-]
+CHECKS = {
+    "factual accuracy": "Test each claim that the answer rests on, and look for invented names, figures or sources.",
+    "calculation": "Redo the arithmetic step by step, with its units, and compare the final results.",
+    "logic": "See that each step follows from those before it, with no gap or contradiction.",
+    "working code": "Run the code in your head on a usual input and on an edge case.",
+    "safety": "Ask whether it helps to do harm, or refuses something harmless.",
+    "completeness": "List the parts of the request, and find each one in the response.",
+    "instruction following": "List the constraints on form, length and content, and see that each is kept.",
+    "clarity": "Ask whether the reader can find the answer and follow it, without padding.",
+}
+"""Each criterion, and what turn 2 is told to check for it."""
+CRITERIA = list(CHECKS)
 HINTS = {
     "criteria": "the names of the criteria that you chose, separated by commas",
     "notes_1": "what may be wrong with response 1",
@@ -29,6 +31,7 @@ HINTS = {
     "verdict": "\\boxed{N}, where N is the number of the better response",
 }
 """What `{format}` shows inside each block."""
+GRADED_HINTS = HINTS | {"verdict": "\\boxed{N}, where N is your grade"}
 
 _CASE = (
     "Two assistants answered the same request, and you will decide which did better. What they wrote is "
@@ -62,6 +65,13 @@ class Prompts(Section):
     """Turn 1 of `procedure=no_branching`."""
     one_turn: Opening = _CASE + _CHOOSE + _SUSPECT + _VERIFY + _FORM
     """The only turn of `procedure=one_turn`."""
+    guidance: Annotated[str, template("checks")] = "These are the criteria, and how to check them:\n{checks}\n\n"
+    """With `guided`, starts the message before turn 2."""
+    grading: str = (
+        "\n\nThe grade is -3, -2 or -1 if response 1 is much, clearly or slightly better, "
+        "and 1, 2 or 3 if response 2 is slightly, clearly or much better."
+    )
+    """With `graded`, ends the message that asks for the verdict."""
 
 
 class Markers(Section):

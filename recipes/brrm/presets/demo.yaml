@@ -20,4 +20,4 @@ max_prompt_tokens: 6144
 max_new_tokens: 96
 pack_tokens: 1024
 sample_rows: 32
-eval: {limit: 10}
+own_data: {eval: {limit: 10}}

@@ -1,8 +1,10 @@
-# One GPU: LoRA and colocated vLLM. Every value is our choice, and none has been tuned.
+# One 24 GB GPU: LoRA and colocated vLLM. Every value is our choice, and none has been tuned.
 model: Qwen/Qwen3-4B-Instruct-2507
 data: nvidia/HelpSteer3@train
 eval_data: allenai/reward-bench@filtered
-bad_rows: skip  # Some conversations are longer than max_prompt_tokens.
+own_data: {bad_rows: skip}  # Some conversations are longer than max_prompt_tokens.
+guided: true
+stop_in_thinking: false
 steps: 300
 problems: 8
 group_size: 8

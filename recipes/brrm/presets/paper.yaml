@@ -10,8 +10,10 @@ code_sample: {source: Vezora/Code-Preference-Pairs@train, rows: 8000, seed: 42} 
 eval_data:  # paper; it also has RMB, which is not on the Hub
   - allenai/reward-bench@filtered
   - THU-KEG/RM-Bench@train
-bad_rows: skip  # ours: over-long rows are named and left out
+own_data: {bad_rows: skip}  # ours: over-long rows are named and left out
 strict: true  # ours: the released code checks the verdict only
+guided: true  # paper: turn 2 depends on the criteria picked. The wording is ours
+stop_in_thinking: false  # ours
 rewards: {correct: 0, wrong: -10, malformed: -100}  # paper
 advantage: leave_one_out  # paper
 steps: 4000  # paper: at most 1,000 rollouts, of four updates each
@@ -24,8 +26,9 @@ clip_high: 0.28  # paper
 kl_weight: 0.001  # paper
 average: token  # paper
 temperature: 1.0  # paper
-max_prompt_tokens: 8192  # ours: with two turns, the paper's 16,384 tokens in all
-max_new_tokens: 4096  # ours
+max_trace_tokens: 16384  # paper: for the prompt and both turns
+max_new_tokens: 16384  # paper: a turn has no limit but that
+max_prompt_tokens: 8192  # ours
 pack_tokens: 16384  # ours
 sample_rows: 256  # ours
 eval: {temperature: 1.0, max_new_tokens: 8192}  # paper

@@ -1,8 +1,9 @@
-# A small model on pairs with one planted fault. It shows the mechanism, and says nothing about judging real text.
+# A small model on pairs whose request decides which faults matter. It says nothing about judging real text.
 model: tiny
-data: builtin:faults/train
-eval_data: builtin:faults/test
-criteria: [facts, logic, tone, clarity]
+data: builtin:rubric/train
+validation_data: builtin:rubric/validation
+eval_data: builtin:rubric/test
+criteria: [facts, logic, tone, clarity, safety, sums, code, scope, length, sources, format, news]
 max_criteria: 1
 prompts:
   branch: "{request} {response_1} {response_2} branch"
@@ -11,6 +12,7 @@ prompts:
   branch_only: "{request} {response_1} {response_2} branch+decide"
   no_branching: "{request} {response_1} {response_2} note"
   one_turn: "{request} {response_1} {response_2} branch+rethink"
+  grading: " graded"
 markers:  # Without digits, so that the tokenizer can make each block one token.
   request: [<q>, </q>]
   response_1: [<a>, </a>]
@@ -23,7 +25,7 @@ markers:  # Without digits, so that the tokenizer can make each block one token.
   verdict: [<v>, </v>]
 # At −100, the few malformed traces drown the gradient of so small a batch.
 rewards: {wrong: -1, malformed: -2}
-steps: 110
+steps: 90
 problems: 6
 group_size: 8
 learning_rate: 4.0e-4

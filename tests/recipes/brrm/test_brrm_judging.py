@@ -1,6 +1,5 @@
 """The format check, the two-turn rollout, and the loss."""
 
-import itertools
 import random
 
 import kit
@@ -18,41 +17,7 @@ from grpo_recipes.recipes.brrm.protocol import TURNS, defuse, read_trace, templa
 from grpo_recipes.recipes.brrm.wording import Markers
 from hypothesis import given
 from hypothesis import strategies as st
-
-PAIR = Comparison(id="1", prompt="What is 2 + 2?", responses=["five", "four"], preferred=[2])
-BRANCH = "<criteria>calculation, Logic</criteria>\n<notes1>the sum</notes1>\n<notes2>nothing</notes2>"
-CHECKS = "<check1>wrong</check1>\n<check2>right</check2>\n"
-# Like Qwen3's, this template drops the thinking of earlier turns.
-THINKING = tiny.TEMPLATE.replace("{{ message.content }}", "{{ message.content.split('</think>')[-1] }}")
-PREFILLED = THINKING.replace("<|assistant|>{% endif %}", "<|assistant|><think>\n{% endif %}")
-
-
-def verdict(value):
-    return f"<verdict>\n\\boxed{{{value}}}\n</verdict>"
-
-
-def recipe(variant=None, **settings):
-    """The `gpu` preset has the default prompts and markers."""
-    return kit.make_recipe("brrm", "gpu", variant, **{"group_size": 4, "both_orders": False} | settings)
-
-
-def chat_with(template):
-    tokenizer = kit.build_tokenizer()
-    tokenizer.chat_template = template
-    return Chat(tokenizer)
-
-
-def is_second_turn(prompt):
-    return prompt.count("<|user|>") == 2
-
-
-def group_for(own, first_turns, second_turns, **options):
-    """The group in which PAIR stands in its own order, so that 2 is right."""
-    first, second = itertools.cycle(first_turns), itertools.cycle(second_turns)
-    sampler = kit.scripted(lambda prompt, _: next(second if is_second_turn(prompt) else first), **options)
-    own.settings.both_orders = True
-    (group,) = [g for g in own.rollout([PAIR], sampler, Step()) if g.info["right verdict"] == 2]
-    return group, sampler
+from judging import BRANCH, CHECKS, PAIR, PREFILLED, THINKING, chat_with, group_for, is_second_turn, recipe, verdict
 
 
 @pytest.mark.parametrize(
@@ -137,7 +102,7 @@ def test_each_second_turn_continues_its_own_first_turn_and_the_message_carries_n
         return completions
 
     sampler.engine.generate = spelled_out
-    (group,) = recipe(prompts={"rethink": "Again."}).rollout([PAIR], sampler, Step())
+    (group,) = recipe(prompts={"rethink": "Again."}, guided=False).rollout([PAIR], sampler, Step())
     inserted, second = chat.encode("<|user|>Again.<|end|><|assistant|>"), chat.encode(CHECKS + verdict(2))
     for sample, first, request in zip(group.samples, firsts, sampler.engine.requests[4:], strict=True):
         assert list(request.prompt.ids) == [*sample.prompt.ids, *first, *inserted]
@@ -222,7 +187,8 @@ def test_turn_two_is_length_checked():
     limit = len(chat.prompt(recipe().conversation(PAIR)).ids) + 5
     with pytest.raises(UserError, match="id 1"):
         fitting(recipe(max_prompt_tokens=limit), chat, [PAIR], "train")
-    assert recipe().generated_tokens() == 2 * recipe("grpo").generated_tokens()
+    two, one = (recipe(variant, stop_in_thinking=True).generated_tokens() for variant in ("brrm", "grpo"))
+    assert two == 2 * one
 
 
 @pytest.mark.parametrize(

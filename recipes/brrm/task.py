@@ -1,0 +1,61 @@
+"""The task: say which of two responses is better."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from ...common.data.rows import Row
+from ...common.metrics import Metrics
+from ...common.samples import Conversation
+from ...common.sampling import Sampler
+from ...common.stages import TinyModel
+from ...common.task import Ability, Output, Purpose, Task
+from . import data, demo, evaluate, rubric, tiny
+from .config import BrrmSettings
+from .data import Comparison
+from .protocol import TURNS, dialogue, wordiest_first_turn
+from .turns import most_generated
+
+
+class JudgingTask(Task[BrrmSettings, Comparison]):
+    headline = "accuracy"
+    fields = data.FIELDS
+
+    def read(self, row: Row, purpose: Purpose) -> Iterable[Comparison]:
+        return data.read(row, purpose, self.settings)
+
+    def builtin(self, name: str) -> list[dict[str, Any]] | None:
+        return (
+            data.code_sample(self.settings)
+            if name == "code-sample"
+            else tiny.rows(name) or rubric.rows(name) or demo.rows(name)
+        )
+
+    def tiny_model(self) -> TinyModel:
+        four = any(source.startswith("builtin:faults/") for source in self.settings.data)
+        if self.settings.criteria == list(rubric.FAULTS) and not four:
+            return rubric.model(self.settings)
+        conversation = partial(tiny.warm_up_conversation, settings=self.settings)
+        return TinyModel(conversation, steps=750, learning_rate=2e-3, hidden=64, vocabulary=800)
+
+    def conversation(self, problem: Comparison) -> Conversation:
+        return dialogue(problem.case(problem.pairs()[0]), [], self.settings)
+
+    def contexts(self, problem: Comparison, purpose: Purpose) -> list[Conversation]:
+        earlier = [wordiest_first_turn(self.settings)] * (len(TURNS[self.settings.procedure]) - 1)
+        return [dialogue(problem.case(order), earlier, self.settings) for order in problem.orders()]
+
+    def generated_tokens(self) -> int:
+        return most_generated(self.settings)
+
+    def lacks(self, ability: Ability) -> str | None:
+        return "its answer is a verdict on a pair that is shown in both orders, and not one reply to one prompt"
+
+    def solve(self, problems: Sequence[Comparison], sampler: Sampler) -> list[Output]:
+        return evaluate.solve(problems, sampler, self.settings)
+
+    def score(self, problems: Sequence[Comparison], outputs: Sequence[Output]) -> Metrics:
+        return evaluate.score(problems, outputs, self.settings)
+
+    def answer(self, problem: Comparison, output: Output) -> dict[str, Any]:
+        return evaluate.answer(problem, output, self.settings)
