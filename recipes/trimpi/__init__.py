@@ -1,96 +1,36 @@
 """TriMPI: teaching a vision-language model a rulebook, so that prompts can leave it out."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from functools import partial
 
 from ...common.data.problems import subset
-from ...common.data.rows import Row
-from ...common.errors import UserError, log
-from ...common.metrics import Metrics
-from ...common.recipe import Output, Purpose, Recipe, Step
-from ...common.samples import Conversation, Group
-from ...common.stages import Preparation, Reinforcement, Stage, Supervised, TinyModel
+from ...common.errors import UserError
+from ...common.recipe import Purpose, Recipe, Step
+from ...common.samples import Group
+from ...common.sampling import Sampler
+from ...common.stages import Preparation, Reinforcement, Stage, Supervised
+from ...common.standin import in_place_of_rl
 from ...common.teacher import check_teacher
-from . import data, evaluate, gta_examples, rollout, scenes, tiny, traces
+from . import rollout, traces
 from .config import TrimpiSettings
 from .data import Query
-from .prompts import Prompts, read_markdown
-from .reward import similarity_of
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
+from .task import PolicyTask
 
 
-class TriMPI(Recipe[TrimpiSettings, Query]):
+class TriMPI(PolicyTask, Recipe[TrimpiSettings, Query]):
     name = "trimpi"
     title = "TriMPI"
     paper = "arXiv 2510.09474"
     summary = "Teaches a vision-language model a rulebook in three stages, so that prompts can leave it out."
-    headline = "accuracy"
     settings_type = TrimpiSettings
-    fields = data.FIELDS
-    baselines = ("grpo", "long-sft")
-
-    @cached_property
-    def prompts(self) -> Prompts:
-        return Prompts(self.settings)
-
-    def read(self, row: Row, purpose: Purpose) -> Iterable[Query]:
-        settings = self.settings
-        needs_policy = purpose != "prepare" and (settings.checks.with_policy or settings.judge.model)
-        needs_policy = needs_policy or (purpose == "train" and (settings.trains_with_policy or settings.teacher.model))
-        for query in data.read(row, purpose, settings):
-            if needs_policy and query.kind == "own" and not settings.policy:
-                raise UserError(
-                    f"{row.where} is neither a CLEVR scene nor a GTA dialogue, so it needs a policy of yours. "
-                    "Name its Markdown file with --set policy=FILE."
-                )
-            yield query
-
-    def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
-        task, _, split = name.partition("/")
-        if split not in scenes.SPLITS or task not in ("clevr", "gta"):
-            return None
-        return scenes.drawn_rows(split, self.settings.clevr) if task == "clevr" else gta_examples.rows(split)
-
-    def side_files(self) -> list[Path]:
-        settings = self.settings
-        policies = [file for file in (settings.policy, settings.checks.override_policy) if file]
-        images = [image for file in policies for image in read_markdown(file)[1] if not image.startswith("data:")]
-        return [Path(file) for file in (*policies, *images, settings.clevr.crops_from) if file]
+    baselines = ("grpo", "long-sft", "traces-then-answers")
+    rl_settings = ("equal_samples", "format_weight", "policy_rollout")
 
     def check(self, purpose: Purpose) -> None:
+        super().check(purpose)
         settings = self.settings
-        self.side_files()
-        if settings.policy and settings.checks.override and not settings.checks.override_policy:
-            log.warning("Override is not measured: name the changed policy with --set checks.override_policy=FILE.")
         if purpose == "train" and settings.teacher.model and settings.supervised and settings.reasoning:
             check_teacher(settings.teacher)
-        for name, role in (("teacher", settings.teacher), ("judge", settings.judge)):
-            if role.base_url and not role.model:
-                check_teacher(role, name)
-        if purpose != "predict":
-            if settings.judge.model:
-                check_teacher(settings.judge, "judge")
-            similarity_of(settings)
-
-    def tiny_model(self) -> TinyModel:
-        return tiny.MODEL
-
-    def conversation(self, problem: Query) -> Conversation:
-        return evaluate.context(problem, self.prompts)
-
-    def contexts(self, problem: Query, purpose: Purpose) -> list[Conversation]:
-        """Only the longest: a context with the policy holds the one without."""
-        prompts, checks = self.prompts, self.settings.checks
-        shown = self.settings.trains_with_policy if purpose == "train" else checks.with_policy or checks.prefill_rows
-        changed = purpose != "train" and evaluate.overrides(problem, prompts)
-        longest = prompts.with_policy(problem) if shown else prompts.context(problem)
-        return [longest, *([prompts.with_policy(problem, changed=True)] if changed else [])]
 
     def stages(self, problems: list[Query]) -> list[Stage]:
         settings = self.settings
@@ -103,23 +43,24 @@ class TriMPI(Recipe[TrimpiSettings, Query]):
             *([writing] if settings.reasoning else []),
             Supervised("pretrain", settings.pretrain, len(chosen), partial(examples, with_policy=True), True),
             Supervised("sft", settings.sft, len(chosen), partial(examples, with_policy=False)),
-            Reinforcement(),
+            self._last_stage(problems, chosen),
         ]
+
+    def _last_stage(self, problems: list[Query], chosen: list[Query]) -> Stage:
+        settings = self.settings
+        if settings.last_stage == "rl":
+            only = settings.traces.rl_only_on_traced
+            return Reinforcement(problems=partial(traces.traced, chosen), size=len(chosen)) if only else Reinforcement()
+        if problems and len(chosen) == len(problems) and not settings.teacher.model:
+            raise UserError("Every row gets a trace, so none is left for last_stage=answers. Lower traces.rows.")
+        examples = partial(traces.answer_examples, problems, chosen, self.prompts)
+        return Supervised("answers", in_place_of_rl(settings, len(problems), settings.sft), len(problems), examples)
 
     def samples_per_problem(self) -> int:
         return rollout.group_size(self.settings)
 
     def rollout(self, problems: Sequence[Query], sampler: Sampler, step: Step[Query]) -> list[Group]:
         return rollout.policy_rollout(problems, sampler, self.prompts, step.tally)
-
-    def solve(self, problems: Sequence[Query], sampler: Sampler) -> list[Output]:
-        return evaluate.solve(problems, sampler, self.prompts)
-
-    def score(self, problems: Sequence[Query], outputs: Sequence[Output]) -> Metrics:
-        return evaluate.score(problems, outputs, self.prompts)
-
-    def answer(self, problem: Query, output: Output) -> dict[str, Any]:
-        return {"answer": evaluate.answer_of(problem, output["outputs"][0]), **output}
 
 
 RECIPE = TriMPI

@@ -72,6 +72,8 @@ class TraceSettings(Section):
     """Training rows that get a trace, for both supervised stages. Unset: all."""
     show_answer: bool | None = None
     """Tell the teacher the answer and keep all it writes, instead of filtering. Unset: for GTAPolicy only."""
+    rl_only_on_traced: bool = False
+    """RL leaves out the rows that have no trace."""
 
 
 class CheckSettings(Section):
@@ -100,6 +102,8 @@ class TrimpiSettings(Settings):
     """Without PolicyRollout, draw twice `group_size`, so that baselines sample as much as the method."""
     reasoning: bool = True
     """Train and ask for a trace before the answer. Off: the answer alone, which needs no teacher."""
+    last_stage: Literal["rl", "answers"] = "rl"
+    """`answers`: SFT on the answers of the rows without a trace, with the steps, batch and rate that RL would have."""
     format_weight: Share = 0.1
     """The format's share of the reward. Accuracy has the rest."""
     prompt: Annotated[str, template("query")] = (
@@ -128,4 +132,13 @@ class TrimpiSettings(Settings):
     @property
     def trains_with_policy(self) -> bool:
         """Whether some stage puts the policy in a prompt of the trained model."""
-        return self.pretrain.enabled or (self.policy_rollout and self.steps != 0)
+        return self.pretrain.enabled or (self.policy_rollout and self.steps != 0 and self.last_stage == "rl")
+
+    @model_validator(mode="after")
+    def _traces_divide_the_rows(self) -> Self:
+        if (self.traces.rl_only_on_traced or self.last_stage == "answers") and not (self.supervised and self.reasoning):
+            raise ValueError(
+                "traces.rl_only_on_traced and last_stage=answers divide the rows by their traces, and none are "
+                "written. Turn on reasoning, and pretrain or sft"
+            )
+        return self

@@ -1,7 +1,5 @@
 """Accuracy without the policy, override, referral, forgetting, and what dropping the policy saves."""
 
-from __future__ import annotations
-
 import re
 import time
 import uuid
@@ -9,21 +7,19 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from ...common.data.choices import chosen_letter
 from ...common.data.problems import subset
 from ...common.metrics import Metrics, by_key, fraction, quantity
 from ...common.recipe import Output, output_of, truncation_rate
 from ...common.samples import Conversation, Prompt, user
+from ...common.sampling import Sampler
 from ...common.teacher import ask
+from . import trees
 from .calls import call_scores, parse_call
 from .data import Query
 from .prompts import Prompts
 from .reward import accuracy, boxed_answer, normalised, similarity_of
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
 
 Pairs = Sequence[tuple[Query, Output]]
 REFERRAL = (
@@ -69,7 +65,7 @@ def solve(queries: Sequence[Query], sampler: Sampler, prompts: Prompts) -> list[
         pictured = [(query, output) for query, output in pairs if prompts.pictures(query)]
         also("blank_outputs", pictured, lambda query: context(query, prompts, blank=True))
     for number, ((query, output), prompt) in enumerate(zip(pairs, asked, strict=True)):
-        if prompts.policy(query):
+        if prompts.policy(query) and getattr(chat, "has_ids", True):
             full = prompt if checks.with_policy else chat.prompt(prompts.with_policy(query))
             output["prompt_tokens"] = [len(prompt.ids), len(full.ids)]
             if number < checks.prefill_rows:
@@ -88,6 +84,28 @@ def blind_guess(queries: Sequence[Query]) -> list[bool]:
         counts[query.policy][query.answer] += 1
     best = {policy: own.most_common(1)[0][0] for policy, own in counts.items()}
     return [query.answer == best[query.policy] for query in queries]
+
+
+def _departures(query: Query, text: str, prompts: Prompts) -> set[str]:
+    """How a reply left the path to its scene's case. Nothing if it is right."""
+    tree = trees.named_tree(query.policy or "", prompts.settings.clevr)
+    cases = {f"case {number}": number for number in trees.outcomes(tree)}
+    right, given = (cases.get(normalised(answer or "")) for answer in (query.answer, boxed_answer(text)))
+    if right is None or given is None:
+        return {"no_case"}
+    turn = trees.wrong_turn(tree, right, given)
+    return {f"depth_{turn[0]}", "took_yes" if turn[1] else "took_no"} if turn else set()
+
+
+def wrong_turns(pairs: Pairs, prompts: Prompts) -> Metrics:
+    """Shares of all replies to scenes, so that the depths, `no_case` and their accuracy add up to 1."""
+    scenes = [(query, output) for query, output in pairs if query.policy]
+    if not scenes:
+        return {}
+    depth = max(trees.height(trees.named_tree(query.policy or "", prompts.settings.clevr)) for query, _ in scenes)
+    found = [[_departures(query, text, prompts) for text in output["outputs"]] for query, output in scenes]
+    names = [*(f"depth_{level + 1}" for level in range(depth)), "took_yes", "took_no", "no_case"]
+    return {f"wrong_turn/{name}": fraction(fmean(name in own for own in row) for row in found) for name in names}
 
 
 def rating(verdict: str) -> float | None:
@@ -149,7 +167,7 @@ def score(queries: Sequence[Query], outputs: Sequence[Output], prompts: Prompts)
         "parse_rate": [fmean(answer_of(q, text) is not None for text in output["outputs"]) for q, output in pairs],
     }
     metrics = {name: fraction(values) for name, values in columns.items() if values}
-    metrics |= truncation_rate(outputs) | _savings(outputs)
+    metrics |= truncation_rate(outputs) | _savings(outputs) | wrong_turns(pairs, prompts)
     if settings.judge.model:
         metrics |= referral(pairs, prompts)
     return metrics | {f"accuracy/{k}": v for k, v in by_key((query.policy for query, _ in pairs), scores).items()}

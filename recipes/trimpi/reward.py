@@ -34,6 +34,12 @@ def boxed_answer(text: str) -> str | None:
     return answers.pop() if len(answers) == 1 else None
 
 
+def before_answer(text: str) -> str:
+    """A reply up to its box, with its reasoning block whole."""
+    thought, closed, rest = text.rpartition("</think>")
+    return (thought + closed + rest.partition(BOX)[0]).strip()
+
+
 def well_formed(text: str, reasoning: bool = True, opened: bool = False) -> bool:
     """One reasoning block, then one box. `opened`: the chat template wrote `<think>` itself."""
     text = "<think>" * opened + text.strip()

@@ -1,19 +1,14 @@
 """PolicyRollout: G samples of (I, Q) and G of (P, I, Q) make one group, and all are trained under (I, Q)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ...common.metrics import Tally
 from ...common.samples import Group, Sample
+from ...common.sampling import Sampler
 from .config import TrimpiSettings
 from .data import Query
 from .prompts import Prompts
 from .reward import accuracy, reward, well_formed
-
-if TYPE_CHECKING:
-    from ...common.model.sampler import Sampler
 
 WITHOUT, WITH = "without policy", "with policy"
 
@@ -42,15 +37,17 @@ def policy_rollout(queries: Sequence[Query], sampler: Sampler, prompts: Prompts,
     groups = []
     for number, query in enumerate(queries):
         samples = merge_halves(drawn[number], drawn[len(queries) + number] if settings.policy_rollout else [])
+        best = {WITHOUT: 0.0, WITH: 0.0}
         for sample in samples:
             formatted = well_formed(sample.text, settings.reasoning, opened)
             score = accuracy(query.answer or "", sample.text, settings)
             sample.reward = reward(formatted, score, settings.format_weight)
             sample.info = {"format": formatted, "accuracy": score}
             tally.add("format", formatted)
-            tally.add(f"accuracy/{sample.label.replace(' ', '_')}", score)
+            half = WITH if sample.sampled_under else WITHOUT
+            tally.add(f"accuracy/{half.replace(' ', '_')}", score)
+            best[half] = max(best[half], score)
         if settings.policy_rollout:
-            best = {half: max(s.info["accuracy"] for s in samples if s.label == half) for half in (WITHOUT, WITH)}
             tally.add("rescued_groups", best[WITH] > best[WITHOUT])
         groups.append(Group(query.id, samples, info={"answer": query.answer}))
     return groups

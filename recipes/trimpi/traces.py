@@ -83,9 +83,30 @@ def write_traces(queries: Sequence[Query], prompts: Prompts, folder: Path) -> No
             "teacher.model, raise teacher.max_new_tokens, or tell it the answers with --set traces.show_answer=true."
         )
     dropped = [query.id for query, trace in zip(queries, traces, strict=True) if not trace]
-    rest = f" The teacher missed the others, which only RL uses (ids {some(dropped)})." if dropped else ""
+    rest = (
+        f" The teacher missed the others, which stay out of pretraining and SFT (ids {some(dropped)})."
+        if dropped
+        else ""
+    )
     log.info(f"{len(queries) - len(dropped):,} of {len(queries):,} rows have a trace.{rest}")
     write_jsonl(folder / FILE, ({"id": query.id, "trace": trace} for query, trace in zip(queries, traces, strict=True)))
+
+
+def _written(stages: Path) -> list[str | None]:
+    return [line["trace"] for line in read_jsonl(stages / STAGE / FILE)]
+
+
+def traced(queries: Sequence[Query], stages: Path) -> list[Query]:
+    """Those of the rows given to `write_traces` that ended with a trace."""
+    return [query for query, trace in zip(queries, _written(stages), strict=True) if trace]
+
+
+def answer_examples(
+    queries: Sequence[Query], asked: Sequence[Query], prompts: Prompts, stages: Path
+) -> list[Conversation]:
+    """I, Q and the answer alone, for each row without a trace. The prompt is the one that evaluation uses."""
+    done = set(map(id, traced(asked, stages)))
+    return [[*prompts.context(q), assistant(reply(q.answer or ""))] for q in queries if id(q) not in done]
 
 
 def examples(queries: Sequence[Query], prompts: Prompts, stages: Path, with_policy: bool) -> list[Conversation]:
@@ -93,9 +114,8 @@ def examples(queries: Sequence[Query], prompts: Prompts, stages: Path, with_poli
     context = prompts.with_policy if with_policy else prompts.context
     if not prompts.settings.reasoning:
         return [[*context(query), assistant(reply(query.answer or ""))] for query in queries]
-    traces = [line["trace"] for line in read_jsonl(stages / STAGE / FILE)]
     return [
         [*context(query), assistant(reply(query.answer or "", trace))]
-        for query, trace in zip(queries, traces, strict=True)
+        for query, trace in zip(queries, _written(stages), strict=True)
         if trace
     ]

@@ -88,6 +88,22 @@ def follow(tree: Node, things: Sequence[Thing]) -> tuple[list[Check], str]:
     return checks, f"Case {node}"
 
 
+def wrong_turn(tree: Node, right: int, given: int) -> tuple[int, bool] | None:
+    """Where the path to case `given` leaves that to `right`: the test's depth, from 1, and whether it took `yes`."""
+    node: Node | int = tree
+    depth = 1
+    while isinstance(node, Node):
+        took, due = (case in outcomes(node.yes) for case in (given, right))
+        if took != due:
+            return depth, took
+        node, depth = node.yes if due else node.no, depth + 1
+    return None
+
+
+def height(node: Node | int) -> int:
+    return 0 if isinstance(node, int) else 1 + max(height(node.yes), height(node.no))
+
+
 def phrase(values: Sequence[str]) -> str:
     """Such as `small cyan object` or `metal cube`."""
     own = {ATTRIBUTE_OF[value]: value for value in values}

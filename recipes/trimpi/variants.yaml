@@ -30,3 +30,9 @@ pretrain-sft:
 long-sft:
   about: Reasoning SFT for three epochs, with a trace for every row
   set: {pretrain: {steps: 0}, sft: {steps: null, epochs: 3}, steps: 0, traces: {rows: null}}
+traces-then-answers:
+  about: Reasoning SFT, then SFT on the answers of the other rows, in place of RL
+  set: {pretrain: {steps: 0}, last_stage: answers}
+traced-rows:
+  about: The method, with RL on the traced rows only
+  set: {traces: {rl_only_on_traced: true}}

@@ -4,7 +4,6 @@ data: builtin:clevr/train
 eval_data: builtin:clevr/test
 clevr: {policies: 2, objects: [2, 4], grid: 2, side: 512, drawn_train: 8, drawn_test: 8}
 image_size: 512
-traces: {rows: 16}
 pretrain: {steps: 4, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
 sft: {steps: 16, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
 steps: 3
@@ -15,6 +14,6 @@ lora_rank: 16
 clip_high: 0.3
 temperature: 0.8
 max_prompt_tokens: 2048
-max_new_tokens: 56
 pack_tokens: 1024
-eval: {limit: 16}
+traces: {rows: 16}
+own_data: {max_new_tokens: 56, eval: {limit: 16}}

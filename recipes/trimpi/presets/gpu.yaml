@@ -1,4 +1,4 @@
-# One GPU: LoRA and colocated vLLM. Every value is our choice, and none has been tuned.
+# One 24 GB GPU: LoRA and colocated vLLM. Every value is our choice, and none has been tuned.
 model: Qwen/Qwen2.5-VL-3B-Instruct
 data: builtin:clevr/train
 eval_data: builtin:clevr/test
@@ -17,5 +17,5 @@ max_prompt_tokens: 4096
 max_new_tokens: 256
 pack_tokens: 8192
 sample_rows: 256
-checks: {override: true}
+own_data: {checks: {override: true}}
 trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true, warmup_steps: 10}

@@ -9,7 +9,11 @@ clevr:
   drawn_train: 2000  # paper: 2,000 images under each policy
   max_scenes: 2000  # paper
   drawn_test: 200  # paper: 2,000 test rows
-traces: {rows: 2500}  # paper: about 2,500. Ours come from the oracle unless teacher.model is set
+teacher:  # paper: it sees the policy for every row, and the traces that reach the answer are kept, about 2,500
+  model: Qwen/Qwen2.5-VL-7B-Instruct  # paper
+  max_new_tokens: 1024  # ours
+  concurrency: 32  # ours
+train_vision: true  # paper: pretraining and RL tune all weights
 pretrain:
   epochs: 5  # paper
   learning_rate: 1.0e-5  # paper

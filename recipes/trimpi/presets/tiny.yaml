@@ -1,6 +1,7 @@
 # A 0.36M-parameter vision-language model on drawn scenes. It shows the mechanism, and says nothing about reasoning.
 model: tiny
 data: builtin:clevr/train
+validation_data: builtin:clevr/validation
 eval_data: builtin:clevr/test
 clevr:
   policies: 6

@@ -151,10 +151,11 @@ def test_saved_text_is_scored_without_a_model_or_a_policy(cli, own):
 def test_each_variant_runs_its_own_stages():
     found = {name: active_stages(kit.make_recipe("trimpi", variant=name), []) for name in variants(RECIPE)}
     assert {name: " ".join(stage.name for stage in stages) for name, stages in found.items()} == {
-        **dict.fromkeys(("trimpi", "trimpi-dapo", "no-policy-rollout"), "traces pretrain sft rl"),
+        **dict.fromkeys(("trimpi", "trimpi-dapo", "no-policy-rollout", "traced-rows"), "traces pretrain sft rl"),
         **dict.fromkeys(("grpo", "dapo", "no-pretrain"), "traces sft rl"),
         **dict.fromkeys(("reasoning-sft", "long-sft"), "traces sft"),
         "pretrain-sft": "traces pretrain sft",
+        "traces-then-answers": "traces sft answers",
         "direct-sft": "sft",
         "in-context": "",
     }
@@ -184,7 +185,7 @@ def test_a_policy_too_long_for_the_prompt_is_named_before_training(cli, models):
 def test_the_large_presets_plan_and_take_a_step(cli, models, preset, data):
     few = kit.sets(clevr__drawn_train=1, clevr__drawn_test=1, clevr__depth=2, eval__limit=1)
     assert "pretrain" in cli("train", "trimpi", "--preset", preset, "--dry-run", *few).out
-    few += kit.sets(problems=2, minibatches=1, group_size=2, max_new_tokens=3)
+    few += kit.sets(problems=2, minibatches=1, group_size=2, max_new_tokens=3, teacher__model="")
     few += kit.sets(pretrain__steps=1, pretrain__batch_size=1, sft__steps=1, sft__batch_size=1)
     cli("prepare", "trimpi", "--preset", preset, "--data", f"builtin:{data}/test", "--out", "all.jsonl", *few)
     rows = kit.write_jsonl("rows.jsonl", kit.read_jsonl("all.jsonl")[:3])

@@ -1,0 +1,107 @@
+"""The task: answer as a policy says, without seeing it."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...common.data.rows import Row
+from ...common.errors import UserError, log
+from ...common.metrics import Metrics
+from ...common.samples import Conversation
+from ...common.sampling import Sampler
+from ...common.stages import TinyModel
+from ...common.task import Ability, Known, Output, Purpose, Task
+from ...common.teacher import check_teacher
+from . import data, evaluate, gta_examples, scenes, tiny, traces
+from .config import TrimpiSettings
+from .data import Query
+from .prompts import Prompts, read_markdown
+from .reward import accuracy, before_answer, reply, similarity_of
+
+
+class PolicyTask(Task[TrimpiSettings, Query]):
+    headline = "accuracy"
+    fields = data.FIELDS
+    subject = ("data", "policy")
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.settings)
+
+    def read(self, row: Row, purpose: Purpose) -> Iterable[Query]:
+        settings = self.settings
+        needs_policy = purpose != "prepare" and (settings.checks.with_policy or settings.judge.model)
+        needs_policy = needs_policy or (purpose == "train" and (settings.trains_with_policy or settings.teacher.model))
+        for query in data.read(row, purpose, settings):
+            if needs_policy and query.kind == "own" and not settings.policy:
+                raise UserError(
+                    f"{row.where} is neither a CLEVR scene nor a GTA dialogue, so it needs a policy of yours. "
+                    "Name its Markdown file with --set policy=FILE."
+                )
+            yield query
+
+    def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
+        task, _, split = name.partition("/")
+        if split not in scenes.SPLITS or task not in ("clevr", "gta"):
+            return None
+        return scenes.drawn_rows(split, self.settings.clevr) if task == "clevr" else gta_examples.rows(split)
+
+    def side_files(self) -> list[Path]:
+        settings = self.settings
+        policies = [file for file in (settings.policy, settings.checks.override_policy) if file]
+        images = [image for file in policies for image in read_markdown(file)[1] if not image.startswith("data:")]
+        return [Path(file) for file in (*policies, *images, settings.clevr.crops_from) if file]
+
+    def check(self, purpose: Purpose) -> None:
+        settings = self.settings
+        self.side_files()
+        if settings.policy and settings.checks.override and not settings.checks.override_policy:
+            log.warning("Override is not measured: name the changed policy with --set checks.override_policy=FILE.")
+        for name, role in (("teacher", settings.teacher), ("judge", settings.judge)):
+            if role.base_url and not role.model:
+                check_teacher(role, name)
+        if purpose != "predict":
+            if settings.judge.model:
+                check_teacher(settings.judge, "judge")
+            similarity_of(settings)
+
+    def tiny_model(self) -> TinyModel:
+        return tiny.MODEL
+
+    def conversation(self, problem: Query) -> Conversation:
+        return evaluate.context(problem, self.prompts)
+
+    def contexts(self, problem: Query, purpose: Purpose) -> list[Conversation]:
+        """Only the longest: a context with the policy holds the one without."""
+        prompts, checks = self.prompts, self.settings.checks
+        shown = self.settings.trains_with_policy if purpose == "train" else checks.with_policy or checks.prefill_rows
+        changed = purpose != "train" and evaluate.overrides(problem, prompts)
+        longest = prompts.with_policy(problem) if shown else prompts.context(problem)
+        return [longest, *([prompts.with_policy(problem, changed=True)] if changed else [])]
+
+    def lacks(self, ability: Ability) -> str | None:
+        return None if ability == "known answers" else super().lacks(ability)
+
+    def known(self, problem: Query) -> Known:
+        answer = problem.answer or ""
+        trace = traces.reasoning_of(problem.trace) if problem.trace else traces.oracle_trace(problem, self.settings)
+
+        def right(text: str) -> bool:
+            return accuracy(answer, text, self.settings) == 1
+
+        def derives(text: str) -> bool:
+            return bool(traces.reasoning_of(text)) and right(text)
+
+        hint = "{question}" + traces.ANSWER_NOTE.format("{answer}")
+        solution = before_answer(reply(answer, trace)) if trace else None
+        return Known(answer, f" {reply('{answer}')}", hint, before_answer, right, solution=solution, derives=derives)
+
+    def solve(self, problems: Sequence[Query], sampler: Sampler) -> list[Output]:
+        return evaluate.solve(problems, sampler, self.prompts)
+
+    def score(self, problems: Sequence[Query], outputs: Sequence[Output]) -> Metrics:
+        return evaluate.score(problems, outputs, self.prompts)
+
+    def answer(self, problem: Query, output: Output) -> dict[str, Any]:
+        return {"answer": evaluate.answer_of(problem, output["outputs"][0]), **output}
