@@ -1,6 +1,6 @@
 """ConvRec-R1's settings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -27,6 +27,8 @@ class DemonstrationSettings(Section):
     """A sentence-transformers model, or `builtin:ngrams`, which compares spelling and needs no download."""
     embedder_remote_code: bool = False
     """Run the embedder repository's own code."""
+    embedder_config: dict[str, Any] = {}
+    """Replaces entries of the embedder's config.json."""
     context_weight: NonNegativeFloat = 1.0
     """Remap's λ: the weight of the dialogue's own similarity to each item."""
     candidates: PositiveInt = 100
@@ -62,6 +64,8 @@ class ConvRecSettings(Settings):
     """The items that may be recommended: a `title`, and optionally a `year`, `id` and `description`."""
     catalog_columns: dict[Literal["title", "year", "id", "description"], str] = {}
     """Field → the name of its column in the catalog."""
+    reddit_folder: Source = "processed_datasets"
+    """The unpacked archive that the sources and the catalog `builtin:reddit-v2` are read from."""
     things: str = "films"
     """What the prompts call the items."""
     list_length: PositiveInt = 20
@@ -83,6 +87,12 @@ class ConvRecSettings(Settings):
     """A rank's reward: its own hit; the DCG from it on; or later hits, divided by `decay` per rank."""
     decay: Annotated[float, Field(ge=1)] = 2.0
     """Γ of `exp_decay`."""
+    last_stage: Literal["rl", "dpo"] = "rl"
+    """`dpo`: DPO on the best and worst of the SFT model's lists, with the steps, batch and rate that RL would have."""
+    dpo_beta: PositiveFloat = 0.1
+    """DPO's β."""
+    exact_filter: bool = False
+    """`filtered_*` read lines as the authors' code does: only a catalog item's exact title and year survive."""
     exact_rewards: bool = True
     """In training, a hit must spell its catalog item exactly: same letter case, same year."""
     length_penalty: NonNegativeFloat = 0.1

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from importlib.util import find_spec
 
 import numpy as np
@@ -41,7 +42,10 @@ def load_embedder(settings: DemonstrationSettings) -> Embed:
     library = require(*_NEEDS)
     try:
         model = library.SentenceTransformer(
-            settings.embedder, trust_remote_code=settings.embedder_remote_code, model_kwargs={"use_safetensors": True}
+            settings.embedder,
+            trust_remote_code=settings.embedder_remote_code,
+            model_kwargs={"use_safetensors": True},
+            config_kwargs=deepcopy(settings.embedder_config),
         )
     except Exception as error:  # The Hub client's errors share no base class.
         raise UserError(

@@ -35,10 +35,31 @@ def in_place(judged: Sequence[Judged], targets: int, prefix: str = "") -> dict[s
     return {f"{prefix}{metric.__name__}@{k}": metric(hits[:k], targets) for metric in (recall, ndcg) for k in CUTOFFS}
 
 
-def filter_first(judged: Sequence[Judged], targets: int) -> dict[str, float]:
-    """The authors' convention: seen and unknown items go before the cut, and the ideal list is no longer than this."""
+def filtered_hits(judged: Sequence[Judged]) -> np.ndarray:
+    """Relevance without the seen and unknown lines, with names matched as for the other metrics."""
     kept = [own for own in judged if own.verdict not in ("seen", "unknown")]
-    hits = relevance(kept, len(kept))
+    return relevance(kept, len(kept))
+
+
+def exactly_filtered_hits(lines: Sequence[str], problem: Dialogue, catalog: Catalog, exclude_seen: bool) -> np.ndarray:
+    """The same by the authors' rules, in which letter case counts.
+
+    A line stays if it has a catalog item's title and year, and no seen item has that title. Each target marks the
+    first line with its title and a near year, even one that another target has marked.
+    """
+    seen = {item.title for item in problem.seen if exclude_seen}
+    named = [item for item, index in map(catalog.read, lines) if index is not None and item == catalog[index]]
+    kept = [item for item in named if item.title not in seen]
+    hits = np.zeros(len(kept))
+    for target in problem.targets:
+        near = [item.title == target.title and item.matches(target, catalog.year_tolerance) for item in kept]
+        if any(near):
+            hits[near.index(True)] = 1
+    return hits
+
+
+def filter_first(hits: np.ndarray, targets: int) -> dict[str, float]:
+    """Seen and unknown items have gone before the cut, and the ideal list is no longer than what is left."""
     return {f"filtered_{metric.__name__}@{k}": metric(hits[:k], targets) for metric in (recall, ndcg) for k in CUTOFFS}
 
 
@@ -49,11 +70,13 @@ def most_popular(training: Iterable[Dialogue], catalog: Catalog) -> list[str]:
 
 
 def _figures(text: str, problem: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> dict[str, float]:
-    judged = judge(Lines.of(text).items, problem, catalog, settings.exclude_seen)
+    lines, exclude = Lines.of(text).items, settings.exclude_seen
+    judged = judge(lines, problem, catalog, exclude)
+    kept = exactly_filtered_hits(lines, problem, catalog, exclude) if settings.exact_filter else filtered_hits(judged)
     targets, depth = len(problem.targets), max(settings.list_length, min(len(judged), CUTOFFS[-1]))
     return {
         **in_place(judged, targets),
-        **filter_first(judged, targets),
+        **filter_first(kept, targets),
         **list_rates(judged[:depth]),
         "mean_items": len(judged),
         **{f"hit_rate/rank_{k:02d}": hit for k, hit in enumerate(relevance(judged, CUTOFFS[-1]), 1)},

@@ -49,23 +49,26 @@ def length_advantages(items: int, settings: ConvRecSettings) -> tuple[float, flo
     return -settings.length_penalty, settings.stop_bonus if items == settings.list_length else -settings.length_penalty
 
 
+def segment_rewards(relevance: np.ndarray, items: int, segments: np.ndarray, settings: ConvRecSettings) -> np.ndarray:
+    """One for each rank, then the length advantages of the overflow and the end token, or 0 where a list has none."""
+    length = len(relevance)
+    ranks = rank_rewards(relevance, settings) if settings.credit == "rank" else np.full(length, dcg(relevance))
+    return np.append(ranks, np.isin([length, length + 1], segments) * length_advantages(items, settings))
+
+
 def assign(group: Group, settings: ConvRecSettings) -> None:
     """Copy each rank's advantage to its tokens."""
     samples, length = group.members, settings.list_length
-    if settings.credit == "list":
+    if settings.credit == "list" and not (settings.length_penalty or settings.stop_bonus):
         credit.assign(group, settings.advantage, settings.advantage_epsilon)
-        if settings.length_penalty or settings.stop_bonus:
-            for sample in samples:
-                segments = segments_of(sample)
-                shaped = np.where(segments == length, *length_advantages(sample.info["items"], settings))
-                sample.advantages = np.where(segments < length, np.asarray(sample.advantages), shaped)
         return
-    rewards = np.array([rank_rewards(np.array(sample.info["relevance"], dtype=float), settings) for sample in samples])
-    by_list = rank_advantages(rewards, settings.advantage, settings.advantage_epsilon)
+    rewards = np.array([sample.rewards for sample in samples])
+    by_list = rank_advantages(rewards[:, :length], settings.advantage, settings.advantage_epsilon)
     for sample, own, advantages in zip(samples, rewards, by_list, strict=True):
         segments = segments_of(sample)
-        sample.advantages = np.append(advantages, length_advantages(sample.info["items"], settings))[segments]
-        sample.values["rank_reward"] = np.append(own, (0, 0))[segments]
+        sample.advantages = np.append(advantages, own[length:])[segments]
+        if settings.credit == "rank":
+            sample.values["rank_reward"] = np.append(own[:length], (0, 0))[segments]
 
 
 def by_rank(length: int) -> Share:

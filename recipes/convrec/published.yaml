@@ -1,5 +1,5 @@
 about: >-
-  Qwen2.5-0.5B-Instruct on the Reddit-v2 test set, one update per rollout, from the paper's tables. The function
+  Qwen2.5-0.5B-Instruct on the Reddit-v2 test set, one update per rollout unless off-policy, from the paper's tables. The function
   behind them was not released; the one that was filters lists before cutting them, so they stand beside our
   filtered metrics.
 variants:
@@ -7,6 +7,9 @@ variants:
   grpo: {filtered_recall@5: 8.34, filtered_ndcg@5: 6.51, filtered_recall@20: 18.03, filtered_ndcg@20: 9.45}
   log-decay: {filtered_recall@20: 19.46, filtered_ndcg@20: 10.17}
   off-policy: {filtered_recall@20: 18.99, filtered_ndcg@20: 10.25}
+  grpo-off-policy: {filtered_recall@20: 15.38, filtered_ndcg@20: 8.52}
+  gspo-off-policy: {filtered_recall@20: 16.41, filtered_ndcg@20: 8.96}
+  dpo: {filtered_recall@20: 14.73, filtered_ndcg@20: 7.97}
   sft-only: {filtered_recall@5: 6.42, filtered_ndcg@5: 5.02, filtered_recall@20: 13.08, filtered_ndcg@20: 7.04}
   no-sft: {filtered_recall@20: 6.18, filtered_ndcg@20: 4.31}
   zero-shot: {filtered_recall@20: 0.21, filtered_ndcg@20: 0.21}

@@ -1,23 +1,17 @@
 """Sampling lists, judging each line, and tying each token to its rank."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...common.metrics import Tally
 from ...common.samples import Group, Sample
+from ...common.sampling import Chat, Sampler
 from .catalog import Catalog
 from .config import ConvRecSettings
 from .data import Dialogue, recommending
 from .lists import Lines, judge, list_rates, relevance
-from .loss import dcg
-
-if TYPE_CHECKING:
-    from ...common.model.chat import Chat
-    from ...common.model.sampler import Sampler
+from .loss import dcg, segment_rewards
 
 
 def segments(sample: Sample, lines: Lines, chat: Chat, length: int) -> np.ndarray:
@@ -35,6 +29,7 @@ def grade(
     judged = judge(lines.items[:length], problem, catalog, settings.exclude_seen, settings.exact_rewards)
     hits = relevance(judged, length)
     sample.reward, sample.segments = dcg(hits), segments(sample, lines, chat, length)
+    sample.rewards = segment_rewards(hits, len(lines.items), sample.segments, settings)
     sample.label = f"{hits.sum():.0f} of {len(problem.targets)} targets"
     sample.info = {
         "items": len(lines.items),
@@ -59,3 +54,12 @@ def roll_out(
         info = {"targets": [item.label for item in problem.targets], "seen": [item.label for item in problem.seen]}
         groups.append(Group(problem.id, samples, info=info))
     return groups
+
+
+def preference_pairs(
+    problems: Sequence[Dialogue], sampler: Sampler, catalog: Catalog, settings: ConvRecSettings
+) -> list[tuple[Sample, Sample]]:
+    """For DPO: of each dialogue's G lists, those with the highest and the lowest DCG, unless they are level."""
+    groups = roll_out(problems, sampler, catalog, settings, Tally())
+    ranked = [sorted(group.samples, key=lambda sample: sample.reward or 0.0) for group in groups]
+    return [(own[-1], own[0]) for own in ranked if own[-1].reward != own[0].reward]

@@ -5,7 +5,7 @@ eval_data: builtin:films/test
 catalog: builtin:films
 list_length: 5
 prompt: "{dialogue}\nList {count} {things}."
-teacher: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_new_tokens: 32, concurrency: 48}
+teacher: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_new_tokens: 256, concurrency: 48}
 demonstrations:
   limit: 96
   embedder: builtin:ngrams
@@ -20,6 +20,8 @@ problems: 3
 group_size: 4
 learning_rate: 1.0e-4
 lora_rank: 16
-max_new_tokens: 56
 pack_tokens: 1024
-eval: {limit: 40}
+own_data:  # Limits that fit five film titles.
+  max_new_tokens: 56
+  teacher: {max_new_tokens: 32}
+  eval: {limit: 40}

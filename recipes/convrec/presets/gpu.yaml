@@ -1,9 +1,10 @@
-# One GPU: LoRA, colocated vLLM and a local teacher. Every value is our choice, and none has been tuned.
+# One 24 GB GPU: LoRA, colocated vLLM and a local teacher. Every value is our choice, and none has been tuned.
 model: Qwen/Qwen2.5-1.5B-Instruct
 data: community-datasets/re_dial@train
 eval_data: community-datasets/re_dial@test
-catalog: community-datasets/re_dial@train
-bad_rows: skip
+own_data:
+  catalog: community-datasets/re_dial@train
+  bad_rows: skip
 teacher: {model: Qwen/Qwen2.5-7B-Instruct, max_new_tokens: 384, concurrency: 64}
 demonstrations: {limit: 8000, candidates: 50}
 sft: {epochs: 2, batch_size: 32, learning_rate: 2.0e-4, lora_rank: 32}

@@ -1,6 +1,11 @@
 # "paper" marks a value from the paper or its code, and "ours" one that they leave open.
-# Reddit-v2 is an archive that the authors link, so name its folders: --data, --eval-data and --set catalog=FILE.
+# Reddit-v2 is an archive that github.com/yaochenzhu/Rank-GRPO links under "Datasets". Unpack it, convert its
+# gt_catalog.pkl as docs/convrec.md shows, and name the folder with --set reddit_folder=FOLDER.
 model: Qwen/Qwen2.5-0.5B-Instruct  # paper
+data: builtin:reddit-v2/train  # paper
+eval_data: builtin:reddit-v2/test  # paper
+own_data: {catalog: builtin:reddit-v2}  # paper
+exact_filter: true  # paper
 keep_instruction: true  # paper: the prompts as released
 bad_rows: skip  # ours
 list_length: 20  # paper
@@ -11,7 +16,11 @@ teacher:
 demonstrations:
   share: 0.25  # paper
   embedder: NovaSearch/stella_en_400M_v5  # paper
-  embedder_remote_code: true  # ours: that model does not load without
+  # ours: its own code needs xformers and transformers 4, so it runs as transformers' GTE. Its NTK scaling by 2 is
+  # linear scaling by 2^(2/64) over twice the base.
+  embedder_config:
+    model_type: gte
+    rope_parameters: {rope_type: linear, rope_theta: 320000.0, factor: 1.0218971486541166}
   context_weight: 1  # paper
   candidates: 100  # paper
   rating_weight: 0.5  # paper

@@ -1,6 +1,7 @@
 # A 0.27M-parameter model, a made-up catalog and a scripted teacher. It shows the mechanism, and nothing about taste.
 model: tiny
 data: builtin:shelf/train
+validation_data: builtin:shelf/validation
 eval_data: builtin:shelf/test
 catalog: builtin:shelf
 prompt: "{dialogue}\n"

@@ -10,16 +10,10 @@ from grpo_recipes.common.model.loading import load_chat
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.recipes.convrec import loss
-from grpo_recipes.recipes.convrec.catalog import Catalog, Entry
-from grpo_recipes.recipes.convrec.data import Dialogue
-from grpo_recipes.recipes.convrec.items import named
 from hypothesis import given
 from hypothesis import strategies as st
+from ranking import AMELIE, BIG, ELF, HEAT, TOKENS, UP, WORKED, rolled, spans
 
-UP, HEAT, ELF, BIG, AMELIE = "Up (2009)", "Heat (1995)", "Elf (2003)", "The Big Lebowski (1998)", "Amélie (2001)"
-PROBLEM = Dialogue(id="1", dialogue="Anything?", targets=[named(UP), named(HEAT)])
-WORKED = [f"{UP}\n{ELF}\n{HEAT}", f"{BIG}\n{UP}\n{ELF}", f"{ELF}\n{BIG}\n{AMELIE}"]
-"""Hits [1, 0, 1], [0, 1, 0] and [0, 0, 0]."""
 HITS = np.array([[1.0, 0, 1], [0, 1, 0], [0, 0, 0]])
 
 
@@ -28,23 +22,6 @@ HITS = np.array([[1.0, 0, 1], [0, 1, 0], [0, 0, 0]])
 )
 def chat(request):
     return Chat(kit.build_tokenizer()) if request.param == "bpe" else load_chat(request.param, Settings())
-
-
-def rolled(texts, chat=None, variant=None, max_new_tokens=1000, **settings):
-    recipe = kit.make_recipe("convrec", variant=variant, **{"list_length": 3, "group_size": len(texts)} | settings)
-    recipe.catalog = Catalog(Entry(named(label)) for label in (UP, HEAT, ELF, BIG, AMELIE))
-    (group,) = recipe.rollout([PROBLEM], kit.scripted(iter(texts), chat, max_new_tokens), Step())
-    recipe.credit(group)
-    return recipe, group
-
-
-def spans(sample, chat):
-    """Segment → its text and its advantage."""
-    found = {}
-    for segment in np.unique(sample.segments):
-        (advantage,) = set(sample.advantages[sample.segments == segment])
-        found[segment] = (chat.decode(np.array(sample.ids)[sample.segments == segment].tolist()), round(advantage, 4))
-    return found
 
 
 def test_worked_example_rewards_and_advantages():
@@ -103,9 +80,6 @@ def test_every_item_s_tokens_are_exactly_its_segment(parts):
     found = spans(rolled([text, UP], chat, list_length=20)[1].samples[0], chat)
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     assert [found[rank][0].strip() for rank in range(len(lines))] == lines
-
-
-TOKENS = Chat(kit.build_tokenizer())
 
 
 def test_length_shaping_counts_real_items(chat):

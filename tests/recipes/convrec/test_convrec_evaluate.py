@@ -72,6 +72,28 @@ def test_a_short_list_flatters_only_the_filtered_figure():
     assert not any(scored([]).values())
 
 
+@pytest.mark.parametrize(
+    ("lines", "options", "exact", "lenient"),
+    [
+        (["up (2009)"], {}, 0, 1),
+        (["Up"], {}, 0, 1),
+        (["Up (2010)"], {}, 0, 1),
+        (["2. **Up** (2009)"], {}, 1, 1),
+        (["elf (2003)", "Elf (2004)", "Up (2009)"], {}, 1, 0.5),
+        (["Elf (2003)", "Elf (2003)", "Up (2009)"], {}, 0.5, 0.5),
+        (["Up (2009)"], {"targets": ["UP (2009)"]}, 0, 1),
+        (["Up (2009)"], {"targets": ["Up (2011)"]}, 1, 1),
+        (["Up (2009)"], {"seen": ["UP"]}, 1, 0),
+        (["Dune (2021)", "Up (2009)"], {"seen": ["Dune (1984)"]}, 1, 0.6309),
+    ],
+)
+def test_the_authors_filter_needs_exact_names(lines, options, exact, lenient):
+    def ndcg(exactly):
+        return scored(lines, **{"targets": ["Up (2009)"]} | options, exact_filter=exactly)["filtered_ndcg@5"]
+
+    assert (ndcg(True), ndcg(False)) == pytest.approx((exact, lenient), abs=1e-4)
+
+
 def test_seen_items_are_no_hits_unless_allowed():
     assert scored(["Up (2009)"], seen=["Up"])["recall@5"] == 0
     assert scored(["Up (2009)"], seen=["Up"], exclude_seen=False)["recall@5"] == 0.5

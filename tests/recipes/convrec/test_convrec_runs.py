@@ -63,6 +63,7 @@ def test_variants_choose_their_stages():
         return [stage.name for stage in active_stages(kit.make_recipe("convrec", variant=variant), [])]
 
     special = {"sft-only": ["demonstrations", "sft"], "no-sft": ["rl"], "zero-shot": []}
+    special["dpo"] = ["demonstrations", "sft", "dpo"]
     for variant in variants(recipes.find("convrec")):
         assert stages(variant) == special.get(variant, ["demonstrations", "sft", "rl"])
 

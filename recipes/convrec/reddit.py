@@ -1,0 +1,41 @@
+"""Reddit-v2, the paper's data, read from the folder that its archive unpacks to."""
+
+from pathlib import Path
+from typing import Any
+
+from ...common.data.rows import RowError, Schema
+from ...common.data.sources import Unreachable, read_rows
+from ...common.data.text import Broken
+from .config import ConvRecSettings
+from .data import FIELDS
+
+CATALOG = "builtin:reddit-v2"
+CATALOG_FILE = "gt_catalog.csv"
+PLACES = {
+    "reddit-v2/train": "grpo/grpo_dataset/train",
+    "reddit-v2/sft": "sft_dataset/train",
+    "reddit-v2/validation": "sft_dataset/validation",
+    "reddit-v2/test": "sft_dataset/test",
+}
+"""Where the authors' scripts read each split."""
+
+
+def located(place: str, settings: ConvRecSettings) -> Path:
+    if not (path := Path(settings.reddit_folder) / place).exists():
+        raise Unreachable(
+            f"Reddit-v2 has no {path} here. Download the archive that github.com/yaochenzhu/Rank-GRPO links under "
+            "'Datasets', unpack it, convert gt_catalog.pkl to gt_catalog.csv as docs/convrec.md shows, and name the "
+            "folder with --set reddit_folder=FOLDER."
+        )
+    return path
+
+
+def catalog_file(settings: ConvRecSettings) -> Path:
+    return located(CATALOG_FILE, settings)
+
+
+def rows(name: str, settings: ConvRecSettings) -> list[Any] | None:
+    if name not in PLACES:
+        return None
+    found = read_rows(str(located(PLACES[name], settings)), Schema(FIELDS))
+    return [Broken(row) if isinstance(row, RowError) else row.values for row in found]

@@ -1,0 +1,104 @@
+"""The task: answer a dialogue with a ranked list of catalog items."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from ...common.data.problems import hold_out, load
+from ...common.data.rows import Row
+from ...common.errors import UserError, log, suggest
+from ...common.metrics import Metrics
+from ...common.samples import Conversation
+from ...common.stages import TinyModel
+from ...common.task import Ability, Output, Purpose, Task
+from . import data, evaluate, films, reddit, redial, tiny
+from .catalog import Catalog, load_catalog
+from .config import ConvRecSettings
+from .data import Census, Dialogue
+
+_CATALOGS = {tiny.SHELF: tiny.entries, films.CATALOG: films.entries}
+
+
+class RankingTask(Task[ConvRecSettings, Dialogue]):
+    headline = "recall@5"
+    fields = data.FIELDS
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        name = self.settings.catalog
+        if not name:
+            raise UserError("No catalog. Name a CSV or JSONL file with a 'title' column: --set catalog=FILE.")
+        if name == reddit.CATALOG:
+            return load_catalog(self.settings.model_copy(update={"catalog": str(reddit.catalog_file(self.settings))}))
+        if not name.startswith("builtin:"):
+            return load_catalog(self.settings)
+        if name not in _CATALOGS:
+            raise UserError(f"Setting catalog: there is no '{name}'. {suggest(name, [*_CATALOGS, reddit.CATALOG])}")
+        return Catalog(_CATALOGS[name](), self.settings.year_tolerance)
+
+    @cached_property
+    def _census(self) -> Census:
+        return Census()
+
+    def read(self, row: Row, purpose: Purpose) -> Iterator[Dialogue]:
+        catalog = self.catalog if self.settings.catalog else None
+        for problem in data.read(row, purpose, catalog):
+            if catalog and purpose != "prepare":
+                self._census.add(problem, purpose, catalog)
+            yield problem
+
+    def builtin(self, name: str) -> list[dict[str, Any]] | None:
+        return tiny.rows(name) or films.rows(name) or reddit.rows(name, self.settings)
+
+    def side_files(self) -> list[Path]:
+        if self.settings.catalog == reddit.CATALOG:
+            return [Path(self.settings.reddit_folder) / reddit.CATALOG_FILE]
+        path = Path(self.settings.catalog)
+        if redial.is_entity_file(path):
+            return [path, path.with_name(redial.ENTITIES), path.with_name(redial.ITEMS)]
+        return sorted(path.rglob("*")) if self.settings.catalog and path.is_dir() else [path]
+
+    def check(self, purpose: Purpose) -> None:
+        settings, size = self.settings, len(self.catalog)
+        self._census.report(settings)
+        if purpose == "train" and size < settings.list_length:
+            raise UserError(
+                f"The catalog {settings.catalog} has {size} items, too few for lists of {settings.list_length}. "
+                "Lower list_length."
+            )
+
+    def tiny_model(self) -> TinyModel:
+        conversation = partial(tiny.warm_up_conversation, settings=self.settings)
+        return TinyModel(conversation, steps=800, learning_rate=2e-3, layers=2, vocabulary=480)
+
+    def conversation(self, problem: Dialogue) -> Conversation:
+        return data.recommending(problem, self.settings)
+
+    def lacks(self, ability: Ability) -> str | None:
+        return "its answer is a ranked list that earns credit in part, and no one list is the right one"
+
+    @cached_property
+    def _training_rows(self) -> list[Dialogue]:
+        """For the popularity baseline. Read again, so that `eval --run` reports what the run did."""
+        settings, reader = self.settings, type(self)(self.settings)
+        reader.catalog = self.catalog
+        if any(name.startswith("builtin:") and name.partition("/")[0] != settings.catalog for name in settings.data):
+            log.info("For a popularity baseline, name this catalog's training rows with --set data=FILE.")
+            return []
+        try:
+            rows = load(reader, settings.data, "prepare")
+            return rows if settings.eval_data else hold_out(rows, settings.eval.holdout).train
+        except UserError as error:
+            log.info(f"No popularity baseline, as the training rows cannot be read: {error}")
+            return []
+
+    def score(self, problems: Sequence[Dialogue], outputs: Sequence[Output]) -> Metrics:
+        catalog, scored = self.catalog, {problem.identity() for problem in problems}
+        self._census.report(self.settings)
+        popular = evaluate.most_popular((row for row in self._training_rows if row.identity() not in scored), catalog)
+        return evaluate.score(problems, outputs, catalog, self.settings, popular)
+
+    def answer(self, problem: Dialogue, output: Output) -> dict[str, Any]:
+        ranked = evaluate.recommendations(output["outputs"][0], problem, self.catalog, self.settings)
+        return {"recommendations": ranked, **output}
