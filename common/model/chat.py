@@ -10,6 +10,7 @@ from PIL import Image
 from ..data.images import Picture
 from ..errors import UserError
 from ..samples import Conversation, Message, Prompt, Sample, assistant, user
+from .channels import channels_of
 
 EXPANSIONS_KEPT = 1024
 _BREAK = "\u200b"
@@ -47,6 +48,7 @@ class Chat:
         self.end_id: int = closing[0] if closing else self.tokenizer.eos_token_id
         """The token that ends an assistant's turn."""
         self.stop_ids = {self.end_id, self.tokenizer.eos_token_id, *stop_ids} - {None}
+        self._channels = channels_of(processor.chat_template)
         self._expanded: dict[tuple, tuple[int, ...]] = {}
         self._opens_thinking = self._render([user("a")], open_turn=True).rstrip().endswith("<think>")
         self.piece = lru_cache(maxsize=None)(lambda token: self.tokenizer.decode([token]))
@@ -60,6 +62,8 @@ class Chat:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int], control: bool = False) -> str:
+        if self._channels and not control:
+            return self._control.sub("", self._channels.read(self.tokenizer.decode(list(ids))))
         return self.tokenizer.decode(list(ids), skip_special_tokens=not control)
 
     def image(self, picture: Picture) -> Image.Image:
@@ -104,7 +108,8 @@ class Chat:
 
     def reply(self, prompt: Prompt, text: str) -> Sample:
         """A finished reply that was written, not sampled."""
-        ids = [*self.encode(self.inert(text)), self.end_id]
+        written = self._channels.write(self.inert(text)) if self._channels else self.inert(text)
+        ids = [*self.encode(written), self.end_id]
         return Sample(prompt, ids, [True] * len(ids), text)
 
     def demonstration(self, conversation: Conversation) -> Sample:

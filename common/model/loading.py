@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -15,6 +16,7 @@ from transformers import (
     GenerationConfig,
 )
 
+from .. import world
 from ..errors import UserError, first_line, log
 from ..files import read_json, write_json
 from ..settings import Settings
@@ -76,13 +78,16 @@ def load_chat(source: str, settings: Settings) -> Chat:
     )
 
 
-def load_model(source: str, settings: Settings, frozen: bool = False) -> Any:
+def load_model(source: str, settings: Settings, frozen: bool = False, host: bool = False) -> Any:
     """Full weights, with a saved adapter merged in.
 
-    Weights that will be trained or merged stay in float32, because bfloat16 rounds small updates away.
+    Weights that will be trained or merged stay in float32, because bfloat16 rounds small updates away. They stay
+    on the host if asked, and under FSDP, which moves only each process's shard to its GPU.
     """
     if base := adapter_base(source):
-        model = PeftModel.from_pretrained(load_model(base, settings), source).merge_and_unload()
+        model = PeftModel.from_pretrained(
+            load_model(base, settings, host=True), source, torch_device="cpu"
+        ).merge_and_unload()
         model.requires_grad_(True)
     else:
         config = _config(source, settings)
@@ -104,11 +109,21 @@ def load_model(source: str, settings: Settings, frozen: bool = False) -> Any:
     # cuDNN's attention builds a plan for every new shape, and sampled lengths never repeat. The switch is for the
     # whole process, because activation checkpointing must meet the same kernel again in the backward pass.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    return model.to(device())
+    return model if host or world.sharded() else model.to(device())
 
 
-def lora_config(model: Any, rank: int, alpha: float | None) -> LoraConfig:
-    """Adapters on every linear layer of the text decoder."""
+def load_reference(source: str, settings: Settings) -> Any:
+    """A frozen model to compare with. Under FSDP it is sharded by layer: TRL's own would be gathered all at once."""
+    model = load_model(source, settings, frozen=world.sharded()).requires_grad_(False).eval()
+    if world.sharded():
+        precision = MixedPrecisionPolicy(torch.bfloat16 if uses_bfloat16(settings) else None)
+        for unit in (*model.get_decoder().layers, model):
+            fully_shard(unit, mp_policy=precision, reshard_after_forward=True)
+    return model
+
+
+def lora_config(model: Any, rank: int, alpha: float | None, experts: bool = False) -> LoraConfig:
+    """Adapters on every linear layer of the text decoder and, if asked, on its routed experts."""
     decoder = model.get_decoder()
     prefix = next(name for name, module in model.named_modules() if module is decoder)
     kinds = {
@@ -117,7 +132,22 @@ def lora_config(model: Any, rank: int, alpha: float | None) -> LoraConfig:
         if type(module).__name__ in ("Linear", "Conv1D")
     }
     targets = rf"{prefix}\..*\.({'|'.join(sorted(kinds))})"
-    return LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets, task_type="CAUSAL_LM")
+    # transformers stacks a layer's experts into one parameter, which is no linear layer.
+    stacked = {name: p for name, p in decoder.named_parameters() if ".experts." in name and p.ndim == 3}
+    if stacked and not experts:
+        share = sum(p.numel() for p in stacked.values()) / sum(p.numel() for p in decoder.parameters())
+        log.warning(
+            f"The routed experts, {share:.0%} of this model's weights, get no adapters. "
+            "To train them too, set lora_experts=true and engine=local, or lora_rank=0."
+        )
+    names = sorted({name[name.index("experts.") :] for name in stacked if experts})
+    return LoraConfig(
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        target_modules=targets,
+        target_parameters=names or None,
+        task_type="CAUSAL_LM",
+    )
 
 
 def save_merged(model: Any, chat: Chat, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """The policies of a run: one model, an adapter for each on one base, or a full model for each."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,16 @@ from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
+from .. import world
 from ..errors import UserError
 from ..settings import Settings
 from .chat import Chat
-from .loading import adapter_base, load_model, lora_config, policy_folders, uses_bfloat16
+from .loading import device, load_model, load_reference, lora_config, uses_bfloat16
+from .locating import adapter_base, policy_folders
 from .network import Network
 from .probe import enable_sharing
+
+PROBED_LAYERS = 4
 
 
 class Policies:
@@ -26,6 +30,7 @@ class Policies:
         self.adapters = isinstance(self.first.module, PeftModel)
         self.reference_network: Network | None = None
         """The frozen start, when all weights are trained. With adapters it is the base model."""
+        self.load_reference: Callable[[], Any] | None = None
         for name in networks:
             if name not in trained:
                 for parameter in self._owned(name):
@@ -34,9 +39,18 @@ class Policies:
 
     @classmethod
     def load(
-        cls, source: str, chat: Chat, settings: Settings, wanted: dict[str, bool], training: bool = False
+        cls,
+        source: str,
+        chat: Chat,
+        settings: Settings,
+        wanted: dict[str, bool],
+        training: bool = False,
+        host: bool = False,
     ) -> "Policies":
-        """The `wanted` policies, each from its own subfolder of `source` if there is one."""
+        """The `wanted` policies, each from its own subfolder of `source` if there is one.
+
+        `host` keeps them off the GPU, for an engine that has its own copy.
+        """
         folders = policy_folders(source)
         if folders and (missing := [name for name in wanted if name not in folders]):
             raise UserError(
@@ -50,25 +64,31 @@ class Policies:
                 raise UserError(f"{source} holds several policies. Set lora_rank=0, or name one subfolder.")
             base = load_model(source, settings, frozen=True)
             torch.manual_seed(settings.seed)
-            model = get_peft_model(base, lora_config(base, settings.lora_rank, settings.lora_alpha), first)
+            config = lora_config(base, settings.lora_rank, settings.lora_alpha, settings.lora_experts)
+            model = get_peft_model(base, config, first)
             for name in others:
                 model.add_adapter(name, copy.deepcopy(model.peft_config[first]))
             modules = dict.fromkeys(wanted, model)
         elif not training and (base_name := adapter_base(sources[first])):
-            model = PeftModel.from_pretrained(load_model(base_name, settings, frozen=True), sources[first], first)
+            base = load_model(base_name, settings, frozen=True, host=True)
+            model = PeftModel.from_pretrained(base, sources[first], first, torch_device="cpu")
             for name in others:
-                model.load_adapter(sources[name], name)
+                model.load_adapter(sources[name], name, torch_device="cpu")
             modules = dict.fromkeys(wanted, model)
         elif training or folders:
-            modules = {name: load_model(path, settings, frozen=not training) for name, path in sources.items()}
+            modules = {name: load_model(path, settings, not training, host) for name, path in sources.items()}
         else:
-            modules = dict.fromkeys(wanted, load_model(source, settings, frozen=True))
+            modules = dict.fromkeys(wanted, load_model(source, settings, frozen=True, host=host))
 
+        for module in () if host or (training and world.sharded()) else modules.values():
+            module.to(device())
         networks = {module: Network(module, chat, uses_bfloat16(settings)) for module in modules.values()}
-        for network in networks.values() if settings.fast else ():
-            enable_sharing(network)
+        for network in networks.values() if settings.fast and not host else ():
+            (probe_trained if training else enable_sharing)(network)
         trained = [name for name, trains in wanted.items() if trains and training]
-        return cls({name: networks[module] for name, module in modules.items()}, trained)
+        policies = cls({name: networks[module] for name, module in modules.items()}, trained)
+        policies.load_reference = lambda: load_reference(sources[first], settings)
+        return policies
 
     @property
     def distinct(self) -> list[Network]:
@@ -84,18 +104,19 @@ class Policies:
 
     @contextmanager
     def reference(self) -> Iterator[Network]:
-        """The model that the stage started from."""
+        """The model that the stage started from. A full one is loaded when a loss term first needs it."""
+        if self.reference_network is None and not self.adapters and self.load_reference:
+            self.set_reference(self.load_reference())
         if self.reference_network is not None:
             yield self.reference_network
         else:
             with self.first.module.disable_adapter():
+                self._unfreeze()  # FSDP notes in its first pass which weights are trained, and this may be that pass.
                 yield self.first
             self._unfreeze()
 
     def set_reference(self, module: Any) -> None:
-        network = self.reference_network = Network(module.requires_grad_(False), self.first.chat, self.first.bfloat16)
-        network.shares = self.first.shares
-        network.decoder.config._attn_implementation = self.first.decoder.config._attn_implementation
+        self.reference_network = self.first.twin(module.requires_grad_(False))
 
     def parameters(self, name: str) -> list[torch.nn.Parameter]:
         """What the optimiser changes for one policy."""
@@ -127,13 +148,11 @@ class Policies:
                 weights = load_file(folder / name / "adapter_model.safetensors")
                 set_peft_model_state_dict(network.module, weights, name)
             else:
-                network.module.load_state_dict(load_model(str(folder / name), settings).state_dict())
+                network.module.load_state_dict(load_model(str(folder / name), settings, host=True).state_dict())
 
     def copy(self) -> "Policies":
         """An independent copy to sample from. Must be made before the weights are sharded."""
-        twins = {n: Network(copy.deepcopy(n.module), n.chat, n.bfloat16) for n in self.distinct}
-        for network, twin in twins.items():
-            twin.shares = network.shares
+        twins = {n: n.twin(copy.deepcopy(n.module).to(device())) for n in self.distinct}
         return Policies({name: twins[network] for name, network in self.networks.items()}, self.trained)
 
     @torch.no_grad()
@@ -142,3 +161,18 @@ class Policies:
             for target, weight in zip(own.module.parameters(), other.module.parameters(), strict=True):
                 target.copy_(weight.full_tensor() if isinstance(weight, DTensor) else weight)
             own.weights_changed()
+
+
+def probe_trained(network: Network) -> None:
+    """`enable_sharing` for a model that will be trained. Under FSDP, only its first layers visit the GPU for it."""
+    if not world.sharded():
+        enable_sharing(network)
+        return
+    layers = network.decoder.layers
+    network.decoder.layers = layers[:PROBED_LAYERS]
+    short = copy.deepcopy(network.module)
+    network.decoder.layers = layers
+    twin = Network(short.to(device()), network.chat, network.bfloat16)
+    enable_sharing(twin)
+    network.shares = twin.shares
+    network.decoder.config._attn_implementation = twin.decoder.config._attn_implementation

@@ -40,7 +40,7 @@ class Plan:
             if isinstance(stage, Preparation):
                 stages[stage.name] = "data preparation"
             elif isinstance(stage, Reinforcement):
-                stages[stage.name] = self._reinforcement(settings, len(rows))
+                stages[stage.name] = self._reinforcement(settings, stage.size or len(rows))
             else:
                 steps = stage.settings.step_count(stage.size)
                 stages[stage.name] = {

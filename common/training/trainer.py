@@ -11,14 +11,14 @@ from datasets import Dataset
 from torch.utils.data import DataLoader
 from trl import DPOTrainer, GRPOConfig, GRPOTrainer
 
+from .. import world
 from .loop import Loop
 
 
 class RecipeTrainer(GRPOTrainer):
     """`GRPOTrainer` with its batch replaced by a `Loop` step, which takes any number of packs.
 
-    TRL and Accelerate keep the optimiser, the schedule, the reference model, sharding, checkpoints and
-    trackers.
+    TRL and Accelerate keep the optimiser, the schedule, sharding, checkpoints and trackers.
     """
 
     def __init__(self, loop: Loop, arguments: dict[str, Any], callbacks: list[Any]) -> None:
@@ -32,14 +32,12 @@ class RecipeTrainer(GRPOTrainer):
                 "lr_scheduler_type": settings.trl.lr_scheduler_type,
                 "lr_scheduler_kwargs": settings.trl.lr_scheduler_kwargs,
                 "warmup_steps": settings.trl.warmup_steps,
-                # With adapters the reference is the base model, and TRL would add a needless third adapter.
-                "beta": 0.0 if self.policies.adapters else settings.kl_weight,
+                "beta": 0.0,  # `Policies` has the reference model, for whichever term needs it.
                 "max_grad_norm": 0.0,  # The loop clips, per policy.
                 "per_device_train_batch_size": 2,
                 "num_generations": 2,
                 "ignore_data_skip": True,  # Problems and seeds follow from the step number.
                 "disable_dropout": True,
-                "model_init_kwargs": {"use_kernels": False},  # For the reference model, as in `load_model`.
                 "trust_remote_code": settings.trl.trust_remote_code,
             }
         )
@@ -51,8 +49,6 @@ class RecipeTrainer(GRPOTrainer):
             processing_class=network.chat.processor,
             callbacks=callbacks,
         )
-        if self.ref_model is not None:
-            self.policies.set_reference(self.ref_model)
         for peer in self.policies.distinct[1:] if config.gradient_checkpointing else ():
             peer.module.train().gradient_checkpointing_enable()
         self._grad_norm = 0.0
@@ -106,6 +102,16 @@ class RecipeTrainer(GRPOTrainer):
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL's card would credit its own method and settings."""
+
+
+def place(trainer: Any) -> None:
+    """Settle how any of the trainers spreads its model, before it trains."""
+    if world.sharded():  # Only decoder layers, so that a pack's number of images needs no agreement.
+        layer = type(trainer.model.get_decoder().layers[0]).__name__
+        trainer.accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = [layer]
+    if trainer.args.n_gpu > 1:  # Without a launcher, transformers would multiply the batch over all visible GPUs.
+        trainer.args._n_gpu = 1
+        trainer._train_batch_size = trainer.args.train_batch_size
 
 
 def _recipe_rewards(**_: Any) -> list[float]:

@@ -8,10 +8,12 @@ import kit
 import pytest
 import torch
 import two_processes
+from accelerate import DistributedType, PartialState
 from grpo_recipes import recipes
 from grpo_recipes.common import world
 from grpo_recipes.common.errors import UserError
 
+SHARDED = Path(contract.__file__).with_name("sharded_cli.py")
 WATCHED = Path(contract.__file__).with_name("watched_cli.py")
 
 
@@ -25,6 +27,10 @@ def test_replicated_and_sharded_gradients_equal_one_process(models, tmp_path):
         for found in (result[case, sharded] for result in results for sharded in (False, True)):
             kit.assert_close(found[0], expected[0], 1e-3)
             kit.assert_close(found[1], expected[1], 1e-3)
+    for result in results:
+        assert result["timeout"] == world.TIMEOUT.total_seconds()
+        assert result["shares"] == [(0, 0), (1, 1), (2, 0), (3, 1), (4, 0)]
+        assert result["uneven"] == [0, 3, 2, 4]
 
 
 @pytest.fixture
@@ -52,6 +58,27 @@ def test_one_failure_stops_both(train):
     assert json.loads(Path("failing/run.json").read_text())["status"] != "finished"
 
 
+def test_adapters_and_whole_models_train_sharded_in_bfloat16_against_a_reference(train):
+    both = (*train, *kit.sets(dtype="bfloat16", kl_weight=0.1, learning_rate=0.01))
+    runs = (*both, *kit.sets(lora_rank=2), "--out", "adapter", "--and", *both, "--out", "whole")
+    done = contract.launch(SHARDED, *runs)
+    assert done.returncode == 0, done.stderr[-4000:]
+    for run in ("adapter", "whole"):
+        first, *_, last = contract.history(run)
+        assert first["grad_norm"] > 0
+        assert first["loss/kl"] < 1e-6 < last["loss/kl"]
+    assert list(Path("whole/checkpoints/rl").glob("*/pytorch_model_fsdp.bin"))
+
+
+def test_one_process_under_a_launcher_is_not_taken_for_several(monkeypatch):
+    monkeypatch.setattr(PartialState, "_shared_state", {})
+    for name, value in {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    world.start()
+    assert PartialState().distributed_type == DistributedType.NO
+    assert not torch.distributed.is_initialized()
+
+
 @pytest.mark.parametrize("name", ["ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_PARALLELISM_CONFIG"])
 def test_unsupported_launchers_are_refused(monkeypatch, name):
     monkeypatch.setenv(name, "true")
@@ -69,10 +96,12 @@ def test_accelerate_reads_the_shipped_configurations(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", recipes.names())
-def test_every_recipe_runs_on_two_processes(models, tmp_path, method):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_every_recipe_runs_on_two_processes(models, tmp_path, method, sharded):
     config, model = kit.small_config(method)
     train = ("train", method, "--config", config, "--model", models(model), "--out", tmp_path / "run")
-    done = contract.launch("-m", "grpo_recipes.cli", *train)
+    adapters = kit.sets(dtype="bfloat16", lora_rank=2, kl_weight=0.1, trl__gradient_checkpointing=True)
+    done = contract.launch(*((SHARDED, *train, *adapters) if sharded else ("-m", "grpo_recipes.cli", *train)))
     assert done.returncode == 0, done.stderr[-4000:]
     record = json.loads((tmp_path / "run/run.json").read_text())
     assert (record["status"], record["processes"]) == ("finished", 2)

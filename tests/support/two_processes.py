@@ -1,9 +1,12 @@
 """Run by `test_distributed.py` under torchrun: gradients of fixed rollouts, replicated and sharded."""
 
 import sys
+from types import SimpleNamespace
 
 import kit
 import torch
+from accelerate import FullyShardedDataParallelPlugin
+from accelerate.utils import fsdp2_prepare_model
 from grpo_recipes.common import world
 from grpo_recipes.common.metrics import Tally
 from grpo_recipes.common.model.decoding import LocalEngine
@@ -12,7 +15,6 @@ from grpo_recipes.common.model.sampler import Request, Sampling
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.samples import user
 from grpo_recipes.common.training.update import Updater
-from torch.distributed.fsdp import fully_shard
 
 UNEVEN = ((1, 0, 0, 1), (0, 1, 0, 0), (0.5, 0, 1, 0), (1, 0))
 TIED = (*UNEVEN[:3], (1, 1))
@@ -26,15 +28,13 @@ CASES = {
 
 
 def shard(network):
-    """The units that Accelerate makes: each layer, the embeddings, the norm with the head, and the rest."""
-    for layer in network.decoder.layers:
-        fully_shard(layer)
-    embed, head = network.base.get_input_embeddings(), network.base.get_output_embeddings()
-    tied = embed.weight is head.weight
-    if not tied:
-        fully_shard(embed)
-    fully_shard([network.decoder.norm, *[embed] * tied, head], reshard_after_forward=False)
-    fully_shard(network.module)
+    """As Accelerate does it."""
+    layer = type(network.decoder.layers[0]).__name__
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="TRANSFORMER_BASED_WRAP", transformer_cls_names_to_wrap=[layer]
+    )
+    state = SimpleNamespace(fsdp_plugin=plugin)
+    fsdp2_prepare_model(SimpleNamespace(state=state, mixed_precision="no", device=network.device), network.module)
 
 
 def run(case, folders, sharded=False):
@@ -73,4 +73,9 @@ if __name__ == "__main__":
     world.start()
     folders = dict(argument.split("=") for argument in sys.argv[2:])
     results = {(case, sharded): run(case, folders, sharded) for case in CASES for sharded in (False, True)}
+    results["timeout"] = torch.distributed.group.WORLD._get_backend(
+        torch.device("cpu")
+    ).options._timeout.total_seconds()
+    results["shares"] = world.split_work(range(5), lambda own: [(item, world.rank()) for item in own])
+    results["uneven"] = world.split_work(range(5), lambda own: [item for item in own if item != 1])
     torch.save(results, f"{sys.argv[1]}/{world.rank()}.pt")

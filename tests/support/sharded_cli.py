@@ -1,0 +1,43 @@
+"""The command line under FSDP2 on CPUs, as `configs/fsdp2.yaml` launches it. Commands are separated by `--and`.
+
+Accelerate shards only on accelerators. Past that one switch, everything is its own code and transformers'.
+"""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import yaml
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState
+from grpo_recipes.common import world
+
+
+def shard_on_cpus():
+    shipped = yaml.safe_load((Path(__file__).parents[2] / "configs" / "fsdp2.yaml").read_text())["fsdp_config"]
+    os.environ |= {name.upper(): str(value) for name, value in shipped.items()} | {"ACCELERATE_USE_FSDP": "true"}
+    world.sharded = lambda: True
+    original = AcceleratorState.__init__
+
+    def initialise(state, *args, fsdp_plugin=None, **kwargs):
+        original(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            if state._mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state._mixed_precision)
+
+    AcceleratorState.__init__ = initialise
+
+
+if __name__ == "__main__":
+    shard_on_cpus()
+    from grpo_recipes.cli import main
+
+    for separator, words in itertools.groupby(sys.argv[1:], "--and".__eq__):
+        if not separator:
+            try:
+                main(list(words))
+            except SystemExit as stop:
+                if stop.code:
+                    raise
