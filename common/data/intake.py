@@ -8,7 +8,7 @@ from typing import TypeVar
 from ..errors import UserError, log, some
 from .rows import KnownFlaw, Row, RowError
 
-SECONDS_BETWEEN_LINES = 4.0
+SECONDS_BETWEEN_LINES = 2.0
 T = TypeVar("T")
 
 

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 AnswerFormat = Literal["boxed", "marked", "any"]
-"""`boxed`: the last box only. `marked`: else what follows the last `####`, `A:` or "answer is".
+"""`boxed`: the last box only. `marked`: else `<answer>`, or what follows the last `####`, `A:` or "answer is".
 `any`: else the last number."""
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
@@ -12,8 +12,14 @@ _BARE_BOX, _BRACE = re.compile(r"[^\s$]+"), re.compile(r"\\.|[{}]")
 _BESIDE = re.compile(
     r"(?:[\s$,;&~]|\\[ ,;()\[\]]|\\q?quad|\\(?:text|mbox)\{[ ,]*(?:and|or)? *\}|and|or|[a-zA-Z](?:_\{?\w\}?)? ?&?=)*+"
 )
-_MARKER = re.compile(r"(?:^####|^A:|(?i:\banswer(?:\*\*)?(?: is\b:?|:)))[ \t*]*(?=\S)", re.MULTILINE)
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+)?")
+_MARKER = re.compile(r"(?:^####|^A:|(?i:\banswer(?:\*\*)?(?: is\b:?|:)))[ \t*]*+(?=[^\s:])", re.MULTILINE)
+_MARKER_ABOVE = re.compile(
+    r"(?i)(?:(?P<final>\bfinal answer|^[#* ]*answer)(?:\*\*)?(?: is)?:?|\banswer(?: is:?|:))[ \t*]*+\r?\n\s*+"
+    r"(?P<given>\\\[(?s:.{0,1000}?)\\\]|\$\$(?s:.{0,1000}?)\$\$|.+)",
+    re.MULTILINE,
+)
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+|[eE][+-]?\d+)?")
+_OTHER_STARTS = re.compile(r"(?i)<answer>|\bfinal answer[:* ]*\n")
 _FORMULA_OR_END = re.compile(
     r"\\\\|\\(?:left|right)\.|\\\[.*?(?:\\\]|\Z)|\\\(.*?(?:\\\)|\Z)|\$\$.*?(?:\$\$|\Z)"
     r"|\\begin(\{[\w*]+\}).*?(?:\\end\1|\Z)|(?P<end>[.!?](?=\s)|\n)",
@@ -69,9 +75,14 @@ def final_answer(text: str, accept: AnswerFormat = "marked") -> str | None:
     text = text.rpartition("</think>")[2] or text
     if _BOX.search(text) or accept == "boxed":
         return last_box(text)
-    if markers := list(_MARKER.finditer(text)):
-        line = text[markers[-1].end() :].partition("\n")[0]
-        return re.split(r"\.\s+(?=[A-Z])", line)[0].strip(" \t*").removesuffix(".").strip("*") or None
+    if (inside := tagged(text)) is not None:
+        return final_answer(inside) or inside
+    marked = [(match.end(), text[match.end() :].partition("\n")[0]) for match in list(_MARKER.finditer(text))[-1:]]
+    # "To find the answer:" above a first step is no marker, so a plain one counts only at the end.
+    below = (match for match in _MARKER_ABOVE.finditer(text) if match["final"] or match.end() >= len(text.rstrip()))
+    marked += [(match.start("given"), match["given"]) for match in below]
+    if marked:
+        return re.split(r"\.\s+(?=[A-Z])", max(marked)[1])[0].strip(" \t\r*").removesuffix(".").strip("*") or None
     numbers = _NUMBER.findall(text) if accept == "any" else []
     return numbers[-1] if numbers else None
 
@@ -79,7 +90,7 @@ def final_answer(text: str, accept: AnswerFormat = "marked") -> str | None:
 def before_answer(text: str) -> str:
     """The reasoning, up to the sentence that first gives a final answer. `A:` gives one on the last line only."""
     last_line = text.rstrip().rfind("\n") + 1
-    matches = (match for pattern in (_BOX, _MARKER) for match in pattern.finditer(text))
+    matches = (match for pattern in (_BOX, _MARKER, _OTHER_STARTS) for match in pattern.finditer(text))
     starts = [match.start() for match in matches if not match[0].startswith("A:") or match.start() >= last_line]
     return whole_sentences(text[: min(starts)]) if starts else text.strip()
 

@@ -11,31 +11,51 @@ from fractions import Fraction
 from functools import cache, lru_cache
 
 from ..errors import RunError
+from .answers import final_answer
+from .spelling import Quantity, may_mean_euler, quantity, same_unit, stated_value, tidy, without_exponents
 
 MAX_ANSWER_CHARS = 1000
-_NUMBER = re.compile(r"\\?\$?(-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?)(?: (?P<unit>[a-z]{3,}(?: [a-z]+)*))?")
-_CHANGES_VALUE = re.compile(
-    r"\b(or|and|not|pi|hundred|thousand|[mb]illion|trillion|dozen|percent|squared|cubed|half|halves|thirds?"
-    r"|quarters?|(four|fif|six|seven|eigh|nin|ten)ths?|factorial|plus|minus|times|sin|cos|tan|log|sqrt)\b"
-)
 _WORDS = re.compile(r"[^\W\d_]{2,}[^\d\\=^_+*/]*")
 _CLOCK_OR_RATIO = re.compile(r"\d+ ?: ?\d+( ?[ap]\.?m\.?)?")
 
 
+_PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,}[,:]? [^\W\d_]{2,}|^[^\W\d_]{4,}[,:]? ")
+_SCALE_AS_UNIT = re.compile(r"\s*\\text\{ ?(thousand|[mb]illion)( [a-z]+)?\}$")
+
+
+class _Stuck(Exception):
+    """Raised rather than returned, so that no cache keeps it as a verdict."""
+
+
 def plain_number(answer: str) -> Fraction | None:
-    """The value of `1,450`, `$3.50` or `12 apples`, which need no algebra."""
-    match = _NUMBER.fullmatch(answer)
-    if match is None or _CHANGES_VALUE.search(match["unit"] or ""):
-        return None
-    return Fraction(match[1].replace(",", ""))
+    """The value of `1,450`, `$3.50`, `4.5e33` or `12 apples`, which need no algebra."""
+    return quantity(without_exponents(tidy(answer))).value if len(answer) <= MAX_ANSWER_CHARS else None
+
+
+def _same_number(expected: Quantity, given: Quantity) -> bool:
+    """To math-verify's six decimals, which must still hold three digits. 25% is both 25 and 0.25."""
+    assert expected.value is not None and given.value is not None
+    pairs = [(expected.value, given.value)]
+    if (percent := expected.unit in ("%", "percent")) != (given.unit in ("%", "percent")):
+        pairs.append((expected.value / 100, given.value) if percent else (expected.value, given.value / 100))
+    return any(round(a, 6) == round(b, 6) and abs(a - b) <= abs(a) / 1000 for a, b in pairs)
+
+
+def _unstyled(answer: str) -> str:
+    return re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", answer).strip()
 
 
 def _as_words(answer: str) -> str | None:
     """An answer to compare as text. As algebra, "no" would equal "on", and 3:30 would equal 1:10."""
-    text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", answer).strip().casefold()
+    text = _unstyled(answer).casefold()
     if _CLOCK_OR_RATIO.fullmatch(text) or (_WORDS.fullmatch(text) and (len(text) > 2 or text == "no")):
         return re.sub(r"[\s.]", "", text)
     return None
+
+
+def _qualifiers(answer: str) -> set[str]:
+    """Words that deny or hedge. Between two values, `or` makes a list, which math-verify compares."""
+    return set(re.findall(r"(?<!\\)\b(?:not|never|maybe|perhaps|possibly|least|most|than|or (?=[a-z]{2}))|n't", answer))
 
 
 class MathGrader:
@@ -56,21 +76,40 @@ class MathGrader:
             return False
         if answer == gold:
             return True
-        expected, given = plain_number(gold), plain_number(answer)
-        if expected is not None and given is not None:
-            return round(expected, 6) == round(given, 6)  # math-verify's own rounding
+        try:
+            if self._same(tidy(gold), tidy(answer)):
+                return True
+            if not _PROSE.search(answer) or _as_words(tidy(gold)) is not None:
+                return False
+            marked = final_answer(answer) or answer
+            stated = stated_value(marked) if _PROSE.search(marked) else marked
+            return bool(stated) and self._same(tidy(gold), tidy(stated or ""))
+        except _Stuck:
+            return None
+
+    def _same(self, gold: str, answer: str) -> bool:
+        if gold == answer:
+            return bool(gold)
         if (words := _as_words(gold)) is not None and ((other := _as_words(answer)) or answer.isalpha()):
             return words == other
-        return self._compare(_spelled(gold, expected), _spelled(answer, given))
+        expected, given = quantity(without_exponents(gold)), quantity(without_exponents(answer))
+        if not same_unit(expected.unit, given.unit):
+            return False
+        if expected.value is not None and given.value is not None:
+            in_millions = _SCALE_AS_UNIT.sub("", answer)  # As a question may ask
+            return _same_number(expected, given) or (in_millions != answer and self._same(gold, in_millions))
+        if _qualifiers(given.head) - _qualifiers(expected.head):  # math-verify would drop a closing `\text{ or more}`.
+            return False
+        if self._compare(*(own.head + "\\%" * (own.unit in ("%", "percent")) for own in (expected, given))):
+            return True
+        return (may_mean_euler(gold) or may_mean_euler(answer)) and self._compare(gold, answer)
 
     def readable(self, gold: str) -> bool:
-        """Whether a gold answer can be matched at all: it must parse, and equal itself."""
-        if len(gold) > MAX_ANSWER_CHARS or not re.search(r"\w", gold):
-            return False
-        if plain_number(gold) is not None or _as_words(gold) is not None:
-            return True
+        """Whether a gold answer can be matched at all. One that math-verify cannot parse still matches its own text."""
         unescaped = re.sub(r"\\.", "", gold)
-        return unescaped.count("{") == unescaped.count("}") and bool(self._compare(gold, gold))
+        if len(gold) > MAX_ANSWER_CHARS or unescaped.count("{") != unescaped.count("}"):
+            return False
+        return bool(re.search(r"[\w∞]", _unstyled(gold)))
 
     def close(self) -> None:
         if self._worker is not None:
@@ -95,7 +134,7 @@ class MathGrader:
             raise RunError(f"The math grader did not start. To see why, run: {' '.join(command)}")
         return worker
 
-    def _ask(self, gold: str, answer: str) -> bool | None:
+    def _ask(self, gold: str, answer: str) -> bool:
         with self._lock:
             if self._worker is None or self._worker.poll() is not None:
                 self._worker = self._start()
@@ -105,13 +144,7 @@ class MathGrader:
             except (queue.Empty, ValueError):
                 self.close()
                 self.timeouts += 1
-                return None
-
-
-def _spelled(answer: str, value: Fraction | None) -> str:
-    """A plain number without its unit, currency sign and commas."""
-    match = _NUMBER.fullmatch(answer)
-    return match[1].replace(",", "") if match and value is not None else answer
+                raise _Stuck from None
 
 
 @cache

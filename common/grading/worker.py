@@ -9,14 +9,13 @@ from functools import lru_cache
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
-from sympy import Expr, Float, Symbol
+from sympy import Eq, Expr, Float, Symbol, Tuple
 
 
 @lru_cache(maxsize=4096)
 def expression(answer: str) -> list[Any]:
     # Bare LaTeX parses as nothing, or as its first number. In a box it is read whole.
-    bare = re.sub(r"(?<!\\)\$|\\[()\[\]]", "", answer)
-    parsed = parse(f"\\boxed{{{bare}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+    parsed = parse(f"\\boxed{{{answer}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
     # The parser makes `2i` and `2 i` from symbols that differ in their assumptions.
     one_i = {Symbol("i", real=False): Symbol("i", real=True)}
     return [value if isinstance(value, str) else value.xreplace(one_i) for value in parsed]
@@ -29,13 +28,18 @@ def different_bases(gold: str, answer: str) -> bool:
 
 
 def different_small_numbers(first: Any, second: Any) -> bool:
-    """math-verify takes any two exact numbers below about 1e-15 for equal."""
-    if not all(isinstance(value, Expr) and value.is_number and not value.has(Float) for value in (first, second)):
+    """math-verify rounds decimals to six places, and takes any two exact numbers below about 1e-15 for equal."""
+    if isinstance(first, Tuple) and isinstance(second, Tuple):
+        return any(map(different_small_numbers, first, second))
+    first, second = (value.rhs if isinstance(value, Eq) else value for value in (first, second))
+    if not all(isinstance(value, Expr) and value.is_number for value in (first, second)):
         return False
-    one, other = first.evalf(30), second.evalf(30)
-    if not (one.is_Float and other.is_Float):
+    one, other = first.doit().evalf(30, maxn=300), second.doit().evalf(30, maxn=300)
+    if not all(value.is_Number and value.is_finite and abs(value) < 1e-3 for value in (one, other)):
         return False
-    return bool(abs(one) < 1e-9 and abs(one - other) > 1e-9 * abs(one))
+    if first.has(Float) or second.has(Float):
+        return bool(abs(one - other) > 1e-3 * abs(one))
+    return bool(one.is_Float and other.is_Float and abs(one - other) > 1e-9 * abs(one))
 
 
 def equivalent(gold: str, answer: str) -> bool:

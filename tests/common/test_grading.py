@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import kit
 import pytest
-from grpo_recipes.common.grading.answers import before_answer, final_answer
+from grpo_recipes.common.grading.answers import before_answer, closing_boxes, final_answer
 from grpo_recipes.common.grading.grader import MathGrader, math_grader
 from grpo_recipes.common.metrics import fraction, pass_at_k, weighted
 
@@ -24,6 +24,47 @@ SAME = [
     ("3+2i", "3 + 2 i"),
     ("6 - 5i", r"6 - 5 \cdot i"),
     ("2^{-100}", r"\frac{1}{4^{50}}"),
+    ("6.02e23", r"6.02 \times 10^{23}"),
+    ("6.02e23", r"6.02\cdot10^{23}\,\mathrm{mol}^{-1}"),
+    ("6.02E+23", "6.02 × 10²³"),
+    ("3e-07", "0.0000003"),
+    ("2.5e-7", r"x = \frac{1}{4000000}"),
+    ("1e8", "10^8"),
+    ("3e-1", "3 e - 1"),
+    ("(1e3, 2)", "(1000, 2)"),
+    (r"\frac{\sqrt{5}}{2}", "√5/2"),
+    (r"\sqrt{x+1}", "√(x + 1)"),
+    (r"\frac{7}{10}\pi", "7/10 * pi"),
+    (r"2\pi", "2π"),
+    ("x^2-1", "x² − 1"),
+    ("2.5", "2½"),
+    ("90", "90°"),
+    ("$2x-1$.", "2x - 1"),
+    ("$\\frac{8}{3}$\\\\\n\\noindent", "8/3"),
+    (r"\(y = 3\).", "3"),
+    ("12\u202f500", "12500"),
+    ("12500", r"12\,500"),
+    ("£7.50", "7.5"),
+    ("7 €", "7 euros"),
+    ("-5", r"-\$5"),
+    ("25", r"25.0\%"),
+    ("0.25", "25%"),
+    (r"25\%", r"\frac{1}{4}"),
+    ("2000000", "2 million"),
+    ("4 hours", r"4 \text{ hrs}"),
+    ("1 box", "1 boxes"),
+    ("6", "6 Trinkets"),
+    (r"12\text{ cm}^2", "12 square centimeters"),
+    ("60 mph", "60 miles per hour"),
+    ("9 apples", "9 red apples"),
+    ("12", "that each child gets 12 sweets"),
+    ("12", r"\text{She pays \$12 in all}"),
+    (r"\frac{1}{2}", "The probability is $0.5$."),
+    ("23", "We add 12 and 11. So the final answer is 23."),
+    ("47", r"5 \cdot 9 + 2 = 45 + 2 = 47."),
+    ("3", r"3 \text{ million}"),
+    ("1, 2", r"2 \text{ or } 1"),
+    ("sin(x)", r"\sin x"),
 ]
 DIFFERENT = [
     (r"2\sqrt{113}", "2"),
@@ -39,6 +80,31 @@ DIFFERENT = [
     ("204_5", "204_6"),
     (r"\frac{1}{2004!}", r"\frac{1}{2006!}"),
     ("2^{-100}", "2^{-101}"),
+    ("3e4", "4e3"),
+    ("3e-4", "4e-3"),
+    ("1.6e-19", "0"),
+    ("1.6e-19", r"3.2 \times 10^{-19}"),
+    ("1.6e-19", r"q = 3.2 \times 10^{-19}"),
+    ("0.0000001", r"\frac{1}{5000000}"),
+    ("0", "0.0000001"),
+    ("4 hours", "4 minutes"),
+    (r"4 \text{ cm}", r"4 \text{ m}"),
+    (r"4 \text{ cm}", r"4 \text{ cm}^2"),
+    (r"\frac{1}{2} \text{ days}", "0.5 years"),
+    ("€5", "$5"),
+    ("7 cats", "7 dogs"),
+    ("2 days", "that it takes 2 weeks"),
+    ("12", "not 12"),
+    ("12", r"\text{not } 12"),
+    ("12", r"12 \text{ or more}"),
+    ("12", "that it isn't 12 at all"),
+    ("12", "either 12 or 13"),
+    ("12", "it is more than 12"),
+    ("12", "it could be 11, it could be 12"),
+    ("12", "it is negative 12"),
+    ("12", "it is -12"),
+    ("12", "the value is 12x"),
+    ("B", "(B) or (C)"),
     ("5", None),
     ("5", "9" * 5000),
 ]
@@ -65,6 +131,12 @@ def test_near_misses_and_hedges_fail(gold, answer):
         ("2 + 2\n#### 1,000", None, "1,000", "1,000"),
         ("The answer is 4.5. Then we have 7.", None, "4.5", "4.5"),
         ("She has 44 - 26 = 18 books.", None, None, "18"),
+        ("**Final Answer**\n\n7\n\nI checked it 2 times.", None, "7", "7"),
+        ("So the answer is:\n\\[\nx + 1\n\\]", None, "\\[\nx + 1\n\\]", "\\[\nx + 1\n\\]"),
+        ("To find the answer:\nAdd 2 and 3.\nThat makes 5", None, None, "5"),
+        ("<think>It is 3.</think>\n<answer>\n4\n</answer>", None, "4", "4"),
+        (r"<answer>\boxed{4}</answer>", "4", "4", "4"),
+        (r"\boxed{1} and \boxed{2}", "2", "2", "2"),
         (r"<think>\boxed{1}</think> I give up", None, None, None),
     ],
 )
@@ -101,6 +173,27 @@ def test_a_stuck_comparison_is_killed_and_counted():
     grader.seconds = 30
     assert grader.equal("x + 1", "1 + x") is True
     assert grader.timeouts == 1
+
+
+def test_a_time_out_is_not_kept_as_a_verdict():
+    grader = MathGrader(seconds=0)
+    assert grader.equal("(x + 1)^2", "x^2 + 2x + 1") is None
+    grader.seconds = 30
+    assert grader.equal("(x + 1)^2", "x^2 + 2x + 1") is True
+
+
+@pytest.mark.parametrize(
+    ("solution", "gold"),
+    [
+        (r"The roots are $\boxed{-2}$ and $\boxed{5}$.", "-2, 5"),
+        (r"So $x = \boxed{1}$, $x = \boxed{2}$, or $x=\boxed{3}$.", "1, 2, 3"),
+        (r"\[\boxed{a} \quad \text{and} \quad \boxed{b}\]", "a, b"),
+        (r"First $\boxed{4}$ is a bound. Halving it gives $\boxed{2}$.", "2"),
+        (r"$\boxed{2}$, $\boxed{2}$", "2"),
+    ],
+)
+def test_boxes_side_by_side_are_one_gold(solution, gold):
+    assert closing_boxes(solution) == gold
 
 
 def test_unreadable_gold_answers():
