@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from ..samples import Prompt
 from . import graphs
 from .draws import Draws
+from .fused import replaced
 from .history import History
 from .lanes import Lanes, tier_tokens
 from .network import Network, padded_inputs
@@ -99,7 +100,7 @@ def generate(
             draws = Draws(chosen, sampling, network.chat)
             with network.autocast():
                 if network.shares:
-                    with products.installed(prepare=sampling.max_new_tokens >= WORTH_PREPARING):
+                    with replaced(products.forwards if sampling.max_new_tokens >= WORTH_PREPARING else {}):
                         decode_shared(network, [paths[request.prompt] for request in chosen], draws, history)
                 else:
                     decode_plain(network, chosen, draws)
@@ -139,7 +140,7 @@ class LocalEngine(Engine):
         """`policies` is a `Policies`, which is built on this module."""
         self.trained, self.rows = policies, rows
         self.policies = policies.copy() if copy else policies
-        self._kept: dict[Any, Any] | None = None
+        self._kept: dict[str, tuple[History, Products]] | None = None
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -155,5 +156,6 @@ class LocalEngine(Engine):
 
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
         network, kept = self.policies.use(policy), {} if self._kept is None else self._kept
-        history = kept.setdefault(policy, History(self.rows, sharers=len(self.policies.networks)))
-        return generate(network, requests, sampling, self.rows, history, kept.setdefault(network, Products(network)))
+        sharers = len(self.policies.networks)
+        history, products = kept.setdefault(policy, (History(self.rows, sharers), Products(network, sharers)))
+        return generate(network, requests, sampling, self.rows, history, products)

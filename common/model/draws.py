@@ -24,26 +24,27 @@ class Draws:
     def next(self, logits: Tensor, rows: list[int]) -> list[int]:
         logprobs = (logits.float() / (self.sampling.temperature or 1.0)).log_softmax(-1)
         weights = logprobs.exp()
-        entropies = torch.special.entr(weights).sum(-1).tolist() if self.sampling.entropy else None
+        entropies = (-(weights * logprobs).nansum(-1)).tolist()
         if self.chat.visual_ids:
             weights[:, list(self.chat.visual_ids)] = 0
-        tokens = self._draw(weights, rows) if self.sampling.temperature else weights.argmax(-1, keepdim=True)
+        step = max(len(self.completions[row].ids) for row in rows)
+        if step < self.sampling.min_new_tokens:
+            weights[:, list(self.chat.stop_ids)] = 0
+        tokens = self._draw(weights, rows, step) if self.sampling.temperature else weights.argmax(-1, keepdim=True)
         chosen = tokens[:, 0].tolist()
         for i, (row, logprob) in enumerate(zip(rows, logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)):
             if not self.finished[row]:
                 self._append(row, chosen[i], logprob)
-                if entropies:
-                    self.completions[row].entropies.append(entropies[i])
+                self.completions[row].entropies.append(entropies[i])
         return chosen
 
-    def _draw(self, weights: Tensor, rows: list[int]) -> Tensor:
+    def _draw(self, weights: Tensor, rows: list[int], step: int) -> Tensor:
         top_k, top_p, order = self.sampling.top_k, self.sampling.top_p, None
         if top_k or top_p < 1:
             weights, order = weights.topk(min(top_k or weights.shape[1], weights.shape[1]))
             before = weights.cumsum(-1) - weights
             weights = weights * (before < top_p * weights.sum(-1, keepdim=True))
         cumulative = weights.cumsum(-1)
-        step = max(len(self.completions[row].ids) for row in rows)
         uniform = cumulative.new_tensor(1 - self._uniform[rows, step])[:, None]
         places = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=weights.shape[1] - 1)
         return places if order is None else order.gather(1, places)

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from ..samples import Prompt, Sample
 from .chat import Chat
+from .fused import fused_layers, replaced
 from .tree import Path, Tree
 from .vision import Vision, patches
 from .vision import vision_parameters as vision_parameters
@@ -116,7 +117,8 @@ class Network:
             embeddings = embeddings.index_copy(0, torch.from_numpy(np.flatnonzero(visual)).to(self.device), features)
             if deeper:
                 extras = {"visual_pos_masks": torch.from_numpy(visual)[None], "deepstack_visual_embeds": deeper}
-        return self.hidden(embeddings, torch.from_numpy(positions).to(self.device), attention, **extras)
+        with replaced({} if self.sharded else fused_layers(self.decoder)):
+            return self.hidden(embeddings, torch.from_numpy(positions).to(self.device), attention, **extras)
 
     def weights_changed(self) -> None:
         self.vision.features.clear()

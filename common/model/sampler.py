@@ -24,8 +24,8 @@ class Sampling:
     top_k: int = 0
     stop: tuple[str, ...] = ()
     """Text that ends a turn and stays part of it."""
-    entropy: bool = False
-    """Ask for `values["entropy"]` and `values["logprobs"]`. An engine that cannot give them exactly gives neither."""
+    min_new_tokens: int = 0
+    """No stop token is drawn before this many others."""
 
     @classmethod
     def for_training(cls, settings: Settings) -> "Sampling":
@@ -50,6 +50,7 @@ class Completion:
     logprobs: list[float]
     truncated: bool = False
     entropies: list[float] = field(default_factory=list)
+    """Of the whole distribution at each draw. Only an exact engine gives them."""
 
 
 class Engine(ABC):
@@ -91,12 +92,10 @@ class Sampler:
                 policy,
                 sampling.temperature or 1.0,
                 np.array(completion.logprobs),
+                sampler_entropy=np.array(completion.entropies) if completion.entropies else None,
             )
             for prompt, completion in zip(repeated, completions, strict=True)
         ]
-        for sample, completion in zip(samples, completions, strict=True):
-            if completion.entropies:
-                sample.values = {"logprobs": np.array(completion.logprobs), "entropy": np.array(completion.entropies)}
         self.drawn += len(samples)
         self.tokens += sum(len(sample.ids) for sample in samples)
         return [samples[i * n : (i + 1) * n] for i in range(len(prompts))]

@@ -115,7 +115,8 @@ class Loop:
 
     def _prepare(self, step: Step, terms: list) -> None:
         samples = [sample for group in self.groups for sample in group.samples]
-        self.updater.prescore([sample for sample in samples if sample.prescore], entropy=True)
+        asking = [sample for sample in samples if sample.prescore]
+        self.updater.prescore(self.updater.fill_from_sampler(asking), entropy=True)
         for group in self.groups:
             self.recipe.credit(group)
         self.recipe.observe(self.groups, step.tally)

@@ -12,11 +12,10 @@ from .. import world
 from ..errors import UserError, log
 from ..files import read_jsonl, write_jsonl
 from ..model.chat import Chat
-from ..model.engines import open_engine
-from ..model.loading import load_model, lora_config, uses_bfloat16
+from ..model.engines import load_engine
+from ..model.loading import load_model, load_reference, lora_config, uses_bfloat16
 from ..model.network import Network, padded_inputs
-from ..model.policies import Policies
-from ..model.probe import enable_sharing
+from ..model.policies import probe_trained
 from ..model.sampler import Sampler, Sampling
 from ..samples import Prompt, Sample
 from ..seeds import derive
@@ -62,7 +61,8 @@ def _trainable(job: Job, stage: StageSettings) -> dict[str, Any]:
     settings = job.recipe.settings
     model = load_model(job.start, settings, frozen=stage.lora_rank > 0)
     torch.manual_seed(settings.seed)
-    return {"model": model, "peft_config": lora_config(model, stage.lora_rank, None) if stage.lora_rank else None}
+    adapter = lora_config(model, stage.lora_rank, None, settings.lora_experts) if stage.lora_rank else None
+    return {"model": model, "peft_config": adapter}
 
 
 def _probed(job: Job, model: Any) -> Network:
@@ -70,7 +70,7 @@ def _probed(job: Job, model: Any) -> Network:
     settings, config = job.recipe.settings, model.config.get_text_config()
     network = Network(model, job.chat, uses_bfloat16(settings))
     if settings.fast and not any(getattr(config, name, 0) for name in PADDED_ONLY):
-        enable_sharing(network)
+        probe_trained(network)
     return network
 
 
@@ -127,13 +127,18 @@ def run_preference(job: Job, stage: Preference, reference: str) -> None:
     on_tree = partial(TreeDPOTrainer, like=network, data_collator=_replies)
     trainer = (on_tree if network.shares else TokenisedDPOTrainer)(
         **trainable,
-        ref_model=None if adapter_only else load_model(reference, job.recipe.settings, frozen=True),
+        ref_model=None if adapter_only else _reference(job, reference),
         args=DPOConfig(**_arguments(job, stage.settings, len(rows)), beta=stage.beta),
         train_dataset=Dataset.from_list(rows),
         processing_class=job.chat.processor,
         callbacks=[FiniteGradients()],
     )
     _finish(job, trainer, folder)
+
+
+def _reference(job: Job, source: str) -> Any:
+    settings = job.recipe.settings
+    return load_reference(source, settings) if world.sharded() else load_model(source, settings, frozen=True)
 
 
 def _replies(pairs: list[dict[str, list[int]]]) -> dict[str, list[Sample]]:
@@ -143,8 +148,7 @@ def _replies(pairs: list[dict[str, list[int]]]) -> dict[str, list[Sample]]:
 
 def _sample_pairs(job: Job, stage: Preference) -> list[dict[str, Any]]:
     recipe, settings = job.recipe, job.recipe.settings
-    policies = Policies.load(job.start, job.chat, settings, recipe.policies())
-    engine = open_engine(policies, recipe)
+    engine = load_engine(recipe, job.start, job.chat)
     seed = derive(settings.seed, stage.name, world.rank())
     sampler = Sampler(engine, job.chat, Sampling.for_training(settings), seed)
 

@@ -106,5 +106,8 @@ class TreeDPOTrainer(TokenisedDPOTrainer):
     def _reference_scores(self, samples: list[Sample]) -> Scored:
         if self.reference:
             return score(self.reference, samples)
+        trained = [parameter for parameter in self.network.module.parameters() if parameter.requires_grad]
         with self.network.module.disable_adapter():
+            for parameter in trained:  # FSDP notes in its first pass which weights are trained, and this is that pass.
+                parameter.requires_grad_(True)
             return score(self.network, samples)

@@ -36,6 +36,19 @@ class Updater:
             term.weight and term.share(sample)[0].any() for term in terms
         )
 
+    def fill_from_sampler(self, samples: list[Sample]) -> list[Sample]:
+        """Right after a rollout, take what `prescore` would compute from the sampler. Returns the other samples."""
+        if self.settings.steps_per_rollout > 1:  # A ratio's two sides must round alike.
+            return samples
+        others = []
+        for sample in samples:
+            logprobs, entropy = sample.sampler_logprobs, sample.sampler_entropy
+            if logprobs is not None and entropy is not None and len(logprobs) == len(entropy) == sample.length:
+                sample.values |= {"logprobs": logprobs.astype(np.float32), "entropy": entropy.astype(np.float32)}
+            else:
+                others.append(sample)
+        return others
+
     @torch.no_grad()
     def prescore(self, samples: list[Sample], entropy: bool = False) -> None:
         """Fill `values["logprobs"]`, and `values["entropy"]` if asked, under the current weights."""

@@ -8,14 +8,15 @@ import kit
 import numpy as np
 import pytest
 import torch
-from grpo_recipes.common.model import graphs, history, lanes, products
+from grpo_recipes.common.model import fused, graphs, history, kernels, lanes
 from grpo_recipes.common.model.attention import TreeAttention
-from grpo_recipes.common.model.decoding import generate
+from grpo_recipes.common.model.decoding import LocalEngine, generate
 from grpo_recipes.common.model.packing import each_pack, make_packs
 from grpo_recipes.common.model.sampler import Request, Sampler, Sampling
 from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.model.tree import Path, Tree
 from grpo_recipes.common.samples import Prompt, Sample
+from grpo_recipes.common.training.update import Updater
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -122,7 +123,7 @@ def test_a_rulebook_larger_than_a_pack_and_equal_completions_go_through_once(bud
 def test_a_second_turn_reads_only_new_tokens_and_draws_what_the_padded_path_does(monkeypatch, name):
     network = kit.network_of(name)
     monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
-    monkeypatch.setattr(products, "SMALLEST", 0)
+    monkeypatch.setattr(kernels, "SMALLEST", 0)
     with counted(network) as tokens:
         drawn = two_turns(network, engine_for(network))
     assert sum(tokens) == distinct([path.keys.tolist() for path in network.paths(drawn)])
@@ -148,14 +149,43 @@ def test_nothing_is_remembered_once_the_weights_may_have_changed():
         assert engine.generate(requests, Sampling(9), "default") == generate(network, requests, Sampling(9), 4)
 
 
-def test_the_sampler_gives_the_entropies_that_scoring_would():
-    network = shared_network("llama")
-    sampler = Sampler(engine_for(network), network.chat, Sampling(9, temperature=0.7, top_p=0.5))
-    (drawn,) = sampler.sample(kit.prompts_for(network.chat)[:1], 3, entropy=True)
-    scored = score(network, drawn, entropy=True)
-    for name, expected in (("logprobs", scored.logprobs), ("entropy", scored.entropy)):
-        assert np.concatenate([sample.values[name] for sample in drawn]) == pytest.approx(expected.tolist(), abs=1e-4)
-    assert not sampler.sample(kit.prompts_for(network.chat)[:1])[0][0].values
+def test_the_sampler_gives_what_a_pass_before_credit_would(models):
+    recipe = kit.make_recipe("spine", updates_per_rollout=1)
+    policies = kit.load_policies(models(), recipe.settings)
+    chat, updater = policies.first.chat, Updater(policies, recipe.settings)
+    first, second = kit.prompts_for(chat)
+    (drawn,) = Sampler(LocalEngine(policies, 8), chat, Sampling(9, temperature=0.7, top_p=0.5)).sample([first], 3)
+    moved, copies = drawn[0].under(second), [replace(sample, values={}) for sample in drawn]
+    assert updater.fill_from_sampler([*drawn, moved]) == [moved]
+    updater.prescore(copies, entropy=True)
+    for sample, copy in zip(drawn, copies, strict=True):
+        for name in ("logprobs", "entropy"):
+            assert sample.values[name] == pytest.approx(copy.values[name], abs=1e-4)
+
+
+def test_no_stop_token_is_drawn_before_the_least_length():
+    network = kit.network_of("llama")
+    network.chat.stop_ids = set(range(280))
+    requests = [Request(Prompt((10, 11)), seed) for seed in range(6)]
+    assert min(len(c.ids) for c in generate(network, requests, Sampling(9, min_new_tokens=4), rows=8)) == 5
+
+
+@pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 1e-4), (True, 0.05)])
+@pytest.mark.parametrize(("name", "trained"), [("llama", "all"), ("qwen2", "all"), ("qwen3", "lora"), ("qwen2", "mlp")])
+def test_the_fused_layer_equals_the_models_own(monkeypatch, name, trained, bfloat16, tolerance):
+    network = kit.network_of(name, trained == "lora", bfloat16=bfloat16)
+    for parameter in network.module.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)  # Gains and biases.
+    if trained == "mlp":  # Frozen weights are loaded in the type that they compute in.
+        network.module.to(torch.bfloat16 if bfloat16 else torch.float32).requires_grad_(False)
+        network.decoder.layers[0].mlp.requires_grad_(True)
+    monkeypatch.setattr(kernels, "SMALLEST", 0)
+    assert len(fused.standard_layers(network.decoder)) == 2
+    assert_equals_the_padded_path(network, random_samples(network.chat, 1), 40, tolerance=tolerance)
+    drawn = two_turns(network, engine_for(network))
+    network.shares = False
+    sampled = torch.tensor(np.concatenate([sample.sampler_logprobs for sample in drawn]))
+    kit.assert_close(sampled.float(), score(network, drawn).logprobs, tolerance)
 
 
 @pytest.mark.parametrize(("name", "lora"), [("qwen3", True), ("qwen2_5_vl", False)])

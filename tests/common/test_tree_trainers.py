@@ -1,11 +1,13 @@
 """The supervised and preference stages on the token tree, against TRL's own padded trainers."""
 
+import itertools
 import sys
 from pathlib import Path
 
 import contract
 import kit
 import pytest
+import sharded_cli
 import torch
 from grpo_recipes.common import world
 from grpo_recipes.common.model.loading import load_chat
@@ -16,6 +18,7 @@ from grpo_recipes.common.stages import Preference, Supervised
 from grpo_recipes.common.training import supervised, tree_trainers
 from grpo_recipes.common.training.stage import Job
 
+ON_TWO = (("sft", 0), ("dpo", 0), ("dpo", 2))
 RULEBOOK = Message("system", ("Step by step, then give the final result. " * 2,))
 
 
@@ -66,15 +69,17 @@ def test_a_stage_on_the_tree_trains_and_logs_as_trl_does(models, tmp_path, monke
 
 
 @pytest.mark.slow
-def test_two_processes_train_as_trl_does(models, tmp_path):
-    done = contract.launch(__file__, models(), tmp_path)
+@pytest.mark.parametrize("layout", ["replicated", "sharded"])
+def test_two_processes_train_as_trl_does(models, tmp_path, layout):
+    done = contract.launch(__file__, models(), tmp_path, layout)
     assert done.returncode == 0, done.stderr[-4000:]
-    for kind in ("sft", "dpo"):
-        assert_same_training(kind, models(), tmp_path / f"{kind}-True", tmp_path / f"{kind}-False")
+    for kind, rank in ON_TWO:
+        assert_same_training(kind, models(), *(tmp_path / f"{kind}-{rank}-{fast}" for fast in (True, False)))
 
 
 if __name__ == "__main__":
+    if sys.argv[3] == "sharded":
+        sharded_cli.shard_on_cpus()
     world.start()
-    for stage in ("sft", "dpo"):
-        for shared in (True, False):
-            run_stage(stage, sys.argv[1], f"{sys.argv[2]}/{stage}-{shared}", shared)
+    for (stage, adapter_rank), shared in itertools.product(ON_TWO, (True, False)):
+        run_stage(stage, sys.argv[1], f"{sys.argv[2]}/{stage}-{adapter_rank}-{shared}", shared, adapter_rank)
