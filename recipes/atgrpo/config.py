@@ -3,7 +3,6 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -12,7 +11,7 @@ from pydantic import (
 )
 
 from ...common.grading.checkers import CheckerName
-from ...common.grpo.config import _as_texts
+from ...common.grpo.config import LabelList
 from ...common.sandbox import SandboxSettings
 from ...common.settings import Fraction, Section, Settings, Strings
 from ...common.usercode import Code
@@ -74,7 +73,7 @@ class AtgrpoSettings(Settings):
     """plan-path, sokoban, sudoku, code, question (also called math), or your own as FILE.py:CLASS."""
     checker: CheckerName = "math"
     """Questions: how answers are found and compared. math, choice, text, json, or your own as FILE.py:NAME."""
-    labels: Annotated[list[str], BeforeValidator(_as_texts)] = []
+    labels: LabelList = []
     """The labels of `checker=choice`. Empty: the training rows' distinct answers, which the run then keeps."""
     programs: bool | None = None
     """Questions: the tool agent prints its answer from Python, or else just replies. Unset: under `checker=math`."""

@@ -6,7 +6,7 @@ eval_data: builtin:generated/test
 game: {size: 5, tool: moves, view: symbols, scores: route, search: true}  # The model reads only this view.
 shared_outcome: true
 instances: {train: 1000, validation: 500}
-steps: 70
+steps: 50
 problems: 16
 group_size: 4
 learning_rate: 1.0e-3
@@ -14,5 +14,6 @@ max_new_tokens: 64
 sample_rows: 1024
 pack_tokens: 4096
 own_data:
-  game: {moves_per_turn: 2}
-  max_new_tokens: 3
+  game: {moves_per_turn: 1}
+  turns: 8
+  max_new_tokens: 2

@@ -125,7 +125,7 @@ def test_move_lists_are_read_strictly_unless_asked():
 
 
 def test_the_random_baseline_has_the_models_moves_and_only_legal_ones():
-    env = kit.make_recipe("atgrpo", turns=1).env  # Two moves: right, then left or right.
+    env = kit.make_recipe("atgrpo", turns=2).env  # Two moves: right, then left or right.
     wins = [env.baselines({"board": "S.G"}, random.Random(seed))["random_legal_success"] for seed in range(400)]
     assert 0.42 < sum(wins) / 400 < 0.58
     assert env.baselines({"board": "S..G"}, random.Random(0)) == {"random_legal_success": 0}

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import contract
@@ -39,7 +40,7 @@ def small(models, *more):
 
 @pytest.fixture
 def short_warm_up(monkeypatch):
-    monkeypatch.setattr(tiny, "MODEL", replace(tiny.MODEL, steps=80))
+    monkeypatch.setattr(tiny, "MODEL", replace(tiny.MODEL, steps=50))
 
 
 def values(run, name):
@@ -76,6 +77,15 @@ def test_each_variant_trains_on_the_tiny_preset(variant, cli, short_warm_up):
     few = kit.sets(problems=4, turns=2, instances="{train: 8, validation: 2, test: 2}")
     cli("train", "atgrpo", "--preset", "tiny", "--variant", variant, "--steps", 1, *few, "--out", "run")
     assert contract.history("run")[0]["grad_norm"] > 0
+
+
+def test_a_few_steps_teach_the_way_to_the_goal(cli, short_warm_up):
+    """The goal is always two cells down and two to the right. Only the walls that do not block the way differ."""
+    rows = [{"board": f"{a}{b}{c}{d}/{e}S../{f}.../{g}..G"} for a, b, c, d, e, f, g in product(".#", repeat=7)]
+    game = kit.sets(game__moves_per_turn=1, max_new_tokens=2, turns=6, problems=8, learning_rate=3e-3)
+    data = ("--data", kit.write_jsonl("rows.jsonl", rows), *kit.sets(eval__holdout=0.5, eval__temperature=1))
+    cli("train", "atgrpo", "--preset", "tiny", "--steps", 12, "--seed", 7, *game, *data, "--out", "run")
+    assert values("run", "before")["success"]["value"] < 0.15 < 0.35 < values("run", "after")["success"]["value"]
 
 
 @pytest.mark.slow
