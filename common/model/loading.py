@@ -1,6 +1,5 @@
 """Loading tokenizers and weights from a Hub id, a model folder, or an adapter that a run saved."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,9 @@ from transformers import (
 
 from .. import world
 from ..errors import UserError, first_line, log
-from ..files import read_json, write_json
 from ..settings import Settings
 from .chat import Chat
-from .locating import ADAPTER_CONFIG, adapter_base, full_model, unknown_model
+from .locating import adapter_base, full_model, unknown_model
 from .locating import policy_folders as policy_folders
 from .network import vision_parameters
 
@@ -34,14 +32,6 @@ def uses_bfloat16(settings: Settings) -> bool:
     if settings.dtype == "auto":
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return settings.dtype == "bfloat16"
-
-
-def make_base_relative(adapter: Path, root: Path) -> None:
-    """Let an adapter find a base model in the same run folder wherever that folder moves."""
-    config = read_json(adapter / ADAPTER_CONFIG)
-    base = Path(config["base_model_name_or_path"])
-    if base.is_absolute() and base.is_relative_to(root):
-        write_json(adapter / ADAPTER_CONFIG, config | {"base_model_name_or_path": os.path.relpath(base, adapter)})
 
 
 def _config(source: str, settings: Settings) -> Any:

@@ -67,7 +67,7 @@ def test_adapters_and_whole_models_train_sharded_in_bfloat16_against_a_reference
         first, *_, last = contract.history(run)
         assert first["grad_norm"] > 0
         assert first["loss/kl"] < 1e-6 < last["loss/kl"]
-    assert list(Path("whole/checkpoints/rl").glob("*/pytorch_model_fsdp.bin"))
+    assert done.stderr.count("Sharded in torch.bfloat16") == 4
 
 
 def test_one_process_under_a_launcher_is_not_taken_for_several(monkeypatch):
@@ -103,5 +103,6 @@ def test_every_recipe_runs_on_two_processes(models, tmp_path, method, sharded):
     adapters = kit.sets(dtype="bfloat16", lora_rank=2, kl_weight=0.1, trl__gradient_checkpointing=True)
     done = contract.launch(*((SHARDED, *train, *adapters) if sharded else ("-m", "grpo_recipes.cli", *train)))
     assert done.returncode == 0, done.stderr[-4000:]
+    assert ("Sharded in" in done.stderr) == sharded
     record = json.loads((tmp_path / "run/run.json").read_text())
     assert (record["status"], record["processes"]) == ("finished", 2)

@@ -1,7 +1,6 @@
 """Two processes over NCCL, as the shipped configurations launch them. With one GPU, they share it."""
 
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -56,14 +55,10 @@ def test_sharded_and_replicated_runs_agree(launch, lora_rank):
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_sharded_run_resumes(launch, models, tmp_path, lora_rank):
-    settings = ("--steps", 3, *kit.sets(trl__save_steps=2, lora_rank=lora_rank, learning_rate=1e-2))
-    run = launch("fsdp2", "expo", *settings)
-    whole = kit.weights(shutil.copytree(run / "model", tmp_path / "whole"))
-    shutil.rmtree(run / "model")
-    shutil.rmtree(run / "checkpoints/rl/checkpoint-3")
-    record = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(record | {"status": "interrupted", "finished_stages": []}))
-    resumed = kit.weights(launch("fsdp2", "expo", *settings, "--resume") / "model")
+    settings = kit.sets(lora_rank=lora_rank, learning_rate=1e-2)
+    whole = kit.weights(launch("fsdp2", "expo", *settings, "--steps", 3) / "model")
+    launch("fsdp2", "expo", *settings, "--steps", 2, "--overwrite")
+    resumed = kit.weights(launch("fsdp2", "expo", *settings, "--steps", 3, "--resume") / "model")
     kit.assert_close(*(torch.cat([w[name].flatten() for name in whole]) for w in (resumed, whole)), 2e-3)
 
 

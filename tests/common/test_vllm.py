@@ -229,6 +229,7 @@ def test_two_sharded_processes_share_a_server(train, server, tmp_path, lora_rank
     flags = (*server.flags, *kit.sets(lora_rank=lora_rank, sync_folder=tmp_path), "--out", tmp_path / "run")
     done = contract.launch(vllm_rig.SHARDED_CLI, *train, *flags, timeout=900)
     assert done.returncode == 0, done.stderr[-4000:]
+    assert "Sharded in" in done.stderr
     assert_sampler_follows(tmp_path / "run")
     assert not list(tmp_path.glob(".vllm-sync-*"))
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import yaml
-from accelerate import DistributedType
+from accelerate import DistributedType, PartialState, accelerator
 from accelerate.state import AcceleratorState
 from grpo_recipes.common import world
 
@@ -23,11 +23,17 @@ def shard_on_cpus():
     def initialise(state, *args, fsdp_plugin=None, **kwargs):
         original(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
-            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
             if state._mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(state._mixed_precision)
 
-    AcceleratorState.__init__ = initialise
+    def prepare(own, model, shard=accelerator.fsdp2_prepare_model):
+        policy = own.state.fsdp_plugin.mixed_precision_policy
+        print(f"Sharded in {policy and policy.param_dtype}.", file=sys.stderr)
+        return shard(own, model)
+
+    AcceleratorState.__init__, accelerator.fsdp2_prepare_model = initialise, prepare
 
 
 if __name__ == "__main__":

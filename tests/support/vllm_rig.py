@@ -31,7 +31,9 @@ class Server:
             port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", scratch / "server.log"
         self.flags = kit.sets(trl__vllm_mode="server", trl__vllm_server_base_url=self.url)
-        self.command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
+        # What `vllm serve` runs. The command itself looks up a package name that the CPU build does not have.
+        self.command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", model]
+        self.command += ["--host", "127.0.0.1", "--port", port]
         self.command += ["--enable-scale-out", "--logprobs-mode", "processed_logprobs"]
         self.command += ["--enable-lora", "--max-lora-rank", 8, "--enforce-eager", "--max-model-len", 2048]
         self.command += ["--gpu-memory-utilization", 0.1, "--max-num-seqs", 32]
