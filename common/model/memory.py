@@ -20,6 +20,8 @@ class Budget:
     prompt: int
     """The longest prompt, in tokens."""
     bfloat16: bool
+    evaluated: int = 256
+    """Rows in an evaluation."""
 
     @property
     def _width(self) -> int:
@@ -31,27 +33,37 @@ class Budget:
         return self.prompt + self.recipe.generated_tokens()
 
     def supervised(self, stage: StageSettings, reference: bool = False) -> Parts:
-        tokens = min(stage.micro_batch_size, stage.batch_size) * self._episode * (2 if reference else 1)
+        settings, examples = self.recipe.settings, min(stage.micro_batch_size, stage.batch_size)
+        if reference:  # A pair's replies are scored together.
+            tokens = examples * (self.prompt + 2 * settings.max_new_tokens)
+        else:
+            tokens = max(self._episode, min(examples * self._episode, settings.pack_tokens))
         return self._resident(stage.lora_rank, reference) | self._update(stage.lora_rank, tokens)
 
     def reinforcement(self, engine: str) -> Parts:
         """The larger of an update and a rollout. `engine` is `local`, `colocate` or `server`."""
-        resident, update = self._reinforcing()
+        settings, (resident, update) = self.recipe.settings, self._reinforcing()
         if engine == "server":
             return resident | update
         if engine == "local":
-            copy = {"sampler's copy": self._weights(self.recipe.settings.lora_rank)} if self.machine.sharded else {}
-            return resident | copy | max(update, {"sampling": self._decoding()}, key=total)
+            copy = {"sampler's copy": self._weights(settings.lora_rank)} if self.machine.sharded else {}
+            held = self._width if settings.lora_rank else 4
+            rollout = self._decoding(
+                settings.problems, self.recipe.samples_per_problem(), settings.max_new_tokens, held
+            )
+            return resident | copy | max(update, {"sampling": max(rollout, self._evaluating(held))}, key=total)
         vllm = {"vllm": self.vllm()}
-        sleeps = self.recipe.settings.trl.vllm_enable_sleep_mode
-        return resident | (max(update, vllm, key=total) if sleeps else update | vllm)
+        if settings.trl.vllm_enable_sleep_mode:  # Asleep, it keeps its graphs and kernels.
+            return resident | max(update | {"vllm, asleep": GB}, vllm, key=total)
+        return resident | update | vllm
 
     def evaluation(self) -> Parts:
-        return {
-            "runtime": self._runtime(),
-            "weights": self._width * self.shape.parameters,
-            "sampling": self._decoding(),
-        }
+        weights = self._width * self.shape.parameters
+        return {"runtime": self._runtime(), "weights": weights, "sampling": self._evaluating(self._width)}
+
+    def teacher(self, shape: Shape, rows: int, turn: int) -> Parts:
+        cache = rows * (self.prompt + turn) * shape.cache
+        return {"runtime": self._runtime(), "weights": self._width * shape.parameters, "sampling": self._width * cache}
 
     def vllm(self) -> float:
         """What a colocated engine takes: the room that training leaves, as far as its sequences can use it."""
@@ -83,7 +95,7 @@ class Budget:
         )
 
     def _runtime(self) -> float:
-        return GB * (1.0 if self.machine.gpu else 0.6)
+        return GB * (1.0 if self.machine.gpu else 0.75)
 
     def _trained(self, rank: int) -> int:
         frozen = 0 if self.recipe.settings.train_vision else self.shape.vision
@@ -131,12 +143,24 @@ class Budget:
             "working copies": copies,
         }
 
-    def _decoding(self) -> float:
-        """The local sampler's cache, with each prompt once, and its logits."""
-        settings, group = self.recipe.settings, self.recipe.samples_per_problem()
-        rows = min(settings.sample_rows, max(settings.problems * group, settings.eval.limit or 0))
-        tokens = rows * self.recipe.generated_tokens() + min(rows * self.prompt, 128 * settings.sample_rows)
-        return self._width * tokens * self.shape.cache + 16 * rows * self.shape.vocabulary
+    def _decoding(self, prompts: int, each: int, turn: int, weight_bytes: int) -> float:
+        """The local sampler: the rows' own cache, their prompts', what it remembers, logits, and prepared weights."""
+        shape, machine, most = self.shape, self.machine, self.recipe.settings.sample_rows
+        prompts, context = -(-prompts // machine.processes), self._episode - turn
+        rows, token = min(most, prompts * each), self._width * shape.cache
+        batch = rows * turn + min(-(-rows // each) * context, 256 * most)
+        remembered = token * min(prompts * (context + each * turn), 512 * most)
+        linear = self._width * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
+        if machine.gpu:
+            kept = min(remembered, machine.memory / 8) + (linear if weight_bytes > self._width else 0)
+        else:
+            kept = min(remembered, 2 * GB) + min(linear, 2 * GB)
+        return token * batch + kept + 16 * rows * shape.vocabulary
+
+    def _evaluating(self, weight_bytes: int) -> float:
+        settings = self.recipe.settings
+        turn = settings.eval.max_new_tokens or settings.max_new_tokens
+        return self._decoding(min(self.evaluated, 256), settings.eval.samples, turn, weight_bytes)
 
 
 def total(parts: Parts) -> float:
@@ -146,17 +170,17 @@ def total(parts: Parts) -> float:
 def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
     """What to change, with what leaves the result alone first."""
     settings, machine, large = budget.recipe.settings, budget.machine, 0.1 * total(parts)
-    prefix, tokens = ("", "pack_tokens") if stage == "rl" else (f"{stage}.", f"{stage}.micro_batch_size")
-    heavy = parts.get("activations", 0) > large
+    rl = stage == "rl"
+    heavy, trains = parts.get("activations", 0) > large, "optimiser" in parts
     options = {
         "set trl.gradient_checkpointing=true": heavy and not settings.trl.gradient_checkpointing,
-        f"lower {tokens}": heavy,
+        f"lower pack_tokens{'' if rl else ' or its micro_batch_size'}": heavy,
         "lower sample_rows": parts.get("sampling", 0) > large,
         "set trl.vllm_enable_sleep_mode=true": "vllm" in parts and not settings.trl.vllm_enable_sleep_mode,
         "set trl.vllm_gpu_memory_utilization=null": "vllm" in parts and settings.trl.vllm_gpu_memory_utilization,
         "sample on other GPUs with trl.vllm_mode=server": "vllm" in parts or "sampler's copy" in parts,
-        "launch on more GPUs with configs/fsdp2.yaml": machine.gpu and len(budget.recipe.policies()) == 1,
-        f"set {prefix}lora_rank=16": not rank and "optimiser" in parts,
+        "launch on more GPUs with configs/fsdp2.yaml": machine.gpu and trains and len(budget.recipe.policies()) == 1,
+        f"set {'' if rl else 'its '}lora_rank=16": trains and not rank,
         "take a smaller model": True,
     }
     return [text for text, applies in options.items() if applies]

@@ -1,8 +1,10 @@
 """A model's dimensions, from its configuration alone."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from ..files import read_json
 from ..stages import TinyModel
 
 
@@ -73,12 +75,19 @@ def _tower(vision: dict[str, Any]) -> int:
     return depth * hidden * (4 * hidden + matrices * vision.get("intermediate_size", 4 * hidden))
 
 
+def known_shape(model: str, folder: Path | None = None) -> Shape | None:
+    """From the model's folder, or from the `folder` that its files were fetched to, or as published."""
+    file = (folder or Path(model)) / "config.json"
+    return shape_of(read_json(file)) if model and file.is_file() else PUBLISHED.get(model)
+
+
 def tiny_shape(spec: TinyModel) -> Shape:
     return Shape(spec.hidden, spec.hidden * 8 // 3, spec.layers, spec.hidden, spec.hidden, spec.vocabulary, True)
 
 
 _QWEN_TOWER = 670_000_000
 PUBLISHED = {
+    "deepseek-ai/deepseek-math-7b-instruct": Shape(4096, 11008, 30, 4096, 4096, 102400, False),
     "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(576, 1536, 30, 576, 192, 49152, True),
     "Qwen/Qwen2.5-0.5B-Instruct": Shape(896, 4864, 24, 896, 128, 151936, True),
     "Qwen/Qwen2.5-1.5B-Instruct": Shape(1536, 8960, 28, 1536, 256, 151936, True),

@@ -56,7 +56,8 @@ class Client:
         model, adapters = info["vllm_config"]["model_config"], info["vllm_config"]["lora_config"]
         if model["logprobs_mode"] != "processed_logprobs":
             raise self._unfit("reports log-probabilities without the temperature", rank)
-        if self.http.post("/inference/v1/generate", json={}).status_code in (401, 403, 404):
+        trial = {"token_ids": [0], "sampling_params": {"max_tokens": 1}}
+        if self.http.post("/inference/v1/generate", json=trial).status_code in (401, 403, 404):
             raise self._unfit("takes no token ids", rank, "If it has an API key, set VLLM_API_KEY.")
         if rank and not (adapters and info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")):
             raise self._unfit("takes no adapters", rank)

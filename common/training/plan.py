@@ -6,12 +6,13 @@ from typing import Any
 
 from ..data.problems import Splits
 from ..errors import UserError, log
-from ..launch import GB, Machine
+from ..launch import GB
 from ..model.memory import Budget, advice, total
-from ..model.shapes import Shape
+from ..model.shapes import known_shape
 from ..recipe import Recipe
 from ..settings import Settings
 from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
+from ..teacher import TeacherSettings
 
 
 def active_stages(recipe: Recipe, problems: list[Any]) -> list[Stage]:
@@ -67,13 +68,9 @@ class Plan:
         }
 
 
-def memory_summary(
-    recipe: Recipe, stages: list[Stage], shape: Shape, machine: Machine, prompt: int, engine: str
-) -> dict[str, Any]:
+def memory_summary(budget: Budget, stages: list[Stage], engine: str) -> dict[str, Any]:
     """The peak on one device with its parts, and a notice if it does not fit."""
-    settings = recipe.settings
-    bfloat16 = settings.dtype == "bfloat16" or (settings.dtype == "auto" and machine.gpu)
-    budget = Budget(recipe, shape, machine, prompt, bfloat16)
+    settings, shape, machine = budget.recipe.settings, budget.shape, budget.machine
     needs = [("evaluation", budget.evaluation(), 0)] if engine == "local" or not stages else []
     for stage in stages:
         if isinstance(stage, Reinforcement):
@@ -81,6 +78,9 @@ def memory_summary(
         elif not isinstance(stage, Preparation):
             parts = budget.supervised(stage.settings, reference=isinstance(stage, Preference))
             needs.append((stage.name, parts, stage.settings.lora_rank))
+    for name, role in settings:
+        if isinstance(role, TeacherSettings) and not role.base_url and (own := known_shape(role.model)):
+            needs.append((name, budget.teacher(own, role.concurrency, role.max_new_tokens), 0))
     if engine == "colocate" and machine.gpu and budget.vllm() < 2 * shape.parameters:
         raise UserError(
             f"trl.vllm_gpu_memory_utilization gives vLLM {budget.vllm() / GB:.1f} GB, and the model's weights take "

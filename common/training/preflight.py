@@ -12,24 +12,25 @@ from types import SimpleNamespace
 from typing import Any
 
 from .. import launch
-from ..data.problems import Splits
 from ..data.sources import Unreachable
 from ..errors import UserError, first_line, log, require, suggest
 from ..files import read_json
 from ..launch import Machine
 from ..model.locating import model_files, token_counter
-from ..model.shapes import PUBLISHED, shape_of, tiny_shape
+from ..model.memory import Budget
+from ..model.shapes import known_shape, tiny_shape
 from ..recipe import Purpose, Recipe
 from ..settings import Hardware, Settings, TrlSettings
 from ..stages import Preference, Reinforcement, Stage, Supervised
 from .plan import active_stages, check_processes, memory_summary
+from .validation import Rows
 
 MESSAGE_TOKENS = 12
 """The most that a chat template puts around one message."""
 Counter = tuple[Callable[[list[str]], list[int]], int]
 
 
-def preflight(recipe: Recipe, splits: Splits | None, dry: bool = False, model: str | None = None) -> dict[str, Any]:
+def preflight(recipe: Recipe, splits: Rows | None, dry: bool = False, model: str | None = None) -> dict[str, Any]:
     """Raises `UserError`, or returns the memory estimate for the plan.
 
     `splits` is None where the data is out of reach. `model` is the copy that a resumed run kept.
@@ -52,12 +53,14 @@ def preflight(recipe: Recipe, splits: Splits | None, dry: bool = False, model: s
             raise
         log.warning(error)
 
-    prompt = settings.max_prompt_tokens
-    config = read_json(folder / "config.json") if folder else {}
-    if splits and (folder or model == "tiny"):
-        prompt = _longest_prompt(recipe, splits, folder, config, exact=dry)
-    shape = tiny_shape(recipe.tiny_model()) if model == "tiny" else shape_of(config) or PUBLISHED.get(model)
-    return memory_summary(recipe, stages, shape, machine, prompt, engine) if shape else {"memory_gb": "unknown"}
+    prompt, evaluated = settings.max_prompt_tokens, settings.eval.limit or 256
+    if splits:
+        evaluated = max(len(splits.held_out), len(splits.validation))
+        prompt = _longest_prompt(recipe, splits, model, folder, exact=dry) if folder or model == "tiny" else prompt
+    if not (shape := tiny_shape(recipe.tiny_model()) if model == "tiny" else known_shape(model, folder)):
+        return {"memory_gb": "unknown"}
+    bfloat16 = settings.dtype == "bfloat16" or (settings.dtype == "auto" and machine.gpu)
+    return memory_summary(Budget(recipe, shape, machine, prompt, bfloat16, evaluated), stages, engine)
 
 
 def _check_optimiser(settings: Settings) -> None:
@@ -141,15 +144,16 @@ def _check_engine(settings: Settings, machine: Machine, dry: bool) -> str:
     return "colocate" if settings.engine == "vllm" or described or (machine.gpu and find_spec("vllm")) else "local"
 
 
-def _longest_prompt(recipe: Recipe, splits: Splits, folder: Path | None, config: dict[str, Any], exact: bool) -> int:
+def _longest_prompt(recipe: Recipe, splits: Rows, model: str, folder: Path | None, exact: bool) -> int:
     """From plain token counts. With `exact`, rows that may be too long go through the real template and check."""
     settings = recipe.settings
     counter = token_counter(folder) if folder else ((lambda texts: [len(text.encode()) for text in texts]), 0)
+    config = read_json(folder / "config.json") if folder else {}
     positions = (config | (config.get("text_config") or {})).get("max_position_embeddings") or 2**31
     limit = min(settings.max_prompt_tokens, positions - recipe.generated_tokens())
     longest, chat = 0, None
     parts: dict[Purpose, list[Any]] = {"train": splits.train, "eval": splits.held_out}
-    for purpose, problems in parts.items():
+    for purpose, problems in (*parts.items(), ("eval", splits.validation)):
         rows = problems if exact else problems[:: 1 + len(problems) // 256]  # A real run checks them all later.
         lengths = _lengths(recipe, rows, purpose, counter) if counter else [limit + 1] * len(rows)
         slack = counter[1] if counter else 0
@@ -157,7 +161,7 @@ def _longest_prompt(recipe: Recipe, splits: Splits, folder: Path | None, config:
         if exact and any(length + slack > limit for length in lengths):
             from ..evaluation import fitting
 
-            chat = chat or _chat(recipe, folder)
+            chat = chat or _chat(recipe, model)
             doubtful = [row for row, length in zip(rows, lengths, strict=True) if length + slack > limit]
             cleared = (row for row, length in zip(rows, lengths, strict=True) if length + slack <= limit)
             fitting(recipe, chat, [*doubtful, *islice(cleared, 1)], purpose)  # With none that fits, it never skips.
@@ -178,14 +182,14 @@ def _lengths(recipe: Recipe, problems: list[Any], purpose: Purpose, counter: Cou
     return lengths
 
 
-def _chat(recipe: Recipe, folder: Path | None) -> Any:
+def _chat(recipe: Recipe, model: str) -> Any:
     from ..evaluation import locate_model
     from ..model.chat import Chat
     from ..model.loading import load_chat
     from ..model.tiny import build_processor
 
-    if folder:
-        return load_chat(locate_model(recipe, recipe.settings.model), recipe.settings)
+    if model != "tiny":
+        return load_chat(locate_model(recipe, model), recipe.settings)
     spec = recipe.tiny_model()  # Its tokenizer alone, which spares the warm-up.
     texts = [message.text for i in range(1000) for message in spec.conversation(i)]
     return Chat(build_processor(texts, spec), image_size=recipe.settings.image_size)
