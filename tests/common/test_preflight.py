@@ -10,6 +10,8 @@ from pathlib import Path
 
 import kit
 import pytest
+import torch
+import transformers as tf
 import yaml
 from grpo_recipes.common.launch import GB, Machine
 from grpo_recipes.common.model.memory import Budget
@@ -36,7 +38,6 @@ def said(result):
         (kit.sets(trl__optim_args="fast"), "NAME=VALUE"),
         (kit.sets(trl__lr_scheduler_type="cosine_with_min_lr"), "needs min_lr"),
         (kit.sets(trl__lr_scheduler_type="cosine", trl__lr_scheduler_kwargs="{floor: 1}"), "floor"),
-        (("--variant", "dpo-offline", *kit.sets(dpo__schedule="cosine_with_min_lr")), "no min_lr"),
         (kit.sets(max_prompt_tokens=5), "prompts over 5 tokens"),
         (kit.sets(lora_experts=True), "engine=local"),
         (kit.sets(trl__vllm_mode="server", sync_folder="nowhere"), "sync_folder"),
@@ -59,9 +60,11 @@ def test_other_optimisers_and_schedules_pass(cli):
     )
 
 
-def test_a_dry_run_makes_the_recipes_own_checks(cli):
-    result = cli("train", "convrec", "--preset", "tiny", "--dry-run", *kit.sets(list_length=5000), code=2)
-    assert "too few" in said(result)
+@pytest.mark.parametrize(
+    ("setting", "message"), [("list_length=5000", "too few"), ("sft.schedule=cosine_with_min_lr", "no min_lr")]
+)
+def test_a_dry_run_checks_the_recipe_and_its_earlier_stages(cli, setting, message):
+    assert message in said(cli("train", "convrec", "--preset", "tiny", "--dry-run", "--set", setting, code=2))
 
 
 def test_a_real_run_is_refused_before_it_makes_a_folder(cli):
@@ -72,7 +75,7 @@ def test_a_real_run_is_refused_before_it_makes_a_folder(cli):
 def test_one_long_prompt_is_found_with_the_models_own_tokenizer(cli, models):
     rows = [{"question": f"What is {n} + 1? " + "zq " * 400 * (n == 7), "answer": str(n + 1)} for n in range(20)]
     flags = ("--model", models(), "--data", kit.write_jsonl("rows.jsonl", rows), *kit.sets(max_prompt_tokens=800))
-    assert "1 train rows have prompts over 800" in said(cli(*DRY, *flags, code=2))
+    assert "over 800 tokens: id 8" in said(cli(*DRY, *flags, code=2))
     assert "skipped" in said(cli(*DRY, *flags, *kit.sets(bad_rows="skip")))
 
 
@@ -102,10 +105,12 @@ def test_a_share_that_cannot_hold_the_weights_is_refused(cli):
     assert "24.0 GB" in said(cli(*DRY, "--model", "Qwen/Qwen3-14B", *flags, code=2))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen2_5_vl"])
-def test_a_shape_counts_the_models_parameters(name):
-    _, model = kit.build(name)
-    assert shape_of(model.config.to_dict()).parameters == pytest.approx(model.num_parameters(), rel=0.12)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "mixtral", "llava"])
+def test_a_shape_counts_the_models_parameters(kind):
+    config = tf.AutoConfig.for_model(kind)
+    with torch.device("meta"):
+        model = (tf.AutoModelForImageTextToText if kind == "llava" else tf.AutoModelForCausalLM).from_config(config)
+    assert shape_of(config.to_dict()).parameters == pytest.approx(model.num_parameters(), rel=0.03)
 
 
 @pytest.mark.parametrize(
