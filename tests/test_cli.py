@@ -1,8 +1,12 @@
 """The command line's contract, and the layering of settings."""
 
 import json
+import os
+import shlex
+import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import kit
@@ -15,14 +19,36 @@ from grpo_recipes.common.layers import Choice, fields, presets, resolve, variant
 def test_help_list_and_dry_runs_do_not_import_torch():
     script = (
         "import sys\nfrom grpo_recipes.cli import main\n"
-        "for words in (['--help'], ['list'], ['list', 'expo'], ['train', 'expo', '--dry-run']):\n"
+        "for words in (['-h'], ['train', '-h'], ['--version'], ['list'], ['list', 'expo'], ['train', 'expo', '--dry-run']):\n"
         "    try: main(words)\n"
         "    except SystemExit as stop: assert not stop.code\n"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "Usage" in done.stdout and "ExPO" in done.stdout
+    assert "Usage" in done.stdout and "ExPO" in done.stdout and f"grpo-recipes {version('grpo-recipes')}" in done.stdout
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_bash_completes_commands_methods_variants_and_settings(tmp_path):
+    program = tmp_path / "grpo-recipes"
+    program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m grpo_recipes.cli "$@"\n')
+    program.chmod(0o755)
+    script = """
+        eval "$(grpo-recipes --show-completion)"
+        function=$(complete -p grpo-recipes | sed 's/.*-F \\([^ ]*\\).*/\\1/')
+        for line in "pred" "train sp" "train expo --variant dpo-on" "train expo --set explanation_w"; do
+            COMP_WORDS=(grpo-recipes $line); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            $function grpo-recipes; echo "${COMPREPLY[*]}"
+        done
+    """
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-c", script], env=os.environ | path, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["predict", "spine", "dpo-online", "explanation_weight="], done.stderr
+
+
+def test_resuming_a_folder_without_a_run_says_so(cli):
+    assert "tpyo holds no run" in cli("train", "expo", "--out", "tpyo", "--resume", "--dry-run").err
 
 
 @pytest.mark.parametrize("name", recipes.names())
@@ -95,6 +121,14 @@ def test_own_data_replaces_the_presets_test_set(cli):
         ("predict expo --data a --out b", "exactly one of"),
         ("compare expo --variants expo", "two names"),
         ("compare expo --set explanation_weight=1", "the same settings"),
+        ("compare expo --variants answer-only,expo,grpo --set explanation_weight=1", "expo and grpo come to the same"),
+        ("compare expo --sweep learning_rate=1e-4", "two values or more"),
+        ("compare expo --sweep seed=1,2", "share it"),
+        ("compare expo --sweep lerning_rate=1,2", "Did you mean 'learning_rate'?"),
+        ("compare expo --sweep group_size=4,1", "Setting group_size = 1"),
+        ("compare spine --preset tiny --sweep learning_rate=1e-4,1e-3", "name them with --validation-data"),
+        ("eval expo --base-url http://127.0.0.1:1/v1", "needs --model"),
+        ("eval expo --model m --checkpoint best", "Give it with --run"),
         ("report .", "not a run folder"),
         ("export . --out x", "not a run folder"),
     ],

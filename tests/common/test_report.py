@@ -7,6 +7,7 @@ import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
+import contract
 import kit
 import pytest
 from grpo_recipes.common.runs.compare import paired_difference
@@ -105,6 +106,11 @@ def test_paired_differences_by_hand():
 
 def test_compare_trains_pairs_of_runs_once(cli, models):
     command = ("compare", "expo", "--config", kit.small_config("expo")[0], "--model", models(), "--out", "c")
+    command += ("--variants", "expo,grpo")
+    with contract.killed_at("rl", 2):
+        cli(*command, "--seeds", 1)
+    cli("report", "c")
+    assert "not finished" in Path("c/report.html").read_text()
     cli(*command, "--seeds", 1)
     first = Path("c/grpo/seed-0/metrics.jsonl").read_text()
     result = cli(*command, "--seeds", 2)

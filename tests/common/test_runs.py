@@ -20,15 +20,13 @@ from grpo_recipes.common.model.policies import Policies
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.training import checkpoints
 from grpo_recipes.recipes.expo import ExPO
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 
 @pytest.fixture
 def train(models, tmp_path):
-    rows = [{"question": f"What is {n} and {n}?", "answer": 2 * n, "solution": "Add them."} for n in range(7)]
-    data = kit.write_jsonl(tmp_path / "rows.jsonl", rows)
-    small = kit.sets(problems=4, group_size=2, max_new_tokens=4, truncated_explanations="trim", eval__samples=1)
-    return ("train", "expo", "--preset", "tiny", "--model", models(), "--data", data, "--steps", 4, *small)
+    return ("train", "expo", *contract.small_flags(models(), tmp_path / "rows.jsonl"), "--steps", 4)
 
 
 def test_a_run_folder_explains_itself(cli, train):
@@ -132,19 +130,36 @@ def test_faults_get_a_message_with_the_fix(cli, train, monkeypatch):
     assert "got the reward nan" in cli(*train, code=1).err
 
 
-def test_trackers_get_the_metrics(cli, train, monkeypatch):
+def test_trackers_get_the_real_settings_the_metrics_and_both_scores(cli, train, monkeypatch):
     from transformers import TrainerCallback
     from transformers.integrations import integration_utils
 
-    logged = []
+    events = []
 
     class Tracker(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            events.append(json.loads(args.to_json_string()) | {"generations": args.num_generations})
+
         def on_log(self, args, state, control, logs, **kwargs):
-            logged.append(dict(logs))
+            events.append(integration_utils.rewrite_logs(logs))
+
+        def on_train_end(self, args, state, control, **kwargs):
+            events.append({})
 
     monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "tensorboard", Tracker)
-    cli(*train, "--set", "report_to=tensorboard")
-    assert sum("reward" in logs for logs in logged) == 4
+    cli(*train, *kit.sets(report_to="tensorboard", group_size=3))
+    settings, before, *_, after, end = events
+    assert (settings["group_size"], settings["generations"], settings["trl.max_grad_norm"]) == (3, 3, 1)
+    assert sum("train/reward" in logs for logs in events) == 4
+    assert "eval/before/pass@1" in before and "eval/after/pass@1" in after and end == {}
+
+
+def test_warnings_reach_the_summary_and_the_report(cli, train, monkeypatch):
+    monkeypatch.setattr(ExPO, "review", lambda self, metrics: "<b>Every group is tied.")
+    result = cli(*train, "--out", "run", "--steps", 1)
+    assert any("Every group is tied" in warning for warning in contract.record("run")["warnings"])
+    assert "Every group is tied" in result.err.rpartition("evaluating")[2]
+    assert "&lt;b&gt;Every group is tied" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
@@ -158,6 +173,18 @@ def test_export_reproduces_the_trained_logits(cli, train, models, monkeypatch, l
     kit.assert_close(AutoModelForCausalLM.from_pretrained("exported")(ids).logits, trained)
     assert (AutoModelForCausalLM.from_pretrained(models())(ids).logits - trained).abs().max() > 0.01
     assert load_chat("exported", Settings()).end_id == loaded[0].first.chat.end_id
+    Path("plain").touch()
+    assert {file.stat().st_mode for file in Path("exported").iterdir()} == {Path("plain").stat().st_mode}
+
+    cli("export", "run", "--out", "half", "--dtype", "bfloat16")
+    assert {weight.dtype for weight in kit.weights("half").values()} == {torch.bfloat16}
+    assert AutoModelForCausalLM.from_pretrained("half", dtype="auto").dtype == torch.bfloat16
+    assert "choose from" in cli("export", "run", "--out", "other", "--dtype", "int4", code=2).err
+    result = cli("export", "run", "--out", "adapter", "--adapter", code=0 if lora_rank else 2)
+    if lora_rank:
+        kit.assert_close(AutoPeftModelForCausalLM.from_pretrained("adapter")(ids).logits, trained)
+    else:
+        assert "no adapter" in result.err
 
 
 def test_kl_starts_at_zero_after_a_warm_start_and_the_run_can_move(cli, train):
@@ -168,3 +195,8 @@ def test_kl_starts_at_zero_after_a_warm_start_and_the_run_can_move(cli, train):
     shutil.rmtree("warm")
     shutil.move("run", "moved")
     contract.check_run_folder(cli, "expo", "moved")
+    cli("export", "moved", "--out", "adapter", "--adapter")
+    shutil.rmtree("moved")
+    ids = torch.arange(20, 40)[None]
+    merged = AutoModelForCausalLM.from_pretrained("exported")(ids).logits
+    kit.assert_close(AutoPeftModelForCausalLM.from_pretrained("adapter")(ids).logits, merged)

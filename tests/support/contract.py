@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import kit
@@ -18,9 +19,37 @@ class Killed(BaseException):
 
 def history(run):
     return [
-        {name: value for name, value in record.items() if not name.startswith("seconds/")}
-        for record in kit.read_jsonl(Path(run) / "metrics.jsonl")
+        {name: value for name, value in line.items() if not name.startswith("seconds/")}
+        for line in kit.read_jsonl(Path(run) / "metrics.jsonl")
     ]
+
+
+ROWS = [{"question": f"What is {n} and {n}?", "answer": 2 * n, "solution": "Add them."} for n in range(7)]
+
+
+def small_flags(model, data="rows.jsonl"):
+    """Options with which ExPO learns something from `ROWS` in a fraction of a second."""
+    small = kit.sets(problems=4, group_size=2, max_new_tokens=4, truncated_explanations="trim", eval__samples=1)
+    return ("--preset", "tiny", "--model", model, "--data", kit.write_jsonl(data, ROWS), *small)
+
+
+@contextmanager
+def killed_at(stage, step):
+    """The run dies while it writes that checkpoint."""
+    sync = checkpoints.sync_folder
+
+    def dying(folder):
+        if folder.parts[-2:] == (stage, f"checkpoint-{step}"):
+            raise Killed
+        sync(folder)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(checkpoints, "sync_folder", dying)
+        yield
+
+
+def record(run):
+    return json.loads((Path(run) / "run.json").read_text())
 
 
 def assert_same_run(first, second):
@@ -37,7 +66,7 @@ def check_resume(cli, *train):
     """
     train = (*train, "--set", "trl.save_steps=1")
     cli(*train, "--out", "whole")
-    assert any(record["grad_norm"] > 0 for record in history("whole")), "nothing was trained"
+    assert any(line["grad_norm"] > 0 for line in history("whole")), "nothing was trained"
     sync, seen = checkpoints.sync_folder, []
 
     def dying(folder):
@@ -85,7 +114,8 @@ def check_run_folder(cli, method, run):
 def launch(*arguments, processes=2, timeout=240):
     """Runs Python with these arguments under `torchrun`, on loopback."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parent)}
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
     return subprocess.run(
         [*command, f"--nproc-per-node={processes}", *map(str, arguments)],
         env=environment,

@@ -1,0 +1,88 @@
+"""Run folders that the first release really wrote: they open, resume and extend."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import contract
+import kit
+import pytest
+
+RELEASE = "2201284"
+WRITER = """
+import json, sys
+from grpo_recipes.cli import main
+from grpo_recipes.common.training import checkpoints
+
+assert "released" in checkpoints.__file__
+sync = checkpoints.sync_folder
+
+def dying(folder):
+    if folder.parts[-4:] == ("unfinished", "checkpoints", "rl", "checkpoint-2"):
+        raise EOFError
+    sync(folder)
+
+checkpoints.sync_folder = dying
+for words in json.loads(sys.argv[1]):
+    try:
+        main(words)
+    except EOFError:
+        pass
+"""
+SAVING = ("--steps", "2", "--set", "trl.save_steps=1")
+
+
+@pytest.fixture
+def released(tmp_path):
+    """The release's own files, in a folder from which it can be imported."""
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[1], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / "released/grpo_recipes", filter="data")
+    return tmp_path / "released"
+
+
+def write(released, commands):
+    command = [sys.executable, "-c", WRITER, json.dumps([list(map(str, words)) for words in commands])]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(released)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def check_resumes(cli, method, run):
+    before, stored = contract.history(run)[:-1], Path(run, "config.yaml").read_text()
+    result = cli("train", method, "--out", run, "--resume")
+    assert "Resuming rl after step 1" in result.err and "Changed" not in result.err, stored
+    assert contract.history(run)[:-1] == before and contract.record(run)["status"] == "finished"
+
+
+def test_released_runs_open_resume_and_extend(cli, models, released):
+    train = ("train", "expo", *contract.small_flags(models()), *SAVING)
+    kit.write_jsonl("rows.jsonl", [row | {"source": "a further column"} for row in contract.ROWS])
+    write(released, [(*train, "--out", "finished", "--set", "lora_rank=2"), (*train, "--out", "unfinished")])
+
+    contract.check_run_folder(cli, "expo", "finished")
+    cli("eval", "expo", "--run", "finished", "--out", "said.jsonl")
+    assert [line["outputs"] for line in kit.read_jsonl("said.jsonl")] == [
+        line["outputs"] for line in kit.read_jsonl("finished/evals/after.jsonl")
+    ]
+    cli("report", "finished", "unfinished")
+    check_resumes(cli, "expo", "unfinished")
+    assert "after step 2" in cli("train", "expo", "--out", "finished", "--resume", "--steps", 3).err
+
+
+@pytest.mark.slow
+def test_every_other_method_resumes_a_released_run(cli, models, released):
+    methods, commands = ("atgrpo", "brrm", "convrec", "spine", "trimpi"), []
+    for method in methods:
+        config = released / "grpo_recipes/tests/recipes" / method / "small.yaml"
+        flags = ("--config", config, "--model", models(kit.small_config(method)[1]), *SAVING)
+        commands.append(("train", method, *flags, *kit.sets(minibatches=1, updates_per_rollout=1)))
+        commands[-1] += ("--out", f"{method}/unfinished")
+    write(released, commands)
+    for method in methods:
+        check_resumes(cli, method, f"{method}/unfinished")
+        cli("eval", method, "--run", f"{method}/unfinished")
