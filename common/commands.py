@@ -101,13 +101,17 @@ def train(planned: Plan, run: RunFolder, mode: Mode, strict: bool = False) -> No
     pipeline.train(planned.recipe, planned.splits, run, mode, strict)
 
 
-def _finish(trial: Trial, place: str) -> None:
+def _finish(trial: Trial, place: str, contest: Contest) -> None:
     recipe, run = trial.recipe, trial.run
     finished = run.exists() and run.record()["status"] == "finished"
     log.info(f"[{place}] {trial}: {'already finished' if finished else 'training'}")
     if not finished:
         run.check("resume")
-        train(plan(recipe, resumed=run), run, "resume", strict=True)
+        planned = plan(recipe, resumed=run)
+        from .model.engines import expecting
+
+        with expecting(contest.recipes()):
+            train(planned, run, "resume", strict=True)
         return
     weights.move_start(run, recipe.settings.model)
     rows = load_rows(recipe)
@@ -123,16 +127,15 @@ def compare(contest: Contest) -> dict[str, Any]:
         check_output(out / name, [*inputs_of(contest.first), contest.choice.config])
     for number, trial in enumerate(tried, 1):
         try:
-            _finish(trial, f"sweep {number}/{len(tried)}")
+            _finish(trial, f"sweep {number}/{len(tried)}", contest)
         except RunError as error:  # A value at which training diverges has lost, and the others go on.
-            if all(other.score() is None for other in tried if other.variant == trial.variant) and all(
-                other.variant != trial.variant for other in tried[number:]
-            ):
+            rivals = [other for other in tried if other.variant == trial.variant]
+            if trial is rivals[-1] and all(other.score() is None for other in rivals):
                 raise
             log.warning(f"{trial} failed, and cannot be chosen. {error}")
     final = contest.final_trials(tried)
     for number, trial in enumerate(final, 1):
-        _finish(trial, f"{number}/{len(final)}")
+        _finish(trial, f"{number}/{len(final)}", contest)
     summary = summarise(final, tried, out)
     if is_first_process():
         write_json(out / "compare.json", summary)

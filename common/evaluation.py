@@ -6,8 +6,7 @@ from typing import Any
 from . import world
 from .errors import UserError, log, some
 from .model.chat import Chat
-from .model.engines import open_engine
-from .model.policies import Policies
+from .model.engines import load_engine
 from .model.sampler import Engine, Sampler, Sampling
 from .model.tiny import tiny_folder
 from .recipe import Output, Purpose, Recipe
@@ -69,10 +68,6 @@ def solve(
 
 def evaluate(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, model: str) -> Evaluation:
     return Evaluation.of(recipe, model, problems, solve(recipe, problems, engine, chat))
-
-
-def load_engine(recipe: Recipe, model: str, chat: Chat) -> Engine:
-    return open_engine(Policies.load(model, chat, recipe.settings, recipe.policies()), recipe)
 
 
 def evaluate_model(recipe: Recipe, problems: list[Any], model: str, chat: Chat) -> Evaluation:

@@ -114,7 +114,7 @@ class Subject:
 
     @cached_property
     def _engine(self) -> Any:
-        from .evaluation import load_engine
+        from .model.engines import load_engine
 
         return load_engine(self.recipe, *self._located)
 

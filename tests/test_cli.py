@@ -19,7 +19,8 @@ from grpo_recipes.common.layers import Choice, fields, presets, resolve, variant
 def test_help_list_and_dry_runs_do_not_import_torch():
     script = (
         "import sys\nfrom grpo_recipes.cli import main\n"
-        "for words in (['-h'], ['train', '-h'], ['--version'], ['list'], ['list', 'expo'], ['train', 'expo', '--dry-run']):\n"
+        "for words in (['-h'], ['train', '-h'], ['--version'], ['list'], ['list', 'expo'],\n"
+        "              ['train', 'expo', '--dry-run']):\n"
         "    try: main(words)\n"
         "    except SystemExit as stop: assert not stop.code\n"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
@@ -37,14 +38,14 @@ def test_bash_completes_commands_methods_variants_and_settings(tmp_path):
     script = """
         eval "$(grpo-recipes --show-completion)"
         function=$(complete -p grpo-recipes | sed 's/.*-F \\([^ ]*\\).*/\\1/')
-        for line in "pred" "train sp" "train expo --variant dpo-on" "train expo --set explanation_w"; do
+        for line in "pred" "train sp" "train expo --variant answer-o" "train expo --set explanation_w"; do
             COMP_WORDS=(grpo-recipes $line); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
             $function grpo-recipes; echo "${COMPREPLY[*]}"
         done
     """
     path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], env=os.environ | path, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["predict", "spine", "dpo-online", "explanation_weight="], done.stderr
+    assert done.stdout.splitlines() == ["predict", "spine", "answer-only", "explanation_weight="], done.stderr
 
 
 def test_resuming_a_folder_without_a_run_says_so(cli):

@@ -42,7 +42,8 @@ def released(tmp_path):
     archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[1], capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / "released/grpo_recipes", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / "released/grpo_recipes", filter="data")
     return tmp_path / "released"
 
 

@@ -21,7 +21,7 @@ def export(model: Path, settings: Settings, out: Path, dtype: str = "float32") -
     chat = load_chat(str(model), settings)
     with replacing_folder(out) as folder:
         for name, source in (policy_folders(str(model)) or {"": model}).items():
-            save_merged(load_model(str(source), settings).to(getattr(torch, dtype)), chat, folder / name)
+            save_merged(load_model(str(source), settings, host=True).to(getattr(torch, dtype)), chat, folder / name)
 
 
 def export_adapter(model: Path, run: RunFolder, out: Path, dtype: str = "float32") -> None:

@@ -119,6 +119,10 @@ class Contest:
         folder = self.out / variant / (name if len(name) < 100 else f"{name[:80]}-{digest(point)[:8]}")
         return Trial(variant, point, self._recipe(variant, point, seed), RunFolder(folder / f"seed-{seed}"))
 
+    def recipes(self) -> list[Recipe]:
+        """One of each kind that may be trained."""
+        return [self._recipe(name, point) for name, points in self.points.items() for point in points]
+
     def sweep_trials(self) -> list[Trial]:
         """With the first seed only, so that more seeds later cannot change a choice."""
         return [self._trial(name, point, 0) for name, own in self.points.items() if own[1:] for point in own]

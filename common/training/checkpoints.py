@@ -52,6 +52,7 @@ def tidy(run: RunFolder, stage: str, extendable: bool) -> None:
         last.rename(state)
         for name in _model_files(run) if step_of(last) == run.record().get("last_step") else ():
             (state / name).unlink(missing_ok=True)
+    (folder / "README.md").unlink(missing_ok=True)  # TRL's model card.
     for empty in (folder, run.checkpoints):
         with suppress(OSError):  # A tracker may keep its logs there.
             empty.rmdir()

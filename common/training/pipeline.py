@@ -10,6 +10,7 @@ from ..data.problems import write_problems
 from ..errors import log
 from ..evaluation import evaluate_model, fitting, locate_model
 from ..files import replacing_folder
+from ..model.engines import expecting
 from ..model.loading import adapter_base, load_chat
 from ..recipe import Recipe
 from ..runs import trust, weights
@@ -60,7 +61,8 @@ def train(recipe: Recipe, rows: Rows, run: RunFolder, mode: Mode = "new", strict
         world.on_main(lambda: _describe(recipe, run, rows))
         job = Job("", recipe, run, chat, source)
         job.start = world.on_main(lambda: _keep_start(job))
-        _run_stages(job, stages, rows)
+        with expecting([recipe]):
+            _run_stages(job, stages, rows)
         status = "finished"
         world.on_main(lambda: (run.update(status=status), write_report([run.path], run.report)))
     except KeyboardInterrupt:

@@ -21,6 +21,7 @@ from ..recipe import Recipe
 from ..runs.folder import RunFolder
 from .checkpoints import Checkpoints, step_of
 from .trackers import Trackers
+from .trainer import place
 
 _PASSED_ON = {
     "logging_steps",
@@ -71,13 +72,11 @@ class Job:
     def store_model(self, source: str, target: Path) -> None:
         """Write `source` as merged weights."""
         with replacing_folder(target) as folder:
-            save_merged(load_model(source, self.recipe.settings), self.chat, folder)
+            save_merged(load_model(source, self.recipe.settings, host=True), self.chat, folder)
 
     def train(self, trainer: Any, period: int = 1) -> None:
         """Run the trainer to its last step, from the latest whole checkpoint if there is one."""
-        if world.sharded():  # Only decoder layers, so that a pack's number of images needs no agreement.
-            layer = type(trainer.model.get_decoder().layers[0]).__name__
-            trainer.accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = [layer]
+        place(trainer)
         checkpoints = Checkpoints(self.run, self.name, self.recipe, period)
         latest = checkpoints.latest(trainer.args.max_steps)
         done = step_of(latest) if latest else 0
@@ -86,7 +85,7 @@ class Job:
             log.info(f"Resuming {self.name} after step {done}.")
         if latest and (latest / "config.json").exists():
             # transformers saves some models under older key names, which its trainer then passes over in silence.
-            trainer.model.load_state_dict(load_model(str(latest), self.recipe.settings).state_dict())
+            trainer.model.load_state_dict(load_model(str(latest), self.recipe.settings, host=True).state_dict())
         trainer.remove_callback(PrinterCallback)
         self.trackers = Trackers.of(trainer, self.name, self.recipe, self.run)
         with (

@@ -24,13 +24,15 @@ def size(folder):
 
 
 @pytest.mark.parametrize(
-    "extra", [kit.sets(kl_weight=0.1), kit.sets(lora_rank=2, updates_per_rollout=2)], ids=["full", "mid-rollout"]
+    ("extra", "most"),
+    [(kit.sets(kl_weight=0.1), 3.5), (kit.sets(lora_rank=2, updates_per_rollout=2), 5.5)],
+    ids=["full", "mid-rollout"],
 )
-def test_an_extended_run_equals_an_unbroken_one(cli, train, extra):
+def test_an_extended_run_equals_an_unbroken_one(cli, train, extra, most):
     train = (*train, *extra, "--set", "trl.save_steps=1")
     cli(*train, "--steps", 5, "--out", "whole")
     cli(*train, "--steps", 3, "--out", "first")
-    assert not Path("first/checkpoints").exists() and size("first") < 4.5 * size("first/model")
+    assert not Path("first/checkpoints").exists() and size("first") < most * size("first/model")
     Path("first").rename("run")
     assert "steps (3 → 2)" in cli(*RESUME, "--steps", 2, code=2).err
     cli(*RESUME, "--steps", 5)

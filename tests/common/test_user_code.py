@@ -71,11 +71,13 @@ def test_an_outside_recipe_goes_by_its_own_name_and_the_next_commands_work(cli, 
         grpo_recipes.load("run").predict(contract.ROWS[:1])
 
 
-def test_a_recipe_without_variants_cannot_be_compared(cli):
+def test_compare_says_what_a_recipe_lacks(cli):
     Path("own.py").write_text(
-        "from grpo_recipes import QuestionSettings, QuestionTask, Recipe\n"
-        "class Bare(QuestionTask, Recipe):\n    headline, settings_type = 'accuracy', QuestionSettings\n"
+        "from grpo_recipes import GRPO, Recipe\n"
+        "class Alone(GRPO):\n    baselines = ()\n"
+        "class Bare(Recipe):\n    fields, headline, read, conversation, score = {}, 'score', list, list, list\n"
     )
+    assert "alone has no baseline of its own. Give --variants" in cli("compare", "own.py:Alone", code=2).err
     assert "bare has no variants" in cli("compare", "own.py:Bare", code=2).err
 
 
