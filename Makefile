@@ -36,7 +36,7 @@ $(VLLM_VENV)/.installed: pyproject.toml constraints.txt scripts/install-vllm-cpu
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/pytest -q -m "vllm and not gpu"
 
-# mypy needs the package under its installed name, so it gets a scratch folder of links.
+# mypy and import-linter need the package under its installed name, so they get a scratch folder of links.
 check: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -44,7 +44,7 @@ check: install
 	for part in $(wildcard *.py) common recipes data; do ln -sfn ../../$$part .typecheck/grpo_recipes/$$part; done
 	ln -sfn ../benchmarks .typecheck/benchmarks
 	cd .typecheck && $(abspath $(BIN))/mypy --config-file ../pyproject.toml grpo_recipes benchmarks
-	$(BIN)/pytest -q tests/test_layout.py
+	cd .typecheck && $(abspath $(BIN))/lint-imports --no-cache --config ../pyproject.toml
 
 bench: install
 	$(BIN)/python -m benchmarks.bench --out $(OUT)

@@ -40,7 +40,8 @@ class Choice:
 
 def _holder(method: type[Recipe], name: str) -> Path | None:
     """The folder, of the recipe's class or of one that it extends, that holds `name`."""
-    files = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in method.__mro__)
+    modules = (sys.modules.get(kind.__module__) for kind in method.__mro__ if issubclass(kind, Recipe))
+    files = (getattr(module, "__file__", None) for module in modules)
     return next((Path(file).parent for file in files if file and list(Path(file).parent.glob(name))), None)
 
 

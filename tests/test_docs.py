@@ -19,20 +19,37 @@ PAGES = [*MANUAL, ROOT / "data/README.md", *sorted(ROOT.glob("recipes/*/README.m
 
 
 def quick_commands(page):
-    """Lines after `$ ` in `console` blocks. Slow commands stand in `bash` blocks."""
+    """Each line after `$ ` in `console` blocks, with the lines shown under it. Slow commands stand in `bash` blocks."""
     blocks = re.findall(r"```console\n(.*?)```", page.read_text(), re.DOTALL)
-    return [line[2:] for block in blocks for line in block.splitlines() if line.startswith("$ ")]
+    return [entry.splitlines() for block in blocks for entry in re.split(r"(?m)^\$ ", block)[1:]]
+
+
+def shows(lines, printed):
+    """Whether the shown text is in the output, in order, apart from spacing and table rules. `…` skips ahead."""
+
+    def plain(text):
+        return " ".join(re.sub(r"[─-╿]", " ", text).split())
+
+    pieces = [plain(piece) for line in lines for piece in line.split("…")]
+    return re.search(".*?".join(map(re.escape, filter(None, pieces))), plain(printed))
+
+
+def test_a_page_that_shows_other_output_is_caught():
+    assert shows(["a  b", "…", "│ c … 3"], "a b\nx\nc 2 3")
+    assert not shows(["c", "a b"], "a b c") and not shows(["a 2"], "a 3")
 
 
 @pytest.mark.parametrize("page", list(filter(quick_commands, MANUAL)), ids=lambda page: page.name)
-def test_quick_commands_run(cli, monkeypatch, page):
+def test_quick_commands_print_what_the_page_shows(cli, monkeypatch, page):
     monkeypatch.setattr(evaluation, "tiny_folder", lambda spec: tiny_folder(replace(spec, steps=2)))
-    for command in quick_commands(page):
+    for command, *shown in quick_commands(page):
         if command.startswith("grpo-recipes "):
             result = cli(*shlex.split(command)[1:])
-            assert result.out or result.err
+            assert shown, f"show what `{command}` prints"
+            assert shows(shown, result.err + result.out), result.err + result.out
         else:
-            subprocess.run(command, shell=True, check=True)
+            done = subprocess.run(command, shell=True, check=True, capture_output=True, text=True)
+            assert shows(shown, done.stdout)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -45,7 +62,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_worked_recipe_trains(cli, models, tmp_path, monkeypatch):
     page = (ROOT / "docs/adding-a-recipe.md").read_text()
-    files = dict(re.findall(r"`(recipes/brief/\S+)`\n\n```\w+\n(.*?)```", page, re.DOTALL))
+    files = dict(re.findall(r"`(recipes/shy/\S+)`\n\n```\w+\n(.*?)```", page, re.DOTALL))
     assert len(files) == 3 and sum(text.count("\n") for text in files.values()) < 100
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -53,6 +70,6 @@ def test_the_worked_recipe_trains(cli, models, tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "__path__", [*recipes.__path__, str(tmp_path / "recipes")])
     data = kit.write_jsonl("a.jsonl", [{"question": f"Say {n}.", "answer": n % 10} for n in range(20)])
     flags = ("--model", models(), "--data", data, "--steps", 2, "--seeds", 1, "--set", "group_size=16")
-    cli("compare", "brief", *flags, "--out", "c")
-    assert list(json.loads(Path("c/compare.json").read_text())["variants"]) == ["brief", "grpo"]
-    assert any(record["grad_norm"] > 0 for record in kit.read_jsonl("c/brief/seed-0/metrics.jsonl"))
+    cli("compare", "shy", *flags, "--out", "c")
+    assert list(json.loads(Path("c/compare.json").read_text())["variants"]) == ["shy", "grpo"]
+    assert any(record["grad_norm"] > 0 for record in kit.read_jsonl("c/shy/seed-0/metrics.jsonl"))

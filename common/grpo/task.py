@@ -11,7 +11,7 @@ from ..data.choices import lettered
 from ..data.images import picture
 from ..data.questions import QUESTION_FIELDS, Labels, Question, read_question
 from ..data.rows import Row
-from ..errors import UserError
+from ..errors import log
 from ..grading.checkers import BUILT_IN, Checker, OptionChecker, json_value, make_checker
 from ..grading.survey import settle_labels, warn_unless_math
 from ..metrics import Metrics, fraction, quantity
@@ -203,7 +203,7 @@ class QuestionTask(Task[Q, Question]):
             if any(scored):
                 metrics[f"mean_reward/{name}".rstrip("/")] = quantity(fmean(own) for own in scored if own)
         if not metrics:
-            raise UserError("Every reward returned None for every evaluation row. Return numbers, or give other rows.")
+            log.warning("Every reward returned None for every evaluation row, so there is no mean_reward.")
         return metrics
 
     def answer(self, problem: Question, output: Output) -> dict[str, Any]:

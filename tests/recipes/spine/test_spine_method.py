@@ -14,6 +14,7 @@ from grpo_recipes.common.model.loading import load_model
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.samples import Group, Prompt, Sample
 from grpo_recipes.recipes.spine import forking, voting
+from grpo_recipes.recipes.spine.self_training import chosen_texts
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -251,3 +252,27 @@ def test_a_question_that_comes_round_again_is_not_a_repeated_answer():
     assert "repeated_answer" not in step.tally.result()
     recipe.rollout([Question(id="r", question="Another?")], sampler, step)
     assert step.tally.result()["repeated_answer"] == 1
+
+
+def test_random_tokens_are_as_many_as_forking_ones_but_ignore_entropy():
+    recipe, masks = kit.make_recipe("spine", variant="random-tokens"), []
+    for first in range(200):
+        sample = Sample(Prompt((1,)), [first] * 10, [True] * 10, reward=0.0, values={"entropy": ENTROPY})
+        recipe.credit(Group("q", [sample]))
+        masks.append(sample.values["forking"])
+    assert {mask.sum() for mask in masks} == {2}
+    assert np.mean(masks, axis=0) == pytest.approx([0.2] * 10, abs=0.1)
+
+
+@pytest.mark.parametrize(("variant", "kept"), [("lmsi", [0, 3]), ("sealong", [1])])
+def test_self_training_chooses_by_vote_or_by_likeness(variant, kept):
+    texts = ["two \\boxed{2}", "add it up now \\boxed{3}", "add it now \\boxed{4}", "up \\boxed{2}", "\\boxed{3}"]
+    samples = [Sample(Prompt((1,)), [2], [True], text, truncated=text == texts[-1]) for text in texts]
+    assert chosen_texts(kit.make_recipe("spine", variant=variant), QUESTION, samples) == [texts[i] for i in kept]
+
+
+def test_a_multiple_choice_reply_that_was_cut_off_does_not_vote():
+    recipe = kit.make_recipe("spine", votes=3, group_size=3)
+    problem = Question(id="q", question="Grass?", choices=["red", "green"])
+    sampler = kit.scripted(iter(["A. " + "so " * 20, "A. " + "so " * 20, "B"]), max_new_tokens=8)
+    assert recipe.rollout([problem], sampler, Step())[0].info["votes"] == {"B": 1}

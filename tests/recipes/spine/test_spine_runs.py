@@ -10,6 +10,7 @@ from grpo_recipes.common.layers import variants
 from grpo_recipes.recipes.spine import SPINE
 
 TRAIN = ("train", "spine", "--config", Path(__file__).with_name("small.yaml"))
+RL_VARIANTS = [name for name in variants(SPINE) if name not in ("lmsi", "sealong")]
 ROWS = [{"question": f"{n} + {n}", "answer": str(2 * n)} for n in range(4)]
 
 
@@ -78,7 +79,7 @@ def test_visual_questions_train(cli, models):
 
 
 @pytest.mark.parametrize(
-    "variant", [name if name == "v2" else pytest.param(name, marks=pytest.mark.slow) for name in variants(SPINE)]
+    "variant", [name if name == "v2" else pytest.param(name, marks=pytest.mark.slow) for name in RL_VARIANTS]
 )
 def test_every_variant_runs(cli, models, variant):
     off_policy = [] if variant == "untrained" else kit.sets(updates_per_rollout=2, steps=2)
@@ -125,3 +126,11 @@ def test_the_tiny_preset_ends_above_the_interval_of_its_start(cli, seed):
     assert after["n"] >= 1000
     assert after["metrics"]["pass@1"]["low"] > before["metrics"]["pass@1"]["high"]
     assert "collapsing" not in result.err
+
+
+@pytest.mark.parametrize("variant", ["lmsi", "sealong"])
+def test_self_training_fine_tunes_on_its_own_responses(cli, models, variant):
+    data, short = kit.write_jsonl("rows.jsonl", ROWS), kit.sets(sft__steps=2, sft__batch_size=4, sft__warmup=0)
+    cli(*TRAIN, "--model", models(), "--data", data, "--variant", variant, "--out", "run", *short)
+    assert [record["stage"] for record in contract.history("run")] == ["sft", "sft"]
+    assert kit.read_jsonl("run/stages/self-labels/responses.jsonl") and not kit.same_weights("run/model", models())
