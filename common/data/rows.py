@@ -12,6 +12,8 @@ from .cells import is_blank, is_spreadsheet_error, number_text, unpacked
 
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+_ADDED_TO_PROMPT = ("instruction", "input", "body", "context", "system", "history")
+"""These give up a column that the user names for another field, since it may be the answer."""
 _PRINTED_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 
 
@@ -42,7 +44,12 @@ class Schema:
     """Whether a problem also keeps the raw cells that its fields were read from, for a reward."""
 
     def names(self, name: str) -> tuple[str, ...]:
-        return (normal(self.columns[name]),) if name in self.columns else (name, *self.fields.get(name, ()))
+        if name in self.columns:
+            return (normal(self.columns[name]),)
+        names = (name, *self.fields.get(name, ()))
+        if self.columns and name in _ADDED_TO_PROMPT:
+            return tuple(own for own in names if own not in map(normal, self.columns.values()))
+        return names
 
     def known(self) -> set[str]:
         names = {column for name in self.fields for column in self.names(name)}

@@ -131,7 +131,7 @@ def _rows(path: Path, delimiter: str, skip: int, width: int, literal: bool = Fal
                 cells = plain
             if width == 1:
                 cells = [delimiter.join(cells)]  # A list of one column needs no quotes around its commas.
-            if any(cell.strip() for cell in cells):
+            if any(cell.strip() for cell in cells) and not re.fullmatch(r"```\w*\s*", taken[0]):
                 yield f"line {start}", cells
             start += len(taken)
             taken.clear()

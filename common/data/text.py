@@ -116,7 +116,7 @@ def _is_document(path: Path) -> bool:
     if len(first) > MAX_ROW_CHARS - 100:  # Such as CLEVR's scenes
         return ".jsonl" not in path.name.lower()
     runs_on = first.startswith("{") and first[-1] in "[{,:" and isinstance(_parse(first), Broken)
-    return runs_on and any(not isinstance(_parse(line), dict) for line in following)
+    return runs_on and any(line[-1] != "}" or isinstance(_parse(line), Broken) for line in following)
 
 
 def json_records(path: Path) -> Records:

@@ -60,6 +60,9 @@ def turns_of(row: Row, name: str = "question", with_system: bool = True) -> Turn
     question, history = messages[last]["content"], ([] if verbatim else earlier_turns(row)) + messages[:last]
     if body := "" if verbatim else row.text("body", ""):
         question = f"{body}{'.' if body[-1].isalnum() else ''} {question}"
+    given = row.get("input") if not (verbatim or is_chat(value) or name in row.schema.columns) else None
+    if isinstance(given, str) and question not in (given := row.as_text(given, "input")) and given not in question:
+        question = f"{question}\n\n{given}"
     if instruction and instruction not in question:
         question = f"{instruction}\n\n{question}"
     system = row.text("system", "") if with_system else ""

@@ -109,7 +109,8 @@ class MathGrader:
         unescaped = re.sub(r"\\.", "", gold)
         if len(gold) > MAX_ANSWER_CHARS or unescaped.count("{") != unescaped.count("}"):
             return False
-        return bool(re.search(r"[\w∞]", _unstyled(gold)))
+        # Some ledgers write -3 as `3-`.
+        return bool(re.search(r"[\w∞]", _unstyled(gold))) and not re.fullmatch(r"[\d.,]+-", gold)
 
     def close(self) -> None:
         if self._worker is not None:

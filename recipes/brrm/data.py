@@ -167,7 +167,7 @@ def _split_texts(row: Row, responses: list[str]) -> tuple[str, list[str]]:
 
 def _has_implicit_prompt(row: Row) -> bool:
     """Only when no column could be the prompt: one with an unknown name must not be passed over."""
-    others = row.schema.known() - {*row.schema.names("prompt"), *row.schema.names("system")}
+    others = row.schema.known() - {*row.schema.names("prompt"), *row.schema.names("system"), "history"}
     return "prompt" not in row.schema.columns and all(
         name in others or isinstance(value, int | float) for name, value in row.values.items()
     )

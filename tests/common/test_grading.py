@@ -220,6 +220,17 @@ def test_agreement_with_gsm8ks_published_verdicts(samples):
     assert len(agreed) == sum(agreed) == 1200
 
 
+def test_agreement_with_verdicts_on_free_form_answers(samples):
+    def agreed(triples):
+        return sum(bool(math_grader().equal(gold, answer)) == verdict for gold, answer, verdict in triples)
+
+    judged = kit.read_jsonl(samples / "math500_gpt4_outputs/results-math-complex-cot-gpt-4.jsonl")
+    assert agreed((r["ground_truth_answer"], r["final_answer"], r["correctness"] == "Correct") for r in judged) >= 293
+    golds = {row["id"]: row["answer"] for row in kit.read_jsonl(samples / "math_vision/test.jsonl")}
+    seen = kit.read_jsonl(samples / "math_vision/Qwen-VL-Max-CoT.jsonl")
+    assert agreed((golds[r["id"]], final_answer(r["response"]), r["correct"]) for r in seen) >= 99
+
+
 def test_every_math500_solution_matches_its_answer(samples):
     for row in kit.read_jsonl(samples / "math500/test.jsonl"):
         assert math_grader().equal(row["answer"], final_answer(row["solution"])), row["unique_id"]

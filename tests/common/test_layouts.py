@@ -61,6 +61,7 @@ def winners(problems):
         ({"instruction": "Add them.", "input": "3, 6", "output": "3 + 6 = \\boxed{9}"}, "Add them.\n\n3, 6"),
         ({"instruction": "Add 3 and 6.", "input": "", "output": "9", "text": "Add 3 and 6. 9"}, "Add 3 and 6."),
         ({"instruction": "How many?", "context": "Nine geese.", "response": "9"}, "Nine geese.\n\nHow many?"),
+        ({"question": "Add them.", "input": "3, 6", "answer": 9}, "Add them.\n\n3, 6"),
         ({"query": "3 + 6?", "response": "Add them.\nThe answer is: 9"}, "3 + 6?"),
         ({"conversations": shared("3 + 6?", "Add them.\n#### 9")}, "3 + 6?"),
         ({"messages": turns("3 + 6?", "<think>Add.</think><answer>9</answer>")}, "3 + 6?"),
@@ -105,6 +106,11 @@ def test_images_in_typed_parts_are_kept_and_a_cut_one_is_refused(read):
 def test_dotted_names_reach_into_cells(read):
     columns = {"question": "Task.parts.0", "answer": "meta.Key"}
     (problem,) = read([{"task": {"parts": ["3 + 6?"]}, "meta": {"key": 9}}], columns=columns)
+    assert (problem.question, problem.answer) == ("3 + 6?", "9")
+
+
+def test_a_column_named_as_the_answer_is_never_added_to_the_question(read):
+    (problem,) = read([{"question": "3 + 6?", "context": "9"}], columns={"answer": "context"})
     assert (problem.question, problem.answer) == ("3 + 6?", "9")
 
 
@@ -292,7 +298,7 @@ def test_encodings(read, monkeypatch):
 @pytest.mark.parametrize(
     "document",
     [
-        '{"name": "sums", "rows": [\n{"question": "One?", "answer": 1},\n{"question": "Two?", "answer": 2}]}',
+        '{"name": "sums", "rows": [\n{"question": "One?", "answer": 1},\n{"question": "Two?", "answer": 2}\n]}',
         '{"question": "One?",\n "answer": 1}\n{"question": "Two?",\n "answer": 2}\n',
         '{"question": {"0": "One?", "1": "Two?"}, "answer": {"0": 1, "1": 2}}',
         f"{json.dumps(turns('One?', '1'))}\n{json.dumps(turns('Two?', '2'))}\n",
