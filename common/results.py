@@ -105,7 +105,7 @@ def _by_id(path: Path, outputs: list[Output], problems: Sequence[Problem]) -> li
     if wanted == positions[1:] and (given == positions[:-1] or set(given).isdisjoint(wanted)):
         log.warning(f"The data's ids are only its row numbers, so the lines of {path} are taken in order.")
         return outputs
-    missing = list(Counter(wanted) - Counter(given))
+    missing = list(Counter(wanted) - Counter(filter(None, given)))
     raise UserError(
         f"{path} has no line with the id {some(missing)}. Give every line the id of its row, "
         "or leave all ids out to match the lines in order."

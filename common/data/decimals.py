@@ -36,7 +36,7 @@ def _mark(row: Row, origin: Origin, answer: str) -> str | None:
         mark = origin.settled["decimal_mark"] = _shown(origin)
         if mark == "comma" or (mark and "," in answer):
             log.info(f"{origin.name}: the decimal mark is read as a {mark}, as in '{answer}' ({row.place}).")
-    return origin.settled["decimal_mark"]  # type: ignore[no-any-return]
+    return origin.settled["decimal_mark"]
 
 
 def with_decimal_point(row: Row, answer: str) -> str:

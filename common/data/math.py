@@ -88,9 +88,9 @@ def answer_and_solution(row: Row) -> tuple[str | None, str | None]:
     return answer, solution
 
 
-def gold_answer(row: Row) -> tuple[str, str | None]:
+def gold_answer(row: Row, found: tuple[str | None, str | None] | None = None) -> tuple[str, str | None]:
     """As `answer_and_solution`, for a row that must have an answer that the grader can read."""
-    answer, solution = answer_and_solution(row)
+    answer, solution = found or answer_and_solution(row)
     if answer is None and "\\boxed{}" in (solution or ""):  # As in MATH
         raise KnownFlaw(f"{row.where}: the solution's box is empty, so it has no answer.")
     if answer is None and solution is not None:

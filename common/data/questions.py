@@ -91,8 +91,8 @@ def _columns(row: Row, problem: Question, hidden: bool) -> dict[str, Any]:
         cells = row.values["columns"]  # As `prepare` wrote it
     else:
         cells = row.original if row.schema.whole else {name: row.original[name] for name in row.unread()}
-    labels = {name for own in ("answer", "answer_key", "solution", "reply") for name in row.schema.names(own)}
-    labels = {name.partition(".")[0] for name in labels}
+    fields = ("answer", "answer_key", "solution", "reply") if hidden else ()
+    labels = {name.partition(".")[0] for own in fields for name in row.schema.names(own)}
     kept = {}
     for name, cell in cells.items():
         value, own = as_json(cell), vars(problem).get(name)
@@ -132,4 +132,4 @@ def _label(row: Row, choices: list[str], math: bool) -> tuple[str | None, str | 
         return answer or _as_written(row, "reply") or reply_of(row) or (solution and tagged(solution)), solution
     answer, solution = answer_and_solution(row)
     # A phrase such as `X-Ray` is compared as text. Anything else must be something that the grader reads.
-    return (answer, solution) if answer is None or _PHRASE.fullmatch(answer) else gold_answer(row)
+    return (answer, solution) if answer is None or _PHRASE.fullmatch(answer) else gold_answer(row, (answer, solution))

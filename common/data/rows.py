@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,11 @@ class Schema:
         if self.columns and name in _ADDED_TO_PROMPT:
             return tuple(own for own in names if own not in map(normal, self.columns.values()))
         return names
+
+    @cached_property
+    def present(self) -> Callable[[tuple[str, ...]], dict[str, list[str]]]:
+        """For a row's columns: a place to keep which of them may give each field. Most rows have the same."""
+        return lru_cache(maxsize=64)(lambda columns: {})
 
     def known(self) -> set[str]:
         names = {column for name in self.fields for column in self.names(name)}
@@ -119,6 +124,7 @@ class Row:
     ) -> None:
         self.values = _Cells({normal(name): value for name, value in values.items()})
         self.values.asked = set()
+        self._present = schema.present(tuple(self.values))
         self.original = values
         """The cells under the names that they have in the file."""
         self.source, self.place, self.schema, self.path = source, place, schema, path
@@ -140,13 +146,16 @@ class Row:
         return RowError(f"{self.where}: {message}")
 
     def _find(self, name: str) -> tuple[str | None, Any]:
-        for column in self.schema.names(name):
+        if (columns := self._present.get(name)) is None:
+            columns = self._present[name] = [
+                own for own in self.schema.names(name) if own in self.values or own.partition(".")[0] in self.values
+            ]
+        for column in columns:
             if column in self.values:
                 value = self.values[column]
-            elif "." in column and (path := column.split("."))[0] in self.values:
-                value = _inside(self.values[path[0]], path[1:])
             else:
-                continue
+                root, *path = column.split(".")
+                value = _inside(self.values[root], path)
             if not is_blank(value):
                 return column, value
         return None, None

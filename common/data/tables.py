@@ -119,8 +119,7 @@ def _rows(path: Path, delimiter: str, skip: int, width: int, literal: bool = Fal
             taken.append(line.rstrip("\x1a"))
             yield taken[-1]
 
-    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=width > 1, quoting=quoting)
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=width > 1, quotechar=None if literal else '"')
     start = skip + 1
     try:
         for cells in reader:

@@ -163,4 +163,4 @@ def stated_value(sentence: str) -> str | None:
     if len(found) != 1 or len(re.findall(r"\d[\d,./]*", plain)) != 1 or re.search(r"[=<>^+]|\\[a-zA-Z]", plain):
         return None
     value, word = found[0]
-    return value + word if word.strip() in _MEASURES or (word.endswith("s") and len(word) > 4) else value  # type: ignore[no-any-return]
+    return value + word if word.strip() in _MEASURES or (word.endswith("s") and len(word) > 4) else value
