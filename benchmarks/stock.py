@@ -185,11 +185,17 @@ def _vllm_on_a_cpu(shape: Shape) -> dict[str, Any]:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_CPU_KVCACHE_SPACE="2", VLLM_CPU_OMP_THREADS_BIND="nobind")
     os.environ.update(TORCH_COMPILE_DISABLE="1")
     from trl.generation import vllm_generation
+    from vllm.model_executor.layers import utils
 
-    dtype = "float32" if shape.dtype == "auto" else shape.dtype
-    unsplit = (
-        {"mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}}} if shape.image else {}
-    )
+    def plain_linear(layer: Any, *args: Any, **kwargs: Any) -> None:
+        """The CPU build repacks its weights as it loads them, and could then take no update."""
+        layer.cpu_linear = torch.nn.functional.linear
+
+    utils.dispatch_cpu_unquantized_gemm = plain_linear
+    dtype, unsplit = "float32" if shape.dtype == "auto" else shape.dtype, {}
+    if shape.image:
+        size = load_chat(shape.model, shape.settings(1, False)).processor.image_processor.size
+        unsplit = {"mm_processor_kwargs": {"do_image_splitting": False, "size": dict(size)}}
     vllm_generation.LLM = partial(vllm_generation.LLM, dtype=dtype, enforce_eager=True, **unsplit)
     return {"vllm_gpu_memory_utilization": 0.1}
 
