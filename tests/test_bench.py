@@ -87,6 +87,15 @@ def test_the_trie_tells_policies_and_images_apart():
     assert distinct_tokens(seen, image_token=0) == 4 + 2 * 2
 
 
+@pytest.mark.parametrize("method", ["atgrpo", "brrm", "convrec", "expo", "spine", "trimpi"])
+def test_a_recipe_s_step_forwards_each_distinct_token_about_once(method, tmp_path):
+    from benchmarks.tokens import LIMIT, count_step
+
+    counted = count_step(method, str(tmp_path), hidden=32, layers=1)
+    assert counted["distinct_sampled"] > 500 and counted["distinct_trained"] > 500
+    assert 1 <= counted["ratio"] <= LIMIT, counted  # Below 1, tokens went around the hook.
+
+
 @pytest.mark.slow
 def test_every_section_runs_on_small_models(models, tmp_path):
     from benchmarks import bench
