@@ -13,7 +13,7 @@ from .chat import Chat
 from .tree import Path, picture_key
 
 FEATURE_CACHE_VALUES = 2**28
-BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 4096
 """The image tokens that one pass of the tower makes, when it keeps nothing for a backward pass."""
 
 
@@ -76,7 +76,8 @@ class Vision:
         return found
 
     def _batches(self, pictures: list[Picture], tokens: dict[Picture, int]) -> Iterator[list[Picture]]:
-        size = max(1, BATCH_TOKENS[self.model.device.type] // max(tokens.values()))
+        most = CPU_BATCH_TOKENS if self.model.device.type == "cpu" else GPU_BATCH_TOKENS
+        size = max(1, most // max(tokens.values()))
         return (pictures[start : start + size] for start in range(0, len(pictures), size))
 
     def _run(self, pictures: list[Picture], tokens: dict[Picture, int]) -> dict[Picture, Tensor]:
