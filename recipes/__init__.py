@@ -12,6 +12,7 @@ from ..common.layers import Choice, parts_in, resolve
 from ..common.parts import outside, with_parts
 from ..common.recipe import Recipe
 from ..common.runs.folder import RunFolder
+from ..common.runs.weights import check_base
 
 
 def names() -> list[str]:
@@ -40,6 +41,7 @@ def _judge(folder: str) -> rewards.Function:
         raise UserError(f"--reward judge:{folder} is a run of {method}. Name a run of brrm.")
     choice = Choice(config=run.config, flags={"trl": {"trust_remote_code": False}})
     judge: Any = resolve(select(kind.name, choice), choice)
+    check_base(run.trained_model())
     return judge.as_reward(run.trained_model())
 
 

@@ -13,19 +13,24 @@ from grpo_recipes.common.layers import Choice, resolve
 from grpo_recipes.common.recipe import Step
 
 OUTSIDE = """
+from dataclasses import dataclass
 from grpo_recipes.common.metrics import quantity
 from grpo_recipes.common.recipe import Problem, Recipe
 from grpo_recipes.common.samples import user
 from grpo_recipes.recipes.expo import ExPO
+
+@dataclass(kw_only=True)
+class Said(Problem):
+    question: str
 
 class Terse(Recipe):
     headline = "mean_length"
     fields = {"question": ()}
 
     def read(self, row, purpose):
-        yield Problem(id=row.text("question"))
+        yield Said(id=row.id, question=row.text("question"))
     def conversation(self, problem):
-        return [user(problem.id)]
+        return [user(problem.question)]
     def reward(self, problem, sample):
         return -len(sample.text)
     def score(self, problems, outputs):
