@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ...common import usercode
 from ...common.data.rows import Row
@@ -28,7 +28,7 @@ class _Fields:
 
 class EnvironmentTask(Task[AtgrpoSettings, Instance]):
     headline = "success"
-    fields: Any = _Fields()
+    fields: ClassVar[Any] = _Fields()
     subject = ("data", "env")
 
     @cached_property

@@ -16,8 +16,8 @@ from .base import Task
 from .judge import Test
 
 CODE_FIELDS = {
-    "question": ("description", "question_content", "text", "prompt", "problem", "messages", "conversations"),
-    "instruction": ("instruct",),
+    "question": ("description", "question_content", "text", "prompt", "problem", "messages", "conversations", "input"),
+    "instruction": (),
     "system": ("system_prompt",),
     "tests": ("test_list", "input_output", "test"),
     "public_tests": ("public_test_cases",),

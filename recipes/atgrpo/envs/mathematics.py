@@ -44,7 +44,7 @@ class Discussion:
 
 class Mathematics(Environment):
     roles = ("tool", "reasoner")
-    fields = QUESTION_FIELDS
+    fields = {**QUESTION_FIELDS, "id": ()}
     secret = ("answer",)
     solo_turns = 1
 

@@ -259,3 +259,15 @@ def test_a_symbolic_answer_is_rewarded_on_a_row_with_several_solutions(open_rows
 def test_generated_test_rows_never_repeat():
     problems = load(kit.make_recipe("atgrpo", "gpu", env="code"), ["builtin:generated/test"], "eval")
     assert len({problem.identity() for problem in problems}) == len(problems) > 150
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"instruction": "Double it.", "input": "Use no loop."},
+        {"conversations": [{"from": "system", "value": "Use no loop."}, {"from": "human", "value": "Double it."}]},
+    ],
+)
+def test_no_part_of_a_programming_question_is_dropped(asked, open_rows):
+    recipe, (problem,) = open_rows("code", asked | {"tests": MBPP["test_list"]})
+    assert all(part in recipe.conversation(problem)[0].text for part in ("Double it.", "Use no loop."))
