@@ -54,7 +54,7 @@ def sources(data: Data, name: str, folder: Path) -> list[str]:
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         split = f", such as {name}=dataset['train']" if hasattr(data, "column_names") else ""
         raise UserError(f"{name} is a {type(data).__name__}. Give a source, a list of dicts or one Dataset{split}.")
-    rows: list[Any] = data.to_dict("records") if hasattr(data, "iloc") else list(data)  # type: ignore[attr-defined]
+    rows: list[Any] = data.to_dict("records") if hasattr(data, "iloc") else list(data)  # type: ignore[union-attr]
     if not rows:
         raise UserError(f"{name} has no rows.")
     if all(isinstance(row, str | os.PathLike) for row in rows):
@@ -70,7 +70,7 @@ def plain(value: Any, taken: list[str]) -> Any:
     if isinstance(value, BaseModel) and not hasattr(value, "extract"):
         return value.model_dump(exclude_unset=True)
     if isinstance(value, Mapping):
-        return reduce(merge, (nested(str(key), plain(item, taken)) for key, item in value.items()), {})
+        return reduce(merge, (nested(str(key), plain(item, taken)) for key, item in value.items()), Tree())
     if isinstance(value, list | tuple):
         return [plain(item, taken) for item in value]
     if isinstance(value, os.PathLike):

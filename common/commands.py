@@ -17,7 +17,7 @@ from .runs.compare import summarise
 from .runs.folder import CHOSEN, Mode, RunFolder
 from .runs.outputs import Inputs, check_output, inputs_of
 from .runs.report import write_report
-from .runs.resuming import check_resume
+from .runs.resuming import check_resume, check_sources
 from .runs.sweep import Contest, Trial
 from .runs.tables import comparison_tables, markdown
 from .settings import Settings
@@ -65,7 +65,8 @@ def vouch(recipe: Recipe, run: RunFolder, choice: Choice, training: bool) -> Rec
 def on_run(run: RunFolder, choice: Choice) -> Choice:
     """The run's stored settings, with all that the user gave on top."""
     stored = run.settings()
-    scored = {name: stored[name] for name in ("eval_data", "validation_data") if name in stored}  # Whatever `data` is.
+    # They stay, wherever `data` now is.
+    scored: Tree = {name: stored[name] for name in ("eval_data", "validation_data") if name in stored}
     flags = merge(merge(scored, _file_settings(choice)), choice.flags)
     return replace(choice, preset=None, variant=None, config=run.config, flags=flags)
 
@@ -80,6 +81,7 @@ def for_run(method: type[Recipe], run: RunFolder, choice: Choice, training: bool
 def plan(recipe: Recipe, dry: bool = False, resumed: RunFolder | None = None) -> Plan:
     kept = None
     if resumed and resumed.exists():
+        check_sources(resumed, recipe)
         if not dry:
             weights.move_start(resumed, recipe.settings.model)
         if not (kept := weights.kept_start(resumed)):

@@ -1,7 +1,7 @@
 """What `eval` and `predict` do: a recipe with the model that it is used on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ class Subject:
     run: RunFolder | None = None
     checkpoint: weights.Checkpoint | None = None
     endpoint: Endpoint | None = None
-    inputs: list[str | Path | None] = field(default_factory=list)
+    inputs: Sequence[str | Path | None] = ()
     """Files that were read besides those in the settings."""
 
     def evaluate(

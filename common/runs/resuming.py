@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..data.folders import place_and_part
 from ..data.problems import Splits
 from ..errors import UserError, some
 from ..layers import flatten, validate
@@ -169,6 +170,17 @@ def check_choice(run: RunFolder, **chosen: str | None) -> None:
         f"the {kind} ({record[kind]} → {name})" for kind, name in chosen.items() if name not in (None, record[kind])
     ]:
         raise _refusal(run, other)
+
+
+def check_sources(run: RunFolder, recipe: Recipe) -> None:
+    stored = run.settings()
+    for name in _SOURCES:
+        for source in getattr(recipe.settings, name):
+            if source in stored.get(name, ()) and Path(source).is_absolute() and not place_and_part(source)[0]:
+                flag = name.replace("_", "-")
+                raise UserError(
+                    f"{run.path} read {source}, which is gone. If it has moved, give --{flag} its new place."
+                )
 
 
 def _planned_steps(stage: Stage, recipe: Recipe, splits: Splits) -> int:

@@ -64,7 +64,8 @@ def train(recipe: Recipe, rows: Rows, run: RunFolder, mode: Mode = "new", strict
         with expecting([recipe]):
             _run_stages(job, stages, rows)
         status = "finished"
-        world.on_main(lambda: (run.update(status=status), write_report([run.path], run.report)))
+        world.on_main(lambda: run.update(status=status))
+        world.on_main(lambda: write_report([run.path], run.report))
     except KeyboardInterrupt:
         status = status and "interrupted"
         raise

@@ -93,7 +93,8 @@ def test_a_moved_base_and_moved_data_resume(cli, train):
         cli(*train, "--out", "run")
     Path("base").rename("moved")
     Path("rows.jsonl").rename("moved.jsonl")
-    assert "which is gone" in cli(*RESUME, "--data", "moved.jsonl", code=2).err
+    assert "give --data its new place" in cli(*RESUME, code=2).err
+    assert "Give --model the folder" in cli(*RESUME, "--data", "moved.jsonl", code=2).err
     assert "after step 1" in cli(*RESUME, "--data", "moved.jsonl", "--model", "moved").err
     contract.assert_same_run("whole", "run")
 
