@@ -63,7 +63,14 @@ def check_resumes(cli, method, run):
 def test_released_runs_open_resume_and_extend(cli, models, released):
     train = ("train", "expo", *contract.small_flags(models()), *SAVING)
     kit.write_jsonl("rows.jsonl", [row | {"source": "a further column"} for row in contract.ROWS])
-    write(released, [(*train, "--out", "finished", "--set", "lora_rank=2"), (*train, "--out", "unfinished")])
+    boxes = [row | {"answer": None, "solution": r"So \boxed{1}, \boxed{2}."} for row in contract.ROWS]
+    misread = (
+        *train,
+        "--data",
+        kit.write_jsonl("boxes.jsonl", [row | {"question": f"{n}?"} for n, row in enumerate(boxes)]),
+    )
+    lora = (*train, "--set", "lora_rank=2")
+    write(released, [(*lora, "--out", "finished"), (*train, "--out", "unfinished"), (*misread, "--out", "misread")])
 
     contract.check_run_folder(cli, "expo", "finished")
     cli("eval", "expo", "--run", "finished", "--out", "said.jsonl")
@@ -73,6 +80,13 @@ def test_released_runs_open_resume_and_extend(cli, models, released):
     cli("report", "finished", "unfinished")
     check_resumes(cli, "expo", "unfinished")
     assert "after step 2" in cli("train", "expo", "--out", "finished", "--resume", "--steps", 3).err
+
+    extend, written = ("train", "expo", "--out", "misread", "--resume", "--steps"), Path("boxes.jsonl").stat()
+    Path("boxes.jsonl").touch()
+    assert "the data in" in cli(*extend, 3, code=2).err
+    os.utime("boxes.jsonl", ns=(written.st_atime_ns, written.st_mtime_ns))
+    assert "reads some rows differently" in cli(*extend, 3).err
+    assert "reads some rows differently" not in cli(*extend, 3).err
 
 
 @pytest.mark.slow

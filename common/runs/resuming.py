@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..data.folders import place_and_part
+from ..data.folders import files_of, place_and_part
 from ..data.problems import Splits
-from ..errors import UserError, some
+from ..errors import UserError, log, some
+from ..files import read_jsonl
 from ..layers import flatten, validate
 from ..recipe import Recipe
 from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
@@ -144,8 +145,13 @@ def check_resume(
         refused.append(f"the number of processes ({record['processes']} → {provenance['processes']})")
     settings = recipe.settings
     if not refused and record["data_hash"] != provenance["data_hash"]:
-        sources = [*settings.data, *settings.eval_data, *map(str, recipe.side_files())]
-        refused.append(f"the data in {' or '.join(sources)}")
+        sources = [*settings.data, *settings.eval_data, *(str(file) for file in recipe.side_files() if file.is_file())]
+        if _only_read_differently(run, recipe, splits, sources):
+            log.warning(
+                f"{' and '.join(sources)}: the files look untouched, but this version reads some rows differently."
+            )
+        else:
+            refused.append(f"the data in {' or '.join(sources)}")
     if (chosen_on := record.get("validation_hash")) != provenance["validation_hash"] and (chosen_on or done):
         refused.append(f"the validation rows ({', '.join(settings.validation_data) or 'now none'})")
     if refused:
@@ -154,6 +160,20 @@ def check_resume(
         if changes and name not in finished and steps < (taken := steps_taken(run, name)):
             raise UserError(f"{run.path} has already taken {taken} steps of {name}. Give it that many or more.")
     return Resumption(changes, finished, done)
+
+
+def _only_read_differently(run: RunFolder, recipe: Recipe, splits: Splits, sources: list[str]) -> bool:
+    """For a run of the first release, whose hash is of rows that its readers sometimes got wrong."""
+    record, stored, settings = run.record(), run.settings(), recipe.settings
+    if "recipe" in record or not run.held_out.exists():
+        return False
+    verified = run.held_out.stat().st_mtime_ns
+    return (
+        (stored["data"], stored["eval_data"]) == (settings.data, settings.eval_data)
+        and all(file.stat().st_mtime_ns <= verified for source in sources for file in files_of(source))
+        and (len(splits.train) == record["train_rows"] or settings.bad_rows == "skip")
+        and [problem.id for problem in splits.held_out] == [line["id"] for line in read_jsonl(run.held_out)]
+    )
 
 
 def _refusal(run: RunFolder, changes: list[str]) -> UserError:

@@ -94,6 +94,7 @@ def _reopen(recipe: Recipe, run: RunFolder, stages: list[Stage], record: dict[st
         log.warning(f"Changed, and in force from {place}: {change}.")
     run.reopen(
         finished_stages=found.finished_stages,
+        data_hash=record["data_hash"],
         validation_hash=record["validation_hash"],
         changes=[*run.record().get("changes", []), *(f"From {place}: {change}" for change in changes)],
     )
