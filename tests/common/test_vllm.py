@@ -224,13 +224,16 @@ def test_images_reach_the_engine_unexpanded(models, tmp_path, served):
     assert largest_gap(updater, samples) < max(GAP, 0.01)
 
 
-@pytest.mark.parametrize("lora_rank", [4, 0])
-def test_two_sharded_processes_share_a_server(train, server, tmp_path, lora_rank):
-    flags = (*server.flags, *kit.sets(lora_rank=lora_rank, sync_folder=tmp_path), "--out", tmp_path / "run")
-    done = contract.launch(vllm_rig.SHARDED_CLI, *train, *flags, timeout=900)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the rig shards on CPUs")
+def test_two_sharded_processes_sample_from_their_weights(train, models, mode, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = (*train, *(mode or ["--model", models("qwen3")]))  # Untied, so their own engines need no patch.
+    runs = (*command, *kit.sets(lora_rank=4), "--out", "adapter", "--and", *command, "--out", "whole")
+    done = contract.launch(vllm_rig.SHARDED_CLI, *runs, timeout=1200)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert "Sharded in" in done.stderr
-    assert_sampler_follows(tmp_path / "run")
+    assert done.stderr.count("Sharded in") == 4
+    assert_sampler_follows("adapter")
+    assert_sampler_follows("whole")
     assert not list(tmp_path.glob(".vllm-sync-*"))
 
 
