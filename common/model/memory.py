@@ -95,7 +95,7 @@ class Budget:
         )
 
     def _runtime(self) -> float:
-        return GB * (1.0 if self.machine.gpu else 0.75)
+        return GB * (1.0 if self.machine.gpu else 0.7)
 
     def _trained(self, rank: int) -> int:
         frozen = 0 if self.recipe.settings.train_vision else self.shape.vision
@@ -124,7 +124,7 @@ class Budget:
         shards = machine.processes if machine.sharded else 1
         attention = 2 * (shape.queries + shape.keys)
         if not machine.gpu:
-            layer = width * (4 * shape.hidden + attention + 2 * shape.inner)
+            layer = width * (3 * shape.hidden + attention + 2 * shape.inner)
         else:  # Each adapter keeps a copy of its input.
             layer = 16 * shape.hidden + width * (2 * attention + 4 * shape.inner + (4 if rank else 2) * shape.hidden)
         if self.recipe.settings.trl.gradient_checkpointing:
@@ -148,7 +148,8 @@ class Budget:
         shape, machine, most = self.shape, self.machine, self.recipe.settings.sample_rows
         prompts, context = -(-prompts // machine.processes), self._episode - turn
         rows, token = min(most, prompts * each), self._width * shape.cache
-        batch = rows * turn + min(-(-rows // each) * context, 256 * most)
+        # A cache is copied as it grows.
+        batch = 1.5 * rows * turn + min(-(-rows // each) * context, 256 * most)
         remembered = token * min(prompts * (context + each * turn), 512 * most)
         linear = self._width * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
         if machine.gpu:

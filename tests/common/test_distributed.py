@@ -1,5 +1,6 @@
 """Two CPU processes."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -95,14 +96,32 @@ def test_accelerate_reads_the_shipped_configurations(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", recipes.names())
 @pytest.mark.parametrize("sharded", [False, True])
-def test_every_recipe_runs_on_two_processes(models, tmp_path, method, sharded):
-    config, model = kit.small_config(method)
-    train = ("train", method, "--config", config, "--model", models(model), "--out", tmp_path / "run")
+def test_every_recipe_runs_on_two_processes(models, tmp_path, sharded):
+    """Sharded, each has adapters and a KL term in bfloat16, where FSDP is the most particular."""
     adapters = kit.sets(dtype="bfloat16", lora_rank=2, kl_weight=0.1, trl__gradient_checkpointing=True)
-    done = contract.launch(*((SHARDED, *train, *adapters) if sharded else ("-m", "grpo_recipes.cli", *train)))
+    runs = {name: (name,) for name in recipes.names()}
+    runs |= {f"dpo-{n}": ("expo", "--variant", "dpo-offline", *kit.sets(lora_rank=n)) for n in (0, 2)}
+    commands = []
+    for name, (method, *flags) in runs.items():
+        config, model = kit.small_config(method)
+        train = ("train", method, "--config", config, "--model", models(model), "--out", tmp_path / name)
+        commands.append((*train, *adapters, *flags, "--and") if sharded else ("-m", "grpo_recipes.cli", *train, *flags))
+    for command in [(SHARDED, *itertools.chain(*commands))] if sharded else commands:
+        done = contract.launch(*command, timeout=1200)
+        assert done.returncode == 0, done.stderr[-4000:]
+        assert ("Sharded in" in done.stderr) == sharded
+    for name in runs:
+        record = json.loads((tmp_path / name / "run.json").read_text())
+        assert (record["status"], record["processes"]) == ("finished", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_sharded_run_resumes(train, lora_rank):
+    train = (*train, *kit.sets(dtype="bfloat16", kl_weight=0.1, lora_rank=lora_rank, learning_rate=0.01))
+    parts = (*train, "--out", "parts", "--steps", 2, "--and", *train, "--out", "parts", "--resume")
+    done = contract.launch(SHARDED, *train, "--out", "whole", "--and", *parts, timeout=600)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert ("Sharded in" in done.stderr) == sharded
-    record = json.loads((tmp_path / "run/run.json").read_text())
-    assert (record["status"], record["processes"]) == ("finished", 2)
+    assert "after step 2" in done.stderr
+    assert kit.same_weights("whole/model", "parts/model")
