@@ -3,8 +3,10 @@
 import inspect
 
 import pytest
-from grpo_recipes.common.settings import TrlSettings
-from grpo_recipes.common.training.trainer import RecipeTrainer, TokenisedDPOTrainer
+from grpo_recipes.common.model.loading import load_model
+from grpo_recipes.common.settings import Settings, TrlSettings
+from grpo_recipes.common.training.trainer import RecipeTrainer, TokenisedDPOTrainer, place
+from transformers import Trainer, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
@@ -56,3 +58,12 @@ def test_the_kernels_take_their_arguments_in_the_order_we_give_them():
 
 def test_trl_settings_have_trls_own_names():
     assert set(TrlSettings.model_fields) <= set(GRPOConfig.__dataclass_fields__)
+
+
+def test_a_trainer_without_a_launcher_keeps_to_one_gpu(models, tmp_path):
+    arguments = TrainingArguments(str(tmp_path), per_device_train_batch_size=3, use_cpu=True)
+    arguments._n_gpu = 4  # What it finds on a machine with four.
+    trainer = Trainer(load_model(models(), Settings()), arguments, train_dataset=[{"input_ids": [1]}] * 24)
+    assert trainer.get_train_dataloader().batch_sampler.batch_size == 12
+    place(trainer)
+    assert (trainer.args.n_gpu, trainer.get_train_dataloader().batch_sampler.batch_size) == (1, 3)
