@@ -22,7 +22,7 @@ from .worker import MARK
 
 ROOT = Path(__file__).parents[1]
 GROUP_SIZES = (8, 24, 80)
-MOST_STEPS, ENOUGH_SECONDS = 5, 20
+MOST_STEPS, ENOUGH_SECONDS = 5, 15
 """A short step is timed several times, because one alone is at the mercy of the machine's other work."""
 START_SECONDS = 120
 """What another sampler of stock's may take to start. After that it has twice the plain sampler's time."""
@@ -112,7 +112,7 @@ def compare(shape: Shape, flops: float, arguments: argparse.Namespace, trials: R
     entry["stock_failures"] = {"remaining trials": tried["failure"]} if "failure" in tried else {}
     entry["floor_seconds"] = round(ours["flop"] / flops, 2)
     entry["work"] = asdict(shape) | {"prompt_tokens": ours["prompt_tokens"], "train_vision": vision}
-    return entry | at_its_best(entry)
+    return entry
 
 
 def at_its_best(entry: Result) -> Result:
@@ -126,7 +126,7 @@ def at_its_best(entry: Result) -> Result:
 
 
 def try_sampler(mode: str, python: str, entries: dict[Shape, Result]) -> None:
-    """Add one more of stock's samplers to the entries, which have one model and one precision."""
+    """Add one more of stock's samplers to the entries, which have one model."""
     names = {shape: repr(replace(shape, tied=False)) for shape in entries}
     plain = {names[shape]: entry["stock_rollouts"]["plain"] for shape, entry in entries.items()}
     works = {name: asdict(shape) for shape, name in names.items()}
@@ -179,7 +179,7 @@ def main(argv: list[str] | None = None) -> None:
     report: Result = {"hardware": hardware(), "versions": versions(), "gflops": round(flops / 1e9)}
     report |= {"random_weights": arguments.random_weights, "shapes": {}, "scaling": {}}
     trials: Result = {}
-    compared: dict[tuple[str, str], dict[Shape, Result]] = {}
+    compared: dict[str, dict[Shape, Result]] = {}
 
     def located(name: str, **changes: Any) -> Shape:
         model = known[name].model
@@ -196,13 +196,13 @@ def main(argv: list[str] | None = None) -> None:
     def note_speed(name: str, entry: Result) -> None:
         note(f"{name}: stock {entry['stock_seconds']} s, ours {entry['ours_seconds']} s, {entry['speedup']}×")
 
-    def add(section: str, name: str, shape: Shape, rate: float) -> None:
-        entry = report.setdefault(section, {})[name] = compare(shape, rate, arguments, trials)
-        compared.setdefault((shape.model, shape.dtype), {})[shape] = entry
-        note_speed(name if section == "shapes" else f"{name} in {section}", entry)
-
     for name in (name for name in known if name in only):
-        add("shapes", name, located(name), flops)
+        shape = located(name)
+        entry = report["shapes"][name] = compared.setdefault(shape.model, {})[shape] = compare(
+            shape, flops, arguments, trials
+        )
+        entry |= at_its_best(entry)
+        note_speed(name, entry)
     if "recipes" in only:
         report["recipes"], failure = run("tokens.count_steps")
         for name, entry in report["recipes"].items():
@@ -226,7 +226,9 @@ def main(argv: list[str] | None = None) -> None:
         report["drop_in"] = side_by_side(*sides) | {"work": asdict(shape)}
         note_speed("drop-in", report["drop_in"])
     if "bfloat16" in only and not gpu and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
-        add("bfloat16", "short", located("short", dtype="bfloat16"), peak_flops(bfloat16=True))
+        entry = compare(located("short", dtype="bfloat16"), peak_flops(bfloat16=True), arguments, trials)
+        report["bfloat16"] = {"short": entry}
+        note_speed("short in bfloat16", entry)
     for mode, python in other_samplers(arguments.vllm_python).items() if "samplers" in only else ():
         for entries in compared.values():
             try_sampler(mode, python, entries)

@@ -192,11 +192,11 @@ def _vllm_on_a_cpu(shape: Shape) -> dict[str, Any]:
         layer.cpu_linear = torch.nn.functional.linear
 
     utils.dispatch_cpu_unquantized_gemm = plain_linear
-    dtype, unsplit = "float32" if shape.dtype == "auto" else shape.dtype, {}
+    unsplit = {}
     if shape.image:
         size = load_chat(shape.model, shape.settings(1, False)).processor.image_processor.size
         unsplit = {"mm_processor_kwargs": {"do_image_splitting": False, "size": dict(size)}}
-    vllm_generation.LLM = partial(vllm_generation.LLM, dtype=dtype, enforce_eager=True, **unsplit)
+    vllm_generation.LLM = partial(vllm_generation.LLM, dtype="float32", enforce_eager=True, **unsplit)
     return {"vllm_gpu_memory_utilization": 0.1}
 
 
