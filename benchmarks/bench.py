@@ -67,7 +67,7 @@ def run(job: str, python: str = sys.executable, limit: float | None = None, **gi
 
 def measure(job: str, shape: Shape, steps: int | None, **given: Any) -> Result:
     """Medians over the timed steps. On a CPU the warm-up is cut down, unless `steps` is given."""
-    timing = {"steps": steps - 1 if steps else MOST_STEPS, "enough": None if steps else ENOUGH_SECONDS}
+    timing: Result = {"steps": steps - 1 if steps else MOST_STEPS, "enough": None if steps else ENOUGH_SECONDS}
     timing["whole_warm_up"] = bool(steps) or torch.cuda.is_available()
     result, failure = run(job, work=asdict(shape), **timing | given)
     if "steps" not in result:

@@ -11,10 +11,10 @@ from grpo_recipes.common.model.engines import open_engine
 from grpo_recipes.common.model.loading import load_chat
 from grpo_recipes.common.model.network import vision_parameters
 from grpo_recipes.common.model.policies import Policies
-from grpo_recipes.common.model.sampler import Sampler
 from grpo_recipes.common.recipe import Problem, Recipe, Step
 from grpo_recipes.common.runs.folder import RunFolder
 from grpo_recipes.common.samples import Group, Message, Picture, user
+from grpo_recipes.common.sampling import Sampler
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.training.loop import Loop
 from grpo_recipes.common.training.stage import Job

@@ -73,7 +73,7 @@ def _small_model(recipe: Recipe, problems: list[Any], folder: Path, hidden: int,
     """Random weights, and a tokenizer that has about one token for each word of the prompts."""
     messages = [m for problem in problems for context in recipe.contexts(problem, "train") for m in context]
     sees = any(not isinstance(part, str) for message in messages for part in message.parts)
-    spec = TinyModel(list, 0, hidden=hidden, layers=layers, vocabulary=2000, image_size=64 if sees else None)
+    spec = TinyModel(lambda _: [], 0, hidden=hidden, layers=layers, vocabulary=2000, image_size=64 * sees)
     processor = tiny.build_processor([message.text for message in messages], spec)
     torch.manual_seed(0)
     for part in (processor, tiny.build_model(processor, spec)):
@@ -103,7 +103,8 @@ def count_step(method: str, folder: str, hidden: int = 128, layers: int = 4) -> 
     chat.stop_ids = {*chat.stop_ids, *range(TURN, len(chat.tokenizer), TURN)}
     _untie(recipe)
 
-    engine, sampled, forwarded = open_engine(policies, recipe), [], []
+    sampled: list[Route] = []
+    engine, forwarded = open_engine(policies, recipe), []
     generate = engine.generate
 
     def recorded(requests: Any, sampling: Any, policy: str) -> Any:

@@ -24,9 +24,12 @@ VISION = dict(zip(_NAMES, (768, 3072, 12, 12), strict=False)) | {"image_size": 5
 def _build(name: str) -> tuple[Any, Any]:
     family, sizes, vocabulary = DIMENSIONS[name]
     processor = tokenizer = tiny.build_processor(
-        [f"{word} {word}" for word in WORDS], TinyModel(list, 0, vocabulary=512)
+        [f"{word} {word}" for word in WORDS], TinyModel(lambda _: [], 0, vocabulary=512)
     )
-    text = dict(zip(_NAMES, sizes, strict=True)) | {"vocab_size": vocabulary, "max_position_embeddings": 8192}
+    text: dict[str, Any] = dict(zip(_NAMES, sizes, strict=True)) | {
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 8192,
+    }
     text |= {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     torch.manual_seed(0)
     if family != "idefics3":

@@ -41,7 +41,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     What it does not take on runs as in TRL, with a notice that names the option. `left_to_stock` lists those.
     """
 
-    @functools.wraps(trl.GRPOTrainer.__init__)
+    @functools.wraps(trl.GRPOTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.left_to_stock: list[str] = []
