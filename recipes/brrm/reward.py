@@ -60,10 +60,10 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
     # A second vLLM engine in the process would compete with the policy's.
     choice, run = Choice(flags={"engine": "local", **settings, "bad_rows": "error"}), RunFolder(Path(judge))
     if run.exists():
-        recipe, model = commands.for_run(RECIPE, run, choice), str(run.trained_model())
+        recipe = commands.for_run(RECIPE, run, choice)
     else:
         recipe = resolve(RECIPE, Choice("gpu", flags=choice.flags))
-        model = evaluation.locate_model(recipe, str(judge))
+    model = evaluation.locate_model(recipe, str(judge))
     world.start()
     chat = load_chat(model, recipe.settings)
     engine = evaluation.load_engine(recipe, model, chat)

@@ -123,5 +123,5 @@ def warm_up_conversation(number: int, settings: BrrmSettings) -> Conversation:
 
 
 def model(settings: BrrmSettings) -> TinyModel:
-    conversation = partial(warm_up_conversation, settings=settings)
+    conversation = partial(warm_up_conversation, settings=settings.model_copy(update={"graded": False}))
     return TinyModel(conversation, steps=800, learning_rate=3e-3, hidden=64, vocabulary=800, init_std=0.06)

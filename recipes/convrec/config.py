@@ -1,6 +1,6 @@
 """ConvRec-R1's settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -27,8 +27,6 @@ class DemonstrationSettings(Section):
     """A sentence-transformers model, or `builtin:ngrams`, which compares spelling and needs no download."""
     embedder_remote_code: bool = False
     """Run the embedder repository's own code."""
-    embedder_config: dict[str, Any] = {}
-    """Replaces entries of the embedder's config.json."""
     context_weight: NonNegativeFloat = 1.0
     """Remap's λ: the weight of the dialogue's own similarity to each item."""
     candidates: PositiveInt = 100

@@ -3,8 +3,9 @@
 import re
 import zlib
 from collections.abc import Callable, Sequence
-from copy import deepcopy
+from contextlib import suppress
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,26 @@ def check_embedder(settings: DemonstrationSettings) -> None:
         require(*_NEEDS)
 
 
+def as_gte(name: str) -> dict[str, Any]:
+    """The config entries under which transformers' GTE runs a model of the type `new`, such as the paper's.
+
+    That type's own code needs xformers. Its NTK scaling by f is linear scaling by f^(2/d), over f times the base.
+    """
+    from transformers import PreTrainedConfig
+
+    config: dict[str, Any] = {}
+    with suppress(OSError):  # sentence-transformers also takes names that transformers does not.
+        config = PreTrainedConfig.get_config_dict(name)[0]
+    if config.get("model_type") != "new":
+        return {}
+    scale, head = (
+        (config.get("rope_scaling") or {}).get("factor", 1.0),
+        config["hidden_size"] / config["num_attention_heads"],
+    )
+    rope = {"rope_type": "linear", "rope_theta": float(config["rope_theta"] * scale), "factor": scale ** (2 / head)}
+    return {"model_type": "gte", "rope_parameters": rope}
+
+
 def load_embedder(settings: DemonstrationSettings) -> Embed:
     if settings.embedder == NGRAMS:
         return ngram_vectors
@@ -45,7 +66,7 @@ def load_embedder(settings: DemonstrationSettings) -> Embed:
             settings.embedder,
             trust_remote_code=settings.embedder_remote_code,
             model_kwargs={"use_safetensors": True},
-            config_kwargs=deepcopy(settings.embedder_config),
+            config_kwargs={} if settings.embedder_remote_code else as_gte(settings.embedder),
         )
     except Exception as error:  # The Hub client's errors share no base class.
         raise UserError(

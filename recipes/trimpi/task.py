@@ -39,6 +39,8 @@ class PolicyTask(Task[TrimpiSettings, Query]):
                     f"{row.where} is neither a CLEVR scene nor a GTA dialogue, so it needs a policy of yours. "
                     "Name its Markdown file with --set policy=FILE."
                 )
+            if needs_policy and query.kind == "own":
+                self.prompts.policy(query)  # So that a fault in its file is the first thing said.
             yield query
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:

@@ -16,11 +16,6 @@ teacher:
 demonstrations:
   share: 0.25  # paper
   embedder: NovaSearch/stella_en_400M_v5  # paper
-  # ours: its own code needs xformers and transformers 4, so it runs as transformers' GTE. Its NTK scaling by 2 is
-  # linear scaling by 2^(2/64) over twice the base.
-  embedder_config:
-    model_type: gte
-    rope_parameters: {rope_type: linear, rope_theta: 320000.0, factor: 1.0218971486541166}
   context_weight: 1  # paper
   candidates: 100  # paper
   rating_weight: 0.5  # paper

@@ -1,6 +1,8 @@
 # model: llama
 # The warm start gives a random model enough of the format for rewards to differ.
 preset: tiny
+data: builtin:faults/train
+eval_data: builtin:faults/test
 strict: false
 criteria: [facts]
 procedure: no_branching

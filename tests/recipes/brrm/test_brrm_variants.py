@@ -6,8 +6,9 @@ import kit
 import pytest
 from grpo_recipes.common import evaluation
 from grpo_recipes.common.errors import UserError
+from grpo_recipes.common.layers import variants
 from grpo_recipes.common.recipe import Step
-from grpo_recipes.recipes.brrm import rubric
+from grpo_recipes.recipes.brrm import RECIPE, rubric
 from grpo_recipes.recipes.brrm.protocol import read_trace, templated_trace
 from grpo_recipes.recipes.brrm.reward import BASELINE
 from grpo_recipes.recipes.brrm.wording import CHECKS as ADVICE
@@ -144,6 +145,11 @@ def test_in_the_tiny_task_only_the_request_s_criteria_decide():
         assert len(good) == len(bad) and not good & deciding and len(bad & deciding) == row["strength"]
     pairs = [{frozenset((row["chosen"], row["rejected"])) for row in rows} for rows in splits.values()]
     assert sum(map(len, pairs)) == len(set.union(*pairs))
+
+
+def test_every_variant_starts_from_one_tiny_model():
+    specs = (kit.make_recipe("brrm", variant=name).tiny_model() for name in variants(RECIPE))
+    assert len({repr([spec.conversation(i) for i in range(40)]) for spec in specs}) == 1
 
 
 def test_the_four_criteria_rows_keep_their_own_tiny_model():

@@ -137,5 +137,5 @@ def test_the_paper_s_embedder_loads_without_its_own_code(tmp_path):
     expected = np.array([(mean / mean.norm()).numpy() for mean in means])
     assert not settings.embedder_remote_code
     assert embeddings.load_embedder(settings)(texts) == pytest.approx(expected, abs=1e-5)
-    with pytest.raises(UserError, match="Cannot load the embedder"):
-        embeddings.load_embedder(settings.model_copy(update={"embedder_config": {}}))
+    Path(tmp_path, "config.json").write_text(json.dumps({"model_type": "bert"}))
+    assert embeddings.as_gte(str(tmp_path)) == embeddings.as_gte(str(tmp_path / "absent")) == {}

@@ -85,7 +85,7 @@ def test_new_old_and_reference_scores_never_see_the_policy(models, monkeypatch, 
     chat, scored = policies.first.chat, []
 
     def watching(network, pack, **options):
-        scored.extend(pack)
+        scored.extend(pack.samples)
         return score(network, pack, **options)
 
     monkeypatch.setattr(update, "score", watching)
