@@ -145,6 +145,8 @@ def run_reward(recipe: Recipe, model: str) -> Callable[..., list[float | None]]:
                 for places in found[case]:
                     for side, place in enumerate(places, 1):
                         results.setdefault(place, []).append(side == verdict)
+        if cases and not results:
+            warn("The judge gave no valid verdict on a batch. `predict brrm` on such pairs shows how it fails.")
         return [fmean(results[place]) if place in results else None for place in range(len(entries))]
 
     return brrm_judge

@@ -32,7 +32,8 @@ def test_both_stages_train_and_the_run_folder_is_whole(cli, run):
 def test_resume(cli, run):
     rows = kit.write_jsonl("pairs.jsonl", tiny.rows("faults/train")[:10])
     warm = kit.sets(warm_start__steps=2, warm_start__learning_rate=1e-4)
-    contract.check_resume(cli, "train", "brrm", "--config", SMALL, "--model", run, "--data", rows, *warm)
+    data = ("--data", rows, "--eval-data", "builtin:faults/test")
+    contract.check_resume(cli, "train", "brrm", "--config", SMALL, "--model", run, *data, *warm)
     assert any(record["grad_norm"] > 0 for record in contract.history("whole") if "reward" in record)
 
 

@@ -134,7 +134,8 @@ def test_a_run_s_judge_scores_groups_and_single_completions(judge_of):
 def test_what_the_judge_cannot_judge_is_unscorable(judge_of, notices):
     reward, _ = judge_of(max_prompt_tokens=2500)
     assert reward(["p"] * 4, ["?", "b", "z" * 3000, "a"], answer=["0"] * 4) == [None, 1, None, 0.5]
-    assert "not judged" in notices.text
+    assert "not judged" in notices.text and "no valid verdict" not in notices.text
+    assert reward(["p"], ["?"]) == [None] and "no valid verdict" in notices.text
 
 
 def test_in_the_tiny_task_only_the_request_s_criteria_decide():
