@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from pathlib import Path
 
 import contract
@@ -100,28 +101,33 @@ def test_accelerate_reads_the_shipped_configurations(name):
 def test_every_recipe_runs_on_two_processes(models, tmp_path, sharded):
     """Sharded, each has adapters and a KL term in bfloat16, where FSDP is the most particular."""
     adapters = kit.sets(dtype="bfloat16", lora_rank=2, kl_weight=0.1, trl__gradient_checkpointing=True)
-    runs = {name: (name,) for name in recipes.names()}
-    runs |= {f"dpo-{n}": ("expo", "--variant", "dpo-offline", *kit.sets(lora_rank=n)) for n in (0, 2)}
     commands = []
-    for name, (method, *flags) in runs.items():
+    for method in recipes.names():
         config, model = kit.small_config(method)
-        train = ("train", method, "--config", config, "--model", models(model), "--out", tmp_path / name)
-        commands.append((*train, *adapters, *flags, "--and") if sharded else ("-m", "grpo_recipes.cli", *train, *flags))
+        train = ("train", method, "--config", config, "--model", models(model), "--out", tmp_path / method)
+        commands.append((*train, *adapters, "--and") if sharded else ("-m", "grpo_recipes.cli", *train))
     for command in [(SHARDED, *itertools.chain(*commands))] if sharded else commands:
         done = contract.launch(*command, timeout=1200)
         assert done.returncode == 0, done.stderr[-4000:]
         assert ("Sharded in" in done.stderr) == sharded
-    for name in runs:
+    for name in recipes.names():
         record = json.loads((tmp_path / name / "run.json").read_text())
         assert (record["status"], record["processes"]) == ("finished", 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora_rank", [0, 2])
-def test_a_sharded_run_resumes(train, lora_rank):
-    train = (*train, *kit.sets(dtype="bfloat16", kl_weight=0.1, lora_rank=lora_rank, learning_rate=0.01))
-    parts = (*train, "--out", "parts", "--steps", 2, "--and", *train, "--out", "parts", "--resume")
-    done = contract.launch(SHARDED, *train, "--out", "whole", "--and", *parts, timeout=600)
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert "after step 2" in done.stderr
-    assert kit.same_weights("whole/model", "parts/model")
+def test_sharded_runs_resume_and_train_on_preferences(train):
+    train += (*kit.sets(dtype="bfloat16", kl_weight=0.1, problems=4, trl__lr_scheduler_type="constant"),)
+    commands = []
+    for rank in (0, 2):
+        own = (*train, *kit.sets(lora_rank=rank, learning_rate=0.01))
+        commands += [*own, "--out", f"whole-{rank}", "--and", *own, "--out", f"parts-{rank}", "--steps", 2, "--and"]
+        commands += [*own, "--out", f"parts-{rank}", "--resume", "--and"]
+        commands += [*own, "--out", f"dpo-{rank}", "--variant", "dpo-offline", "--and"]
+    done = contract.launch(SHARDED, *commands, timeout=900)
+    assert done.returncode == 0, done.stderr[-8000:]
+    assert done.stderr.count("after step 2") == 2
+    for rank in (0, 2):
+        assert kit.same_weights(f"whole-{rank}/model", f"parts-{rank}/model")
+        first = contract.history(f"dpo-{rank}")[0]
+        assert first["loss"] == pytest.approx(math.log(2), abs=1e-3) and first["grad_norm"] > 0

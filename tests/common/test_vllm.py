@@ -194,10 +194,12 @@ def test_a_comparison_starts_one_engine_that_suits_every_variant(cli, models, mo
     from grpo_recipes.common.model import vllm_engine
 
     monkeypatch.setattr(vllm_engine, "_running", [])
-    config, model = kit.small_config("brrm")
     flags = kit.sets(engine="vllm", dtype="float32", lora_rank=2, trl__vllm_gpu_memory_utilization=0.1)
-    variants = ("--variants", "one-turn,brrm")  # The shorter context comes first.
-    cli("compare", "brrm", "--config", config, "--model", models(model), "--seeds", 1, *variants, *flags)
+    flags += kit.sets(warm_start__steps=0, problems=2, group_size=2, max_new_tokens=4, eval__limit=2)
+    short, long = (kit.make_recipe("brrm", variant=name).generated_tokens() for name in ("one-turn", "brrm"))
+    assert short < long
+    runs = ("--preset", "tiny", "--model", models(), "--seeds", 1, "--steps", 1, "--variants", "one-turn,brrm")
+    cli("compare", "brrm", *runs, *flags)
     assert len(vllm_engine._running) == 1
     assert not {"LOCAL_RANK", "WORLD_SIZE"} & set(os.environ)
 
