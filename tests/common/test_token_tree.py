@@ -199,5 +199,5 @@ def test_a_recorded_step_can_be_replayed_until_its_shapes_change(monkeypatch, na
     monkeypatch.setattr(graphs, "capture", lambda network, step: captures.append(step) or make_fx(step)())
     monkeypatch.setitem(lanes.GROWTH, True, 12)
     for actual, other in zip(generate(network, requests, sampling, rows=64), expected, strict=True):
-        assert replace(actual, logprobs=pytest.approx(actual.logprobs, abs=1e-4)) == other
+        assert (actual.ids, actual.logprobs) == (other.ids, pytest.approx(other.logprobs, abs=1e-4))
     assert 2 < len(captures) < 8
