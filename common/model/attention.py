@@ -23,8 +23,6 @@ BATCH_AREA = 2**21
 """Most query × key pairs that short runs are padded into for one call. Longer runs go one by one."""
 CPU_CALL_AREA = 2**14
 """The pairs that a CPU computes in the time that one more call costs."""
-FLASH_COPIES = 8
-"""FlashAttention reads a copy of its ancestors for each run. Past this many keys per token, runs share masked rows."""
 Join = Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]]
 """From a layer and the keys and values of a tree's new tokens, those of all its places."""
 
@@ -116,7 +114,7 @@ def stacked(rows: list[np.ndarray]) -> np.ndarray:
 
 
 class _Padded:
-    """SDPA over batches of padded rows. It runs anywhere."""
+    """SDPA over batches of padded rows."""
 
     def __init__(self, tree: Tree, like: Tensor) -> None:
         self.shapes: list[tuple[int, int, int]] = []
@@ -166,41 +164,16 @@ class _Padded:
         return torch.cat(outputs).index_select(0, self.order)
 
 
-class _Flash:
-    """FlashAttention over runs of any lengths, in one call. Its causal mask ends at the last key."""
-
-    def __init__(self, tree: Tree, like: Tensor) -> None:
-        self.keys = torch.from_numpy(np.concatenate([run.places for run in tree.runs])).to(like.device)
-        lengths = np.array([(0, 0), *((len(run), len(run.places)) for run in tree.runs)]).T
-        self.bounds = [torch.tensor(side.cumsum(), dtype=torch.int32, device=like.device) for side in lengths]
-        self.longest = lengths.max(axis=1).tolist()
-
-    @staticmethod
-    def takes(tree: Tree, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        copied = sum(len(run.places) for run in tree.runs)
-        if not query.is_cuda or copied > FLASH_COPIES * (len(tree) + max(run.start for run in tree.runs)):
-            return False
-        operands = (x[None, :1].transpose(1, 2) for x in (query, key, value))
-        parameters = torch.backends.cuda.SDPAParams(*operands, None, 0.0, False, True)
-        return query.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        key, value = key.index_select(0, self.keys), value.index_select(0, self.keys)
-        return torch.ops.aten._flash_attention_forward(
-            query.contiguous(), key, value, *self.bounds, *self.longest, 0.0, True, False, scale=scale
-        )[0]
-
-
 class TreeAttention:
     """Each token attends to its ancestors and itself. Work and memory are linear in the number of runs."""
 
     def __init__(self, tree: Tree, join: Join | None = None) -> None:
         self.tree, self.join = tree, join
-        self.kernel: _Flash | _Padded | None = None
+        self.kernel: _Padded | None = None
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self.kernel is None:
-            self.kernel = (_Flash if _Flash.takes(self.tree, query, key, value) else _Padded)(self.tree, query)
+            self.kernel = _Padded(self.tree, query)
         if self.join:
             key, value = self.join(module, key, value)
         return self.kernel(query, key, value, scale)

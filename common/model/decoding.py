@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..samples import Prompt
-from . import graphs
 from .draws import Draws
 from .fused import replaced
 from .history import History
@@ -23,7 +22,7 @@ from .tree import Path
 PREFILL_TOKENS_PER_ROW = 256
 """With `sample_rows`, bounds the prompt tokens that one batch holds."""
 WORTH_PREPARING = 8
-"""From this many new tokens on, it pays to repack weights and to capture a step."""
+"""From this many new tokens on, it pays to repack weights."""
 
 
 def decode_shared(network: Network, paths: list[Path], draws: Draws, history: History) -> None:
@@ -32,25 +31,17 @@ def decode_shared(network: Network, paths: list[Path], draws: Draws, history: Hi
     prompts, head = list(numbers), network.base.get_output_embeddings()
     hidden, places = history.read(network, prompts)
     logits = head(hidden)
-    static = graphs.available(network) and draws.sampling.max_new_tokens >= WORTH_PREPARING
-    lanes = Lanes(history, prompts, places, draws.sampling.max_new_tokens, static)
-
-    def forward() -> Tensor:
-        return head(network.hidden(network.base.get_input_embeddings()(lanes.tokens), lanes.positions, lanes))
-
-    step = graphs.Replay(network, forward) if static else forward
+    lanes = Lanes(history, prompts, places, draws.sampling.max_new_tokens)
     lane_of = {row: numbers[path] for row, path in enumerate(paths)}
     while True:
         rows, own = list(lane_of), list(lane_of.values())
         tokens = draws.next(logits if own == list(range(len(logits))) else logits[own], rows)
-        going = [(row, lane_of[row], token) for row, token in zip(rows, tokens, strict=True) if not draws.finished[row]]
+        going = {row: (lane_of[row], token) for row, token in zip(rows, tokens, strict=True) if not draws.finished[row]}
         lanes.finish({lane_of[row]: draws.completions[row].ids[:-1] for row in rows if draws.finished[row]})
         if not going:
             return
-        lane_of, reshaped = lanes.advance(going)
-        if reshaped and isinstance(step, graphs.Replay):
-            step.forget()
-        logits = step()
+        lane_of = dict(zip(going, lanes.advance(list(going.values())), strict=True))
+        logits = head(network.hidden(network.base.get_input_embeddings()(lanes.tokens), lanes.positions, lanes))
 
 
 def decode_plain(network: Network, requests: list[Request], draws: Draws) -> None:

@@ -17,8 +17,8 @@ from .tree import Path, overlaps
 
 TIER_TOKENS = 512
 """What a second tier must save to be worth its calls."""
-GROWTH = {False: 32, True: 128}
-"""The least room that lanes grow by, without and with static shapes."""
+GROWTH = 32
+"""The least room that lanes grow by."""
 
 
 def _cut(paths: list[Path]) -> tuple[int, np.ndarray, np.ndarray]:
@@ -71,15 +71,8 @@ class _Tier:
 
 
 class Lanes:
-    """With `static`, a step reads the same tensors as the one before it unless `advance` says otherwise.
-
-    Then every row has its own lane, finished lanes idle until half are, and unwritten places are masked.
-    """
-
-    def __init__(
-        self, history: History, prompts: list[Path], places: list[np.ndarray], most: int, static: bool
-    ) -> None:
-        self.history, self.prompts, self.places, self.most, self.static = history, prompts, places, most, static
+    def __init__(self, history: History, prompts: list[Path], places: list[np.ndarray], most: int) -> None:
+        self.history, self.prompts, self.places, self.most = history, prompts, places, most
         self.like = next(iter(history.states.values()))[0].new_empty(0)
         _, groups, common = _cut(prompts)
         shared = {group: own[:length] for group, own, length in zip(groups, places, common, strict=True)}
@@ -97,7 +90,6 @@ class Lanes:
         self.prompt_of = list(range(len(prompts)))
         self.length = self.room = 0
         self._starts = np.array([path.positions.max() + 1 for path in prompts])
-        self._place = torch.zeros(1, dtype=torch.long, device=self.like.device)
 
     def finish(self, written: dict[int, list[int]]) -> None:
         """Hand these lanes, with the tokens that they have read, to the history, if it has room."""
@@ -115,37 +107,29 @@ class Lanes:
                 self.prompts[prompt].extended(written[lane]), np.concatenate([self.places[prompt], added])
             )
 
-    def advance(self, going: list[tuple[int, int, int]]) -> tuple[dict[int, int], bool]:
-        """Take each living row's (row, lane, next token). Returns its new lane, and whether tensors were replaced."""
-        branches = [(lane, token, row if self.static else 0) for row, lane, token in going]
-        order = self._arrange(list(dict.fromkeys(branches)))
-        sources = [lane for lane, _, _ in order]
-        moved = not self.length or sources != list(range(len(self.prompt_of)))
-        grown = self.length == self.room
-        if moved:
+    def advance(self, going: list[tuple[int, int]]) -> list[int]:
+        """Take each living row's lane and next token, and set `tokens` and `positions`. Returns the rows' new lanes."""
+        order = self._arrange(list(dict.fromkeys(going)))
+        sources = [lane for lane, _ in order]
+        if not self.length or sources != list(range(len(self.prompt_of))):
             self._move(sources, len(going))
-        if grown:
-            added = min(max(GROWTH[self.static], self.length // 2), self.most - self.length)
+            self._seat()
+        if self.length == self.room:
+            added = min(max(GROWTH, self.length // 2), self.most - self.length)
             self.room += added
             for pair in self.own.values():
-                pair[:] = (F.pad(x[: max(len(going), len(order))], (0, 0, 0, added)) for x in pair)
-        if moved or grown:
-            self._reshape()
-        self.tokens.copy_(torch.tensor([token for _, token, _ in order]))
-        self.positions.copy_(self._first_positions + self.length)
-        self._place.fill_(self.length)
-        self.bias[..., self.shared + self.length] = 0
+                pair[:] = (F.pad(x[: len(going)], (0, 0, 0, added)) for x in pair)
+        self.tokens = torch.tensor([token for _, token in order], device=self.like.device)
+        self.positions = self._first_positions + self.length
         self.length += 1
         lanes = {branch: lane for lane, branch in enumerate(order)}
-        return {row: lanes[branch] for (row, _, _), branch in zip(going, branches, strict=True)}, moved or grown
+        return [lanes[branch] for branch in going]
 
-    def _arrange(self, branches: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    def _arrange(self, branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """Leave lanes where they are and put forks in the gaps, so that little is copied."""
         if not self.length:
             return branches
         staying = {branch[0]: branch for branch in reversed(branches)}
-        if self.static and 2 * len(branches) > len(self.prompt_of):
-            return [staying.get(lane, (lane, 0, -1)) for lane in range(len(self.prompt_of))]
         spare = (branch for branch in branches if branch[0] >= len(branches) or staying[branch[0]] != branch)
         return [staying.get(lane) or next(spare) for lane in range(len(branches))]
 
@@ -161,30 +145,25 @@ class Lanes:
                     x[targets, :, : self.length] = x[origins, :, : self.length]
         self.prompt_of = [self.prompt_of[lane] for lane in sources]
 
-    def _reshape(self) -> None:
-        lanes, device = len(self.prompt_of), self.like.device
+    def _seat(self) -> None:
+        device = self.like.device
         for tier in self.tiers:
             tier.seat(self.prompt_of)
-        self.shared = sum(tier.length for tier in self.tiers)
-        unwritten = np.broadcast_to(np.arange(self.room) >= self.length, (lanes, self.room))
-        hidden = np.concatenate([*(tier.padding[self.prompt_of] for tier in self.tiers), unwritten], axis=1)
-        self.bias = self.like.new_zeros(hidden.shape).masked_fill_(torch.from_numpy(hidden).to(device), -torch.inf)
-        self.bias = self.bias[:, None, None]
-        self.tokens = torch.zeros(lanes, dtype=torch.long, device=device)
-        shape = (*self.prompts[0].positions.shape[:-1], lanes)
-        self._first_positions = torch.from_numpy(self._starts[self.prompt_of]).to(device).expand(shape)
-        self.positions = torch.zeros(shape, dtype=torch.long, device=device)
+        padding = np.concatenate([tier.padding[self.prompt_of] for tier in self.tiers], axis=1)
+        self.padding = torch.from_numpy(padding).to(device)[:, None, None] if padding.any() else None
+        starts = torch.from_numpy(self._starts[self.prompt_of]).to(device)
+        self._first_positions = starts.expand(*self.prompts[0].positions.shape[:-1], -1)
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        seen = self.room if self.static else self.length
-        keys, values = (
-            x[: len(new)].index_copy_(2, self._place, new[:, :, None])[:, :, :seen]
-            for x, new in zip(self.own[module], (key, value), strict=True)
-        )
+        keys, values = (x[: len(key), :, : self.length] for x in self.own[module])
+        keys[:, :, -1], values[:, :, -1] = key, value
         grouped = (query * scale).unflatten(1, (key.shape[1], -1))  # [lanes, kv heads, heads per kv, dim]
-        logits = [tier.product(grouped, tier.states[module][0].mT) for tier in self.tiers]
-        weights = torch.cat([*logits, grouped @ keys.mT], dim=-1).add_(self.bias[..., : self.shared + seen]).softmax(-1)
-        *on_tiers, on_own = weights.split([*(tier.length for tier in self.tiers), seen], dim=-1)
+        on_prompts = [tier.product(grouped, tier.states[module][0].mT) for tier in self.tiers]
+        logits = torch.cat([*on_prompts, grouped @ keys.mT], dim=-1)
+        if self.padding is not None:
+            logits[..., : -self.length].masked_fill_(self.padding, -torch.inf)
+        weights = logits.softmax(-1)
+        *on_tiers, on_own = weights.split([*(tier.length for tier in self.tiers), self.length], dim=-1)
         output = on_own @ values
         for tier, part in zip(self.tiers, on_tiers, strict=True):
             output += tier.product(part, tier.states[module][1])

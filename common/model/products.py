@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .fused import Forwards, PackedLayer, standard_layers
@@ -16,7 +15,7 @@ PACKED_BYTES = 2**31
 
 
 class Products:
-    """A CPU gets weights in oneDNN's own layout, and a GPU gets them in the type that it computes in."""
+    """A CPU gets weights in oneDNN's own layout."""
 
     def __init__(self, network: Network, sharers: int = 1) -> None:
         """For the policy that is active on `network`, one of `sharers`."""
@@ -33,12 +32,9 @@ class Products:
                 forwards[layer] = PackedLayer(layer, own, dtype)
         done = {module for layer in forwards for module in layer.modules()}
         for linear in (head, *decoder.modules()):
-            if type(linear) is torch.nn.Linear and linear not in done:
+            if type(linear) is torch.nn.Linear and linear not in done and self._fits([linear.weight], dtype):
                 bias = None if linear.bias is None else linear.bias.to(dtype)
-                if not linear.weight.is_cpu:
-                    forwards[linear] = partial(F.linear, weight=linear.weight.to(dtype), bias=bias)
-                elif self._fits([linear.weight], dtype):
-                    forwards[linear] = partial(packed_product, pack(linear.weight, dtype), bias)
+                forwards[linear] = partial(packed_product, pack(linear.weight, dtype), bias)
         return forwards
 
     def _fits(self, weights: list[Tensor], dtype: torch.dtype) -> bool:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import trees
 from grpo_recipes import recipes
-from grpo_recipes.common.model import attention, graphs, lanes
+from grpo_recipes.common.model import lanes
 from grpo_recipes.common.model.decoding import generate
 from grpo_recipes.common.model.sampler import Request, Sampling
 from grpo_recipes.common.model.scoring import score
@@ -37,41 +37,23 @@ def test_scores_and_gradients_equal_the_plain_path(name, lora, checkpointing, dt
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize("budget", [16, 10**6])
-@pytest.mark.parametrize("copies", [0, 10**6], ids=["masked", "flash"])
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_vl"])
-def test_a_random_tree_equals_the_padded_path(monkeypatch, name, copies, budget, dtype, tolerance):
+def test_a_random_tree_equals_the_padded_path(name, budget, dtype, tolerance):
     network = kit.network_of(name, False, "cuda", dtype == "bfloat16")
     network.module.train().gradient_checkpointing_enable()
-    monkeypatch.setattr(attention, "FLASH_COPIES", copies)
     samples = trees.random_samples(network.chat, 3, count=11)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        trees.numbers(network, samples[:2], budget)
-    if name == "qwen3":
-        flash = any("flash" in event.key for event in profile.key_averages())
-        assert flash == (bool(copies) and dtype == "bfloat16")
     trees.assert_equals_the_padded_path(network, samples, budget, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("name", kit.ARCHITECTURES)
-def test_two_turns_from_cuda_graphs_draw_what_the_padded_path_does(monkeypatch, name, lora):
-    network, replays, replay = kit.network_of(name, lora, "cuda"), [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
+def test_two_turns_draw_what_the_padded_path_does(monkeypatch, name, lora):
+    network = kit.network_of(name, lora, "cuda")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
-    monkeypatch.setitem(lanes.GROWTH, True, 6)
     drawn = trees.two_turns(network, trees.engine_for(network))
-    assert len(replays) > 4
     network.shares = False
     trees.assert_same_draws(drawn, trees.two_turns(network, trees.engine_for(network)))
-
-
-def test_a_step_that_waits_for_the_host_is_not_captured(notices):
-    network = kit.network_of("llama", False, "cuda")
-    expected = trees.two_turns(network, trees.engine_for(network))
-    network.decoder.norm.register_forward_hook(lambda _, __, output: output + 0 * output.sum().item())
-    trees.assert_same_draws(trees.two_turns(network, trees.engine_for(network)), expected)
-    assert not graphs.available(network) and notices.text.count("cannot be captured") == 1
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)

@@ -8,7 +8,7 @@ import kit
 import numpy as np
 import pytest
 import torch
-from grpo_recipes.common.model import fused, graphs, history, kernels, lanes
+from grpo_recipes.common.model import fused, history, kernels, lanes
 from grpo_recipes.common.model.attention import TreeAttention
 from grpo_recipes.common.model.decoding import LocalEngine, generate
 from grpo_recipes.common.model.packing import each_pack, make_packs
@@ -19,9 +19,7 @@ from grpo_recipes.common.samples import Prompt, Sample
 from grpo_recipes.common.training.update import Updater
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.fx.experimental.proxy_tensor import make_fx
 from trees import (
-    LETTERS,
     assert_equals_the_padded_path,
     assert_same_draws,
     engine_for,
@@ -186,18 +184,3 @@ def test_the_fused_layer_equals_the_models_own(monkeypatch, name, trained, bfloa
     network.shares = False
     sampled = torch.tensor(np.concatenate([sample.sampler_logprobs for sample in drawn]))
     kit.assert_close(sampled.float(), score(network, drawn).logprobs, tolerance)
-
-
-@pytest.mark.parametrize(("name", "lora"), [("qwen3", True), ("qwen2_5_vl", False)])
-def test_a_recorded_step_can_be_replayed_until_its_shapes_change(monkeypatch, name, lora):
-    """A trace, like a CUDA graph, keeps the tensors and numbers that it met and runs no Python again."""
-    network, captures = kit.network_of(name, lora), []
-    requests = [Request(prompt, seed) for seed, prompt in enumerate(kit.prompts_for(network.chat)[-2:] * 4)]
-    sampling = Sampling(max_new_tokens=30, stop=LETTERS)
-    expected = generate(network, requests, sampling, rows=64)
-    monkeypatch.setattr(graphs, "available", lambda network: True)
-    monkeypatch.setattr(graphs, "capture", lambda network, step: captures.append(step) or make_fx(step)())
-    monkeypatch.setitem(lanes.GROWTH, True, 12)
-    for actual, other in zip(generate(network, requests, sampling, rows=64), expected, strict=True):
-        assert (actual.ids, actual.logprobs) == (other.ids, pytest.approx(other.logprobs, abs=1e-4))
-    assert 2 < len(captures) < 8
