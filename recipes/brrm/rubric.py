@@ -39,15 +39,12 @@ MATTERS = {
 }
 """Each request's two criteria. The other faults never decide, for this request."""
 PER_RESPONSE = 4
-_MIX: tuple[tuple[Procedure, bool], ...] = (
-    *[("two_turns", False)] * 4,
-    *[("direct", False)] * 2,
-    ("two_turns", True),
-    ("branch_only", False),
-    ("no_branching", False),
-    ("one_turn", False),
+_MIX: tuple[Procedure, ...] = (
+    *("two_turns",) * 4,
+    *("direct", "direct", "two_turns", "branch_only", "no_branching", "one_turn"),
 )
-"""Procedures, and whether the verdict is graded."""
+_GRADED = 6
+"""The place in `_MIX` whose verdict is a grade."""
 _PICKS = (0.4, 0.3, 0.3)
 """How often the warm-up judge picks its habit for the request, a criterion that matters, and any criterion."""
 DRILLS = 14_000
@@ -98,7 +95,8 @@ def _drill(case: Case, faults: list[list[str]], draw: random.Random, settings: B
 
 def warm_up_conversation(number: int, settings: BrrmSettings) -> Conversation:
     """One judge under every procedure, so that all variants start level. Without branching, it names no criterion."""
-    draw, (procedure, graded) = rng("rubric warm-up", number), _MIX[number % len(_MIX)]
+    draw, place = rng("rubric warm-up", number), number % len(_MIX)
+    procedure, graded = _MIX[place], place == _GRADED
     while True:
         faults = [draw.sample(list(FAULTS), PER_RESPONSE) for _ in range(2)]
         responses = list(map(_response, faults))

@@ -45,7 +45,8 @@ def sample_turns(
     """A turn for each prompt. `budget` counts the prompt too, and `decides` says that the turn holds the verdict."""
     chat, most = sampler.chat, sampler.sampling.max_new_tokens
     limits = [min(most, budget - len(prompt.ids)) if budget else most for prompt in prompts]
-    stop = (settings.markers.verdict[1],) if decides and settings.stop_at_verdict else ()
+    closing = settings.markers.verdict[1]
+    stop = (closing,) if decides and settings.stop_at_verdict else ()
     if not (settings.stop_in_thinking or getattr(chat, "has_ids", True)):
         stop = ()  # A server cannot take up a turn that it has stopped.
     samples = _draw(prompts, limits, stop, sampler)
@@ -65,7 +66,7 @@ def sample_turns(
             samples[i] = replace(whole, text=chat.decode(whole.ids))
 
     early = list(range(len(samples))) if stop and not settings.stop_in_thinking else []
-    while early := [i for i in early if paused(samples[i], stop[0]) and thinking(samples[i])]:
+    while early := [i for i in early if paused(samples[i], closing) and thinking(samples[i])]:
         go_on(early, (END_OF_THOUGHT,))
         go_on([i for i in early if paused(samples[i], END_OF_THOUGHT)], stop)
     return samples

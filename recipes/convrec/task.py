@@ -1,14 +1,16 @@
 """The task: answer a dialogue with a ranked list of catalog items."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...common.data.problems import hold_out, load
 from ...common.data.rows import Row
 from ...common.errors import UserError, log, suggest
 from ...common.metrics import Metrics
+from ...common.recipe import Recipe
 from ...common.samples import Conversation
 from ...common.stages import TinyModel
 from ...common.task import Ability, Output, Purpose, Task
@@ -81,8 +83,7 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
     @cached_property
     def _training_rows(self) -> list[Dialogue]:
         """For the popularity baseline. Read again, so that `eval --run` reports what the run did."""
-        settings, reader = self.settings, type(self)(self.settings)
-        reader.catalog = self.catalog
+        settings, reader = self.settings, cast(Recipe, copy(self))
         if any(name.startswith("builtin:") and name.partition("/")[0] != settings.catalog for name in settings.data):
             log.info("For a popularity baseline, name this catalog's training rows with --set data=FILE.")
             return []

@@ -56,6 +56,13 @@ def test_large_presets_plan_offline_and_take_a_step(cli, models, preset):
     assert "no trace kept the format" in " ".join(result.err.split())
 
 
+@pytest.mark.parametrize("variant", ["direct", "graded"])
+def test_the_control_and_the_graded_judge_take_a_step_on_the_tiny_task(cli, models, variant):
+    flags = ("--variant", variant, "--model", models(), "--steps", 1, "--out", "run")
+    cli("train", "brrm", "--preset", "tiny", *flags, *kit.sets(problems=1, eval__limit=2, validation_data="[]"))
+    assert [record["format_failures"] for record in contract.history("run")] == [1], "a random model keeps no format"
+
+
 def script_the_judge(monkeypatch):
     """From here on a judge prefers the response that sorts last, and the first of two equal ones."""
 
