@@ -64,10 +64,13 @@ def vouch(recipe: Recipe, run: RunFolder, choice: Choice, training: bool) -> Rec
 
 def on_run(run: RunFolder, choice: Choice) -> Choice:
     """The run's stored settings, with all that the user gave on top."""
-    stored = run.settings()
-    # They stay, wherever `data` now is.
-    scored: Tree = {name: stored[name] for name in ("eval_data", "validation_data") if name in stored}
-    flags = merge(merge(scored, _file_settings(choice)), choice.flags)
+    stored, written = run.settings(), _file_settings(choice)
+    other_data = "data" in choice.flags or any(text.startswith("data=") for text in choice.assignments)
+    # The run's test rows stay wherever `data` now is. A file's do not apply to other data than its own.
+    for name in ("eval_data", "validation_data"):
+        if other_data or name not in written:
+            written[name] = stored.get(name, [])
+    flags = merge(written, choice.flags)
     return replace(choice, preset=None, variant=None, config=run.config, flags=flags)
 
 

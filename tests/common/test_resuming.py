@@ -99,6 +99,13 @@ def test_a_moved_base_and_moved_data_resume(cli, train):
     contract.assert_same_run("whole", "run")
 
 
+def test_the_first_command_resumes_although_its_flags_overrode_its_file(cli, train):
+    Path("own.yaml").write_text("data: builtin:lookup/train\neval_data: builtin:lookup/test\n")
+    command = (*train, "--config", "own.yaml", "--steps", 0, "--out", "run", "--resume")
+    cli(*command)
+    assert "is finished" in cli(*command).err
+
+
 def test_seconds_add_up_over_a_kill(cli, train, monkeypatch):
     with monkeypatch.context() as patch, contract.killed_at("rl", 3):
         patch.setattr(RunFolder, "close", lambda self, status: self._lock.release())  # `kill -9` closes nothing.
