@@ -7,7 +7,7 @@ problems: 4
 group_size: 6
 learning_rate: 5.0e-4
 lora_rank: 16
-max_new_tokens: 64
+max_new_tokens: 128
 pack_tokens: 1024
 eval: {limit: 200}
 own_data:
