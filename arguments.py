@@ -1,6 +1,8 @@
 """Python's values as the settings and sources that a command would have been given."""
 
 import base64
+import hashlib
+import io
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -54,6 +56,8 @@ def sources(data: Data, name: str, folder: Path) -> list[str]:
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         split = f", such as {name}=dataset['train']" if hasattr(data, "column_names") else ""
         raise UserError(f"{name} is a {type(data).__name__}. Give a source, a list of dicts or one Dataset{split}.")
+    if any(hasattr(feature, "int2str") for feature in (getattr(data, "features", None) or {}).values()):
+        return [_with_class_names(data, folder)]
     rows: list[Any] = data.to_dict("records") if hasattr(data, "iloc") else list(data)  # type: ignore[union-attr]
     if not rows:
         raise UserError(f"{name} has no rows.")
@@ -63,6 +67,15 @@ def sources(data: Data, name: str, folder: Path) -> list[str]:
     file = folder / digest(text)[:16] / "rows.jsonl"
     write_text(file, text)
     return [str(file)]
+
+
+def _with_class_names(dataset: Any, folder: Path) -> str:
+    """Parquet keeps the names of a `ClassLabel`, which JSON would lose."""
+    dataset.to_parquet(buffer := io.BytesIO())
+    file = folder / hashlib.sha256(buffer.getvalue()).hexdigest()[:16] / "rows.parquet"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(buffer.getvalue())
+    return str(file)
 
 
 def plain(value: Any, taken: list[str]) -> Any:

@@ -45,7 +45,13 @@ class Subject:
     ) -> dict[str, Any]:
         """What `eval --json` prints. `out` gets each row's outputs. `predictions` stands in for the model."""
         self._check(out, [*data, predictions])
-        problems, journal = self._evaluation_rows(data), None
+        evaluation = self.score(self.evaluation_rows(data), limit, out, predictions)
+        return evaluation.summary() | ({"checkpoint": self.checkpoint.label()} if self.checkpoint else {})
+
+    def score(
+        self, problems: list[Any], limit: int | None = None, out: Path | None = None, predictions: Path | None = None
+    ) -> Evaluation:
+        journal = None
         if predictions:
             pairs = subset(list(zip(problems, read_predictions(predictions, problems), strict=True)), limit)
             problems, outputs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
@@ -53,7 +59,7 @@ class Subject:
             problems, outputs, journal = self._solve(subset(problems, limit), "eval", out)
         evaluation = Evaluation.of(self.recipe, str(predictions or self.model), problems, outputs)
         _write(out, evaluation.records(), journal)
-        return evaluation.summary() | ({"checkpoint": self.checkpoint.label()} if self.checkpoint else {})
+        return evaluation
 
     def predict(self, data: Sequence[str], out: Path | None = None) -> list[dict[str, Any]]:
         self._check(out, list(data))
@@ -67,7 +73,7 @@ class Subject:
             check_output(out, [*inputs_of(self.recipe), *self.inputs, *sources])
             check_writable(out)
 
-    def _evaluation_rows(self, data: Sequence[str]) -> list[Any]:
+    def evaluation_rows(self, data: Sequence[str]) -> list[Any]:
         """The rows named, or else those that the run or the preset holds out."""
         recipe = self.recipe
         if self.run and not data:

@@ -89,6 +89,8 @@ def resolve(method: type[Recipe], choice: Choice) -> Recipe:
     # A stored configuration is whole. A setting added since then takes its default, and never today's preset's value.
     upper = [{} if stored and variant == named["variant"] else known[variant].get("set", {}), config, flags]
     asked = reduce(merge, upper, {"data": list(choice.rows)} if choice.rows else {})
+    if stored and "checker" in flags and flags["checker"] != config.setdefault("checker", "math"):
+        _forget_wording(config, method)
     tree = {} if stored else _preset(method, preset, asked)
     for donor in method.added if not stored or "parts" in flags else ():
         tree = merge(_part_preset(donor, preset, asked), tree)
@@ -98,6 +100,14 @@ def resolve(method: type[Recipe], choice: Choice) -> Recipe:
             tree = {key: value for key, value in tree.items() if key not in _SCORED}
         tree = merge(tree, layer)
     return method(validate(method.settings_type, tree), preset, variant)
+
+
+def _forget_wording(config: Tree, method: type[Recipe]) -> None:
+    """A run writes its checker's wording out. Under another checker, only wording that the user chose stays."""
+    usual = validate(method.settings_type, {"checker": config["checker"]}).model_dump()
+    for name in ("prompt", "choice_prompt", "hint_prompt", "answer_template"):
+        if name in config and config[name] == usual.get(name):
+            del config[name]
 
 
 def _refuse_misplaced(method: type[Recipe], given: Tree) -> None:

@@ -34,7 +34,8 @@ class Recipe(Method[S, P]):
             for ability in vars(kind).get("needs", ()):
                 if reason := self.lacks(ability):
                     raise UserError(f"{_called(kind, self)} needs {ability}, and {self.name} has none: {reason}.")
-        if self.added and not any(isinstance(stage, Reinforcement) for stage in self.stages([])):
+        changed = self.added and variant not in self.baselines  # A baseline without RL stays as it is.
+        if changed and not any(isinstance(stage, Reinforcement) for stage in self.stages([])):
             raise UserError(f"--with changes the RL stage, and the variant {variant} has none. Leave the flag out.")
 
     def user_code(self) -> list[str]:

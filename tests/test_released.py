@@ -1,5 +1,6 @@
 """The recipe folders of the first release, unchanged, train on today's core."""
 
+import importlib
 import io
 import json
 import subprocess
@@ -7,7 +8,10 @@ import sys
 import tarfile
 from pathlib import Path
 
+import kit
 import pytest
+from grpo_recipes import compat
+from grpo_recipes.common import commands
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "2201284"
@@ -38,3 +42,13 @@ def test_the_released_recipes_train(models, tmp_path):
         records = [json.loads(line) for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
         assert records[-1]["stage"] == "rl" and any(record["grad_norm"] > 0 for record in records)
         assert (tmp_path / name / "evals/after.json").exists()
+
+
+def test_names_that_moved_are_still_at_their_old_paths(tmp_path):
+    for module, names in compat.MOVED.items():
+        for name in names:
+            assert getattr(importlib.import_module(f"grpo_recipes.{module}"), name) is not None
+    recipe, data = kit.make_recipe("expo"), kit.write_jsonl(tmp_path / "a.jsonl", [{"question": "q", "answer": 2}])
+    said = kit.write_jsonl(tmp_path / "said.jsonl", [{"outputs": ["#### 2"]}])
+    rows = commands.evaluation_rows(recipe, [data], None)
+    assert commands.score_predictions(recipe, rows, Path(said), None).metrics["pass@1"].value == 1

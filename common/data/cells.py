@@ -57,6 +57,21 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+class Named(int):
+    """The number of a `ClassLabel`, which knows the class's name."""
+
+    name: str
+
+    @classmethod
+    def among(cls, number: Any, names: list[str]) -> Any:
+        """The Hub writes −1 for a row without a label."""
+        if not isinstance(number, int) or not 0 <= number < len(names):
+            return None if number == -1 else number
+        named = cls(number)
+        named.name = names[number]
+        return named
+
+
 def as_json(value: Any) -> Any:
     """A cell as JSON can hold it. Bytes and numbers that are not finite become null; dates become text."""
     if isinstance(value, dict):
@@ -65,6 +80,6 @@ def as_json(value: Any) -> Any:
         return [as_json(item) for item in value]
     if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)):
         return None
-    if isinstance(value, Decimal):
-        return float(value)
+    if isinstance(value, Decimal | Named):
+        return float(value) if isinstance(value, Decimal) else int(value)
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -58,6 +58,8 @@ def _written(row: Row) -> str:
     value = row.get("answer")
     if isinstance(value, str) and re.match(r"""\s*\[\s*['"]""", value):  # A list of texts, saved in a table's cell
         value = row.nested("answer")
+    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value)):
+        raise row.error("the answer is a JSON object, but the checker is math. Use --set checker=json.")
     answer = ", ".join(row.texts("answer")) if isinstance(value, list) else row.text("answer")
     if _MISSING.fullmatch(answer):
         raise row.error(f"'answer' is missing: it holds {answer}. Fill it in.")

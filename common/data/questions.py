@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..grading.answers import tagged
 from ..task import Problem
-from .cells import as_json
+from .cells import Named, as_json
 from .choices import CHOICE_FIELDS, choices_of, gold_letter
 from .images import image_references
 from .math import MATH_FIELDS, answer_and_solution, gold_answer, level_of
@@ -96,7 +96,8 @@ def _columns(row: Row, problem: Question, hidden: bool) -> dict[str, Any]:
     kept = {}
     for name, cell in cells.items():
         value, own = as_json(cell), vars(problem).get(name)
-        if name == "prompt" or (own not in (None, [], {}) and type(own) is type(value) and own == value):
+        held = name != "history" and own not in (None, [], {}) and type(own) is type(value) and own == value
+        if name == "prompt" or held:
             continue
         if not (hidden and (normal(name) in labels or _MAY_HOLD_LABEL.search(normal(name)))):
             kept[str(name)] = value
@@ -127,6 +128,8 @@ def _as_written(row: Row, name: str) -> str | None:
 def _label(row: Row, choices: list[str], math: bool) -> tuple[str | None, str | None]:
     if choices:
         return gold_letter(row, choices), _as_written(row, "solution")
+    if isinstance(label := row.get("answer"), Named):
+        return label.name, _as_written(row, "solution")
     if not math:
         answer, solution = _as_written(row, "answer"), _as_written(row, "solution")
         return answer or _as_written(row, "reply") or reply_of(row) or (solution and tagged(solution)), solution

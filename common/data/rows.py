@@ -150,6 +150,8 @@ class Row:
             columns = self._present[name] = [
                 own for own in self.schema.names(name) if own in self.values or own.partition(".")[0] in self.values
             ]
+        if name == "question" and len(columns) > 1:
+            columns = sorted(columns, key=self._is_whole_prompt, reverse=True)
         for column in columns:
             if column in self.values:
                 value = self.values[column]
@@ -159,6 +161,14 @@ class Row:
             if not is_blank(value):
                 return column, value
         return None, None
+
+    def _is_whole_prompt(self, column: str) -> bool:
+        """A prompt that was built around the question beside it goes before that question."""
+        if column == "prompt" and self.schema.rewarded:
+            return True
+        value = unpacked(dict.get(self.values, column))
+        roles = [str(_first_of(message, _ROLE_KEYS)).lower() for message in value] if is_chat(value) else []
+        return len(roles) > 2 or "system" in roles
 
     def get(self, name: str) -> Any:
         """The field's value, or None when it is absent or blank. A dotted column name reaches into a cell."""

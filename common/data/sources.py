@@ -1,5 +1,6 @@
 """From a source (a file, a folder, a pattern or a Hub id) to rows."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_line
+from .cells import Named
 from .folders import SUFFIXES, WORKBOOKS, data_files, is_pattern, place_and_part, suffix_of
 from .rows import Origin, Row, RowError, Schema, is_blank, is_conversation, normal
 from .script_sets import SCRIPT_SETS, load_script_set
@@ -153,7 +155,11 @@ def _as_typed(value: Any, kind: Any) -> Any:
 
 def _arrow_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
     narrow = [own for own in schema if "float" in str(own.type)]
-    return (row | {own.name: _as_typed(row.get(own.name), own.type) for own in narrow} for row in rows)
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    classes = {name: own["names"] for name, own in features.items() if "names" in own and name in schema.names}
+    for row in rows:
+        typed = {own.name: _as_typed(row.get(own.name), own.type) for own in narrow}
+        yield row | typed | {name: Named.among(row.get(name), names) for name, names in classes.items()}
 
 
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:
@@ -163,8 +169,9 @@ def _parquet(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pyarrow.input_stream(path) as stream:
             file = pyarrow.BufferReader(stream.read()) if path.suffix == ".gz" else path
-        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
-            yield from _arrow_rows(batch.to_pylist(), batch.schema)
+        table = pyarrow.parquet.ParquetFile(file)
+        for batch in table.iter_batches(1024):
+            yield from _arrow_rows(batch.to_pylist(), table.schema_arrow)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({first_line(error)}). Export it again.") from error
 

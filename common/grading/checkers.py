@@ -43,9 +43,14 @@ class Checker(ABC):
         return False if answer is None else self.equal(gold, answer)
 
     def working(self, gold: str, text: str) -> str:
-        """The sentences before the one that gives the answer."""
-        first = next((piece for piece in _PIECE.finditer(text) if self.right(gold, piece[0])), None)
+        """The sentences before the one that gives an answer, be it right or wrong."""
+        first = next((piece for piece in _PIECE.finditer(text) if self.states(gold, piece[0])), None)
         return text[: first.start() if first else None].strip()
+
+    def states(self, gold: str, sentence: str) -> bool:
+        """A checker that takes any text for an answer would find one in every sentence."""
+        answer = self.extract(sentence)
+        return answer is not None and (plain_text(answer) != plain_text(sentence) or bool(self.equal(gold, answer)))
 
     def derives(self, gold: str, text: str) -> bool:
         """Whether a reply gives reasons, and then the answer."""
@@ -136,6 +141,9 @@ class ChoiceChecker(Checker):
     def equal(self, gold: str, answer: str) -> bool:
         return label_key(gold) == label_key(answer)
 
+    def states(self, gold: str, sentence: str) -> bool:
+        return bool(self.extract(sentence) or self._mention.search(label_key(sentence)))
+
 
 class OptionChecker(Checker):
     """The letter of one of a row's own options."""
@@ -148,6 +156,9 @@ class OptionChecker(Checker):
 
     def extract(self, text: str) -> str | None:
         return chosen_letter(text, self.options)
+
+    def states(self, gold: str, sentence: str) -> bool:
+        return self.extract(sentence) is not None
 
 
 def json_value(text: str) -> Any:

@@ -11,7 +11,7 @@ MAX_LABELS = 500
 
 def looks_like_math(answer: str) -> bool:
     """A number, a formula or a short symbol, with at most a unit beside it."""
-    words = re.findall(r"[^\W\d_]{3,}", re.sub(r"\\[a-zA-Z]+", " ", answer))
+    words = re.findall(r"[^\W\d_]{3,}|\b[A-Z][A-Z\d]\b|[^\W\d_\x00-\u03ff]+", re.sub(r"\\[a-zA-Z]+", " ", answer))
     starts_with_number = re.match(r"[^\w\"]*\d", answer) and len(words) <= 2
     return bool(starts_with_number or re.search(r"\\[a-zA-Z]|[=^]", answer) or not (words or answer.lower() == "no"))
 

@@ -25,6 +25,8 @@ def _anchored(specs: list[str]) -> list[str]:
 def _as_texts(value: Any) -> Any:
     if isinstance(value, str):
         return [label.strip() for label in value.split(",")]
+    if isinstance(value, list) and any(isinstance(label, bool) or label is None for label in value):
+        raise ValueError("YAML reads a bare yes, no, on, off or null as something else. Put each label in quotes")
     return [str(label) for label in value] if isinstance(value, list | tuple) else value
 
 

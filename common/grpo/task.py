@@ -224,6 +224,6 @@ def option_named(problem: Question, letter: str | None) -> dict[str, str | None]
 
 def _as_given(problem: Question) -> str | list[dict[str, str]]:
     """The prompt as TRL hands it to a reward: messages if the row had any, and otherwise text."""
-    if problem.chat or problem.history:
+    if problem.chat:
         return [*map(dict, problem.history), {"role": "user", "content": problem.question}]
     return problem.question

@@ -30,13 +30,13 @@ def symptoms(means: dict[str, float], moved: bool, supervised: bool) -> dict[str
     if means.get("same_answer", 0) >= MOSTLY:
         found["collapse"] = (
             f"answers have collapsed onto one: replies to different problems agree {means['same_answer']:.0%} of the "
-            "time. Lower learning_rate, or raise problems or kl_weight. Where answers are known, add --with expo."
+            "time. Lower learning_rate, or raise problems or kl_weight."
         )
     if means.get("tied_groups", 0) >= MOSTLY and not supervised:
         found["tied"] = (
             f"{means['tied_groups']:.0%} of the groups stay tied (mean reward {means.get('reward', 0):.2f}), so they "
-            "teach nothing. If the task is not simply solved, raise group_size or temperature, give partial credit "
-            "with --reward, or teach known answers with --with expo."
+            "teach nothing. If the task is not simply solved, raise group_size or temperature, or start from a model "
+            "that sometimes succeeds. Where answers are known, expo learns without any success."
         )
     if not moved:
         found["still"] = (

@@ -51,7 +51,7 @@ class TriMPI(PolicyTask, Recipe[TrimpiSettings, Query]):
         if settings.last_stage == "rl":
             only = settings.traces.rl_only_on_traced
             return Reinforcement(problems=partial(traces.traced, chosen), size=len(chosen)) if only else Reinforcement()
-        if problems and len(chosen) == len(problems) and not settings.teacher.model:
+        if problems and len(chosen) == len(problems) and (settings.traces.show_answer or not settings.teacher.model):
             raise UserError("Every row gets a trace, so none is left for last_stage=answers. Lower traces.rows.")
         examples = partial(traces.answer_examples, problems, chosen, self.prompts)
         return Supervised("answers", in_place_of_rl(settings, len(problems), settings.sft), len(problems), examples)

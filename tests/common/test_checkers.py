@@ -82,6 +82,8 @@ def test_text_and_json_verdicts(checker, gold, reply, right):
         (["12", "\\frac{1}{2}", "x + 1", "3 apples", "(1, 2)", "[0, 1]", "Evelyn"], "math"),
         (["card_arrival", "refund"] * 5, "choice"),
         (["yes", "no"] * 5, "choice"),
+        (["HR", "IT", "P1"] * 5, "choice"),
+        (["退款", "物流"] * 5, "choice"),
         (["Paris", "the Nile", "Marie Curie"], "text"),
         (['{"a": 1}', '["x"]', '{"a": 2}'], "json"),
     ],
@@ -172,3 +174,34 @@ def test_mistakes_in_a_checker_are_named(tmp_path):
         kit.make_recipe("grpo", checker="choices")
     with pytest.raises(UserError, match=r"line 1: the answer 'late_parcel' is not JSON"):
         loaded(tmp_path, "grpo", checker="json")
+
+
+@pytest.mark.parametrize(
+    ("checker", "reply"),
+    [("choice", "Hm.\nrefund"), ("choice", "Hm. A refund, or late parcel"), ("text", "Hm. Answer: X")],
+)
+def test_a_wrong_answer_in_an_explanation_is_cut_too(checker, reply):
+    assert make_checker(checker, labels=["late_parcel", "refund"]).working("late_parcel", reply) == "Hm."
+
+
+def test_a_class_label_goes_by_its_name(tmp_path):
+    import datasets
+    from grpo_recipes import arguments
+
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["ham", "spam"]))
+    dataset = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]}, features)
+    dataset.save_to_disk(tmp_path / "saved")
+    for source in (arguments.sources(dataset, "data", tmp_path), [str(tmp_path / "saved")]):
+        problems = load(kit.make_recipe("grpo", checker="choice", reward=["checker"]), source, "train")
+        assert [(problem.answer, problem.cells()["label"]) for problem in problems] == [("spam", 1), ("ham", 0)]
+
+
+def test_another_checker_rewords_a_stored_configuration(cli):
+    data = kit.write_jsonl("a.jsonl", TICKETS)
+    stored = yaml.safe_load(cli("train", "expo", "--data", data, "--dry-run").out)["settings"]
+    Path("c.yaml").write_text(yaml.safe_dump(stored))
+    assert "boxed" not in cli("train", "expo", "--config", "c.yaml", "--set", "checker=choice", "--dry-run").out
+    Path("d.yaml").write_text("labels: [yes, no]")
+    assert "in quotes" in cli("train", "spine", "--config", "d.yaml", code=2).err
+    objects = kit.write_jsonl("b.jsonl", [{"question": "Who?", "answer": {"name": "Bo"}}])
+    assert "checker=json" in cli("train", "expo", "--data", objects, code=2).err

@@ -149,3 +149,16 @@ def test_a_mistake_is_refused_before_any_model_loads(cli, words, expected):
     Path("r.py").write_text(REWARDS)
     Path("broken.py").write_text("def f(:\n")
     assert expected in cli("train", *words.split(), code=2).err
+
+
+def test_a_prompt_goes_before_the_question_that_it_was_built_from(tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Solve: q"}]
+    _, samples, _, tokens = roll_out(tmp_path, ["length"], [{"prompt": chat, "question": "q"}])
+    assert tokens.decode(samples[0].prompt.ids) == "Be brief.Solve: q" and samples[1].reward == 1
+    data = kit.write_jsonl(tmp_path / "a.jsonl", [{"messages": chat, "question": "q", "answer": 1}])
+    assert load(kit.make_recipe("expo"), [data], "train")[0].history == chat[:1]
+
+
+def test_a_plain_prompt_beside_a_system_column_still_gives_text(tmp_path):
+    _, samples, _, tokens = roll_out(tmp_path, ["length"], [{"prompt": "q", "system": "Be brief."}])
+    assert tokens.decode(samples[0].prompt.ids) == "Be brief.q" and samples[1].reward == 3

@@ -56,7 +56,11 @@ def test_a_process_with_few_problems_still_fills_every_minibatch():
 
 @pytest.mark.parametrize(
     ("method", "own"),
-    [("grpo", {}), ("expo", {"explanation_weight": 0.04}), ("spine", {"votes": 96, "trust_truncated": True, "eval_votes": 0, "top_fraction": 0.75})],
+    [
+        ("grpo", {}),
+        ("expo", {"explanation_weight": 0.04}),
+        ("spine", {"votes": 96, "trust_truncated": True, "eval_votes": 0, "top_fraction": 0.75}),
+    ],
 )
 def test_it_learns(cli, models, method, own):
     """A random model comes to end in the right digit or, without labels, to agree with itself."""
