@@ -89,6 +89,8 @@ class Task(ABC, Generic[S, P]):
     """The settings that say what is trained on. When one differs from a preset's, its `own_data` does not apply."""
     transductive: ClassVar[bool] = False
     """True when the rows that are trained on are also the ones to be evaluated."""
+    keeps_cells: ClassVar[bool] = False
+    """Whether prepared rows keep every cell as the file has it, because a reward may be given them later."""
     settings: S
 
     # Data

@@ -66,7 +66,7 @@ def stream(
     """
     settings, rewarded = recipe.settings, is_rewarded(recipe)
     conventions = {name: getattr(settings, name) for name in SETTINGS} if columns is None else {}
-    whole = rewarded or not recipe.paper  # Plain GRPO's prepared rows may be given a reward later.
+    whole = rewarded or recipe.keeps_cells
     schema = Schema(recipe.fields, settings.columns if columns is None else columns, conventions, rewarded, whole)
     for name in schema.columns:
         if name != "id" and name not in recipe.fields:

@@ -20,6 +20,7 @@ class GRPO(QuestionTask[QuestionSettings], Recipe[QuestionSettings, Question]):
     summary = "Raises the samples that beat their group, by a checker's verdict or by any reward."
     headline = "accuracy"
     settings_type = QuestionSettings
+    keeps_cells = True
     baselines = ("untrained",)
 
     def __init__(self, settings: QuestionSettings, preset: str = "", variant: str = "") -> None:

@@ -192,7 +192,7 @@ def test_a_class_label_goes_by_its_name(tmp_path):
     dataset = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]}, features)
     dataset.save_to_disk(tmp_path / "saved")
     for source in (arguments.sources(dataset, "data", tmp_path), [str(tmp_path / "saved")]):
-        problems = load(kit.make_recipe("grpo", checker="choice", reward=["checker"]), source, "train")
+        problems = load(kit.make_recipe("grpo", checker="choice"), source, "train")
         assert [(problem.answer, problem.cells()["label"]) for problem in problems] == [("spam", 1), ("ham", 0)]
 
 
