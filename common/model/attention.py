@@ -113,6 +113,11 @@ def stacked(rows: list[np.ndarray]) -> np.ndarray:
     return grid
 
 
+def _in_rows(x: Tensor, rows: int) -> Tensor:
+    """[tokens, heads, dim] → [rows, heads, length, dim]."""
+    return x.unflatten(0, (rows, -1)).transpose(1, 2)
+
+
 class _Padded:
     """SDPA over batches of padded rows."""
 
@@ -151,7 +156,9 @@ class _Padded:
         keys, values = (x.split([rows * length for rows, _, length in self.shapes]) for x in (key, value))
         outputs = [
             F.scaled_dot_product_attention(
-                *(x.unflatten(0, (shape[0], -1)).transpose(1, 2) for x in operands),
+                _in_rows(q, rows),
+                _in_rows(k, rows),
+                _in_rows(v, rows),
                 attn_mask=bias,
                 is_causal=bias is None,
                 scale=scale,
@@ -159,7 +166,7 @@ class _Padded:
             )
             .transpose(1, 2)
             .flatten(0, 1)
-            for shape, bias, *operands in zip(self.shapes, self.biases, queries, keys, values, strict=True)
+            for (rows, _, _), bias, q, k, v in zip(self.shapes, self.biases, queries, keys, values, strict=True)
         ]
         return torch.cat(outputs).index_select(0, self.order)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -91,7 +91,9 @@ def generate(
             draws = Draws(chosen, sampling, network.chat)
             with network.autocast():
                 if network.shares:
-                    with replaced(products.forwards if sampling.max_new_tokens >= WORTH_PREPARING else {}):
+                    forwards = products.forwards if sampling.max_new_tokens >= WORTH_PREPARING else {}
+                    # Inference mode makes small calls cheaper, but autocast keeps no cast weights in it.
+                    with replaced(forwards), nullcontext() if network.bfloat16 else torch.inference_mode():
                         decode_shared(network, [paths[request.prompt] for request in chosen], draws, history)
                 else:
                     decode_plain(network, chosen, draws)
@@ -103,7 +105,7 @@ def generate(
 
 def _batches(same: dict[Prompt, list[int]], paths: dict[Prompt, Path], rows: int) -> Iterator[list[int]]:
     """Prompts that start alike go together; without `paths`, those of like length."""
-    order = sorted(same, key=lambda prompt: paths[prompt].spelling if paths else len(prompt.ids))  # type: ignore[arg-type,return-value]
+    order = sorted(same, key=lambda prompt: paths[prompt].spelling if paths else len(prompt.ids))
     pieces = [(prompt, same[prompt][i : i + rows]) for prompt in order for i in range(0, len(same[prompt]), rows)]
 
     def too_large(batch: list[tuple[Prompt, list[int]]]) -> bool:

@@ -66,7 +66,7 @@ class Vision:
         if self.trained and torch.is_grad_enabled():
             return self._run(pictures, tokens)
         found = {picture: self.features[picture] for picture in pictures if picture in self.features}
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # A backward pass may meet these features later.
             for batch in self._batches([picture for picture in pictures if picture not in found], tokens):
                 found |= self._run(batch, tokens)
         self.features |= found

@@ -62,7 +62,7 @@ class TreeSFTTrainer(SFTTrainer):
         images = self.args.per_device_train_batch_size * max(len(s.prompt.pictures) for s in samples)
         each_pack(make_packs(network, samples, min(self.pack_tokens, padded + images * network.image_cost)), forward)
         _add_up(network)
-        tokens, entropy, likeliest = sum(world.gather(sum(sums)))
+        tokens, entropy, likeliest = np.sum(world.gather(np.sum(sums, axis=0)), axis=0)
         for name, total in (("entropy", entropy), ("mean_token_accuracy", likeliest)):
             self._metrics["train"][name].append(total / max(1, tokens))
         return torch.stack(losses).detach().sum() * world.size()  # The log takes the mean over processes.
