@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import transformers as tf
+from families import ARCHITECTURES as ARCHITECTURES
+from families import build, build_tokenizer
 from grpo_recipes import recipes
 from grpo_recipes.common.layers import Choice, resolve
 from grpo_recipes.common.metrics import Tally
-from grpo_recipes.common.model import tiny
 from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.model.loading import load_chat, lora_config
 from grpo_recipes.common.model.network import Network
@@ -20,91 +20,10 @@ from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.samples import Group, Picture, Sample, user
 from grpo_recipes.common.settings import Settings
-from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.training.update import Updater
 from peft import get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
-
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "idefics3", "qwen2_5_vl", "qwen3_vl", "llava")
-TEXT = ["The answer is the sum of the numbers.\nStep by step (1999)\nthen give the final result"] * 3
-SPEC = TinyModel(list, 0, hidden=32, layers=2, vocabulary=290)
-
-
-def build_tokenizer():
-    return tiny.build_processor(TEXT, SPEC)
-
-
-class QwenProcessor(tf.Qwen2_5_VLProcessor):
-    """Qwen's processor without its video part, which needs torchvision."""
-
-    def __init__(self, image_processor=None, tokenizer=None, chat_template=None, **kwargs):
-        self.image_token, self.video_token = "<image>", "<video>"
-        self.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
-        self.video_token_id = -1
-        tf.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
-
-
-def build(name):
-    """A processor and a random model whose weights are large enough for mistakes to show."""
-    tokenizer = processor = build_tokenizer()
-    torch.manual_seed(0)
-    if name == "idefics3":
-        images = tf.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
-        processor = tf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=tiny.TEMPLATE)
-    image = tokenizer.convert_tokens_to_ids("<image>")
-    text = {
-        "vocab_size": len(tokenizer),
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "initializer_range": 0.1,
-        "max_position_embeddings": 16384,
-        "bos_token_id": None,
-        "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": tokenizer.pad_token_id,
-    }
-    vision = {"hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.3}
-    if name == "llava":
-        processor = tiny.build_processor(
-            TEXT, spec := TinyModel(list, 0, vocabulary=290, hidden=64, layers=2, image_size=32)
-        )
-        model = tiny.build_model(processor, spec)
-    elif name == "idefics3":
-        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
-        config = tf.Idefics3Config(
-            text_config=text, vision_config=vision, image_token_id=image, scale_factor=2, pad_token_id=0
-        )
-        model = tf.Idefics3ForConditionalGeneration(config)
-    elif name == "qwen2_5_vl":
-        images = tf.Qwen2VLImageProcessorPil(min_pixels=56 * 56, max_pixels=112 * 112)
-        processor = QwenProcessor(images, tokenizer, tiny.TEMPLATE.replace("<image>", "<|system|><image><|system|>"))
-        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "fullatt_block_indexes": [0]}
-        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
-        config = tf.Qwen2_5_VLConfig(
-            text_config=text | {"rope_parameters": rope}, vision_config=vision, image_token_id=image
-        )
-        model = tf.Qwen2_5_VLForConditionalGeneration(config)
-    elif name == "qwen3_vl":
-        images = tf.Qwen2VLImageProcessorPil(min_pixels=56 * 56, max_pixels=112 * 112)
-        processor = QwenProcessor(images, tokenizer, tiny.TEMPLATE.replace("<image>", "<|system|><image><|system|>"))
-        vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "patch_size": 14, "num_position_embeddings": 16}
-        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
-        config = tf.Qwen3VLConfig(
-            text_config=text | {"rope_parameters": rope},
-            vision_config=vision | {"deepstack_visual_indexes": [0]},
-            image_token_id=image,
-        )
-        model = tf.Qwen3VLForConditionalGeneration(config)
-    else:
-        special = {"llama": {"tie_word_embeddings": True}, "mistral": {"sliding_window": 6}}.get(name, {})
-        if name == "granite":
-            special = {"logits_scaling": 4.0}
-        model = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(name, **text, **special))
-    return processor, model.eval()
 
 
 def model_folder(root, name):
