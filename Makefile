@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 VLLM_VENV := .venv-vllm
 OUT ?= bench.json
 PRESET ?= tiny
-SEEDS ?= 3
+SEEDS ?= 5
 METHODS := $(patsubst recipes/%/config.py,%,$(wildcard recipes/*/config.py))
 
 .PHONY: install demo test test-slow test-gpu test-vllm check bench reproduce

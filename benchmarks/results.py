@@ -18,7 +18,7 @@ TINY = """
 These are procedural tasks and models of under a million parameters, each built to bring one mechanism out, as
 the recipe's README explains. They show that the mechanism works, and say nothing about large models or about
 the papers' figures. The figures are on each task's test split. Settings were chosen for the method on the validation
-split, and the baselines share them; where a method wins, its README gives GRPO at other learning rates too.
+split, and the baselines share them, which may favour the method. `compare --sweep` tunes each on its own.
 
 The tiny models are trained on first use, and rounding differs between CPUs and library versions. Another machine
 therefore starts from a somewhat different model. That can move a score by ten points or more, and change a close
