@@ -63,11 +63,9 @@ def _from_hub(name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        for file in ("tokenizer.json", "tokenizer_config.json", "config.json"):
-            if not isinstance(cached := try_to_load_from_cache(name, file), str):
-                break
-        else:
-            return Path(cached).parent
+        cached = [try_to_load_from_cache(name, file) for file in ("config.json", *_TEXT_FILES[:2])]
+        if all(isinstance(file, str) for file in cached):
+            return Path(str(cached[0])).parent
         for file in ("config.json", "tokenizer_config.json"):
             folder = Path(hf_hub_download(name, file)).parent
         for file in _TEXT_FILES:
@@ -89,7 +87,7 @@ def token_counter(folder: Path) -> tuple[Callable[[list[str]], list[int]], int] 
 
     tokenizer, config, *templates = (folder / name for name in _TEXT_FILES)
     template = next((file.read_text() for file in templates if file.is_file()), None)
-    template = template or (config.is_file() and read_json(config).get("chat_template"))
+    template = template or (read_json(config).get("chat_template") if config.is_file() else None)
     if not template or not tokenizer.is_file():
         return None
     try:

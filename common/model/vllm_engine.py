@@ -196,7 +196,7 @@ class VllmEngine(Engine):
         if not prompt.pictures:
             return {"prompt_token_ids": list(prompt.ids)}
         return {
-            "prompt_token_ids": list(prompt.unexpanded),  # vLLM expands the placeholders itself.
+            "prompt_token_ids": list(prompt.unexpanded or prompt.ids),  # vLLM expands the placeholders itself.
             "multi_modal_data": {"image": [self.chat.image(picture) for picture in prompt.pictures]},
             "mm_processor_kwargs": sync.image_options(self.chat),
         }

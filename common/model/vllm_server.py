@@ -126,4 +126,4 @@ class ServerEngine(Engine):
             self.chat.image(picture).save(file := io.BytesIO(), "PNG")
             url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
             parts.append({"type": "image_url", "url": url})
-        return {"token_ids": list(prompt.unexpanded), "content_parts": parts}
+        return {"token_ids": list(prompt.unexpanded or prompt.ids), "content_parts": parts}

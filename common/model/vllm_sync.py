@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -30,9 +31,10 @@ def adapter_rank(policies: Policies) -> int:
     return max(config.r for config in policies.first.module.peft_config.values()) if policies.adapters else 0
 
 
+@torch.no_grad()
 def _whole(weight: Tensor) -> Tensor:
     """Under FSDP this gathers, so every process must ask for the same weights in the same order."""
-    return weight.detach().full_tensor() if isinstance(weight, DTensor) else weight.detach()
+    return (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
 
 
 def base_weights(network: Network) -> Weights:

@@ -165,4 +165,5 @@ def test_the_estimate_is_within_a_quarter_of_a_cpus_peak(tmp_path, lora_rank):
     estimate = yaml.safe_load(subprocess.check_output([*command, "--dry-run"], env=cpu))["plan"]["memory_gb"]
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, cpu), 0)
     assert status == 0
+    print(f"estimated {estimate}, measured {usage.ru_maxrss * 1024 / GB:.2f}")
     assert estimate == pytest.approx(usage.ru_maxrss * 1024 / GB, rel=0.25)
