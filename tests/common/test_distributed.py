@@ -32,6 +32,7 @@ def test_replicated_and_sharded_gradients_equal_one_process(models, tmp_path):
     for result in results:
         assert result["timeout"] == world.TIMEOUT.total_seconds()
         assert result["shares"] == [(0, 0), (1, 1), (2, 0), (3, 1), (4, 0)]
+        assert result["reference first"] > 0
         assert result["uneven"] == [0, 3, 2, 4]
 
 

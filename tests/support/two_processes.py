@@ -33,6 +33,8 @@ def shard(network):
     plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="TRANSFORMER_BASED_WRAP", transformer_cls_names_to_wrap=[layer]
     )
+    if network.bfloat16:
+        plugin.set_mixed_precision("bf16")
     state = SimpleNamespace(fsdp_plugin=plugin)
     fsdp2_prepare_model(SimpleNamespace(state=state, mixed_precision="no", device=network.device), network.module)
 
@@ -69,6 +71,18 @@ def run(case, folders, sharded=False):
     return torch.cat([part.flatten() for part in parts]), torch.tensor(drawn.logprobs)
 
 
+def reference_first(folder):
+    """The gradient's norm when FSDP's very first pass, in bfloat16, has the adapters switched off."""
+    recipe = kit.make_recipe("expo", variant="grpo", lora_rank=2, kl_weight=0.1, dtype="bfloat16")
+    policies = kit.load_policies(folder, recipe.settings)
+    shard(policies.first)
+    groups = kit.rollouts(policies.first.chat)
+    for group in groups:
+        recipe.credit(group)
+    samples = [sample for group in groups for sample in group.samples]
+    return Updater(policies, recipe.settings).backward(samples, recipe.loss(Step()), Tally())[1]
+
+
 if __name__ == "__main__":
     world.start()
     folders = dict(argument.split("=") for argument in sys.argv[2:])
@@ -78,4 +92,5 @@ if __name__ == "__main__":
     ).options._timeout.total_seconds()
     results["shares"] = world.split_work(range(5), lambda own: [(item, world.rank()) for item in own])
     results["uneven"] = world.split_work(range(5), lambda own: [item for item in own if item != 1])
+    results["reference first"] = reference_first(folders["llama"])
     torch.save(results, f"{sys.argv[1]}/{world.rank()}.pt")
