@@ -1,6 +1,7 @@
 """The memory estimate against a GPU, for a `gpu` preset's shapes with random weights."""
 
 import gc
+import socket
 
 import kit
 import pytest
@@ -33,8 +34,17 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def absent_server():
+    """Server mode on a port of our own where nothing listens. Its estimate is that of the updates alone."""
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        yield kit.sets(trl__vllm_mode="server", trl__vllm_server_base_url=url)
+
+
 @pytest.mark.parametrize("lora_rank", [32, 0])
-def test_the_estimate_is_near_the_peak_of_a_run_and_of_its_updates(cli, model, monkeypatch, lora_rank):
+def test_the_estimate_is_near_the_peak_of_a_run_and_of_its_updates(cli, model, absent_server, monkeypatch, lora_rank):
     """A random model never stops early, and with a KL term every sample is trained."""
     train = ("train", "grpo", "--preset", "gpu", "--model", model, "--steps", 2)
     train += ("--data", "builtin:word-problems/train", "--eval-data", "builtin:word-problems/test")
@@ -53,9 +63,8 @@ def test_the_estimate_is_near_the_peak_of_a_run_and_of_its_updates(cli, model, m
     torch.cuda.reset_peak_memory_stats()
     cli(*train, *kit.sets(engine="local"), "--out", "run")
     peaks["local"] = max(*peaks.values(), torch.cuda.max_memory_allocated())
-    monkeypatch.setattr("grpo_recipes.common.model.vllm_client.Client.alive", lambda client: False)
     estimates = {}
-    for engine, flags in (("local", kit.sets(engine="local")), ("server", kit.sets(trl__vllm_mode="server"))):
+    for engine, flags in (("local", kit.sets(engine="local")), ("server", absent_server)):
         plan = yaml.safe_load(cli(*train, *flags, "--dry-run").out)["plan"]
         estimates[engine] = plan["memory_gb"] - plan["memory_parts"]["runtime"]
         print(engine, plan["memory_parts"], f"measured {peaks[engine] / GB:.1f}, estimated {estimates[engine]:.1f}")

@@ -40,7 +40,6 @@ def said(result):
         (kit.sets(trl__lr_scheduler_type="cosine", trl__lr_scheduler_kwargs="{floor: 1}"), "floor"),
         (kit.sets(max_prompt_tokens=5), "prompts over 5 tokens"),
         (kit.sets(lora_experts=True), "engine=local"),
-        (kit.sets(trl__vllm_mode="server", sync_folder="nowhere"), "sync_folder"),
         (kit.sets(hardware="{gpu_gb: 80, gpus: 512}"), "below the 512 processes"),
         (kit.sets(hardware__gpus=2), "hardware.gpu_gb"),
         *([] if find_spec("vllm") else [(kit.sets(engine="vllm"), "'vllm' extra")]),
@@ -88,6 +87,7 @@ def test_an_unreachable_hub_or_server_is_a_notice(cli):
         result = cli(*DRY, "--model", "owner/model", *server)
         assert "Hub did not serve" in said(result) and "No vLLM server answers" in said(result)
         assert yaml.safe_load(result.out)["plan"]["memory_gb"] == "unknown"
+        assert "sync_folder" in said(cli(*DRY, *server, *kit.sets(sync_folder="nowhere"), code=2))
         refusal = cli(*DRY[:-1], *server, *kit.sets(trl__vllm_server_timeout=0.01), code=2)
     assert "--logprobs-mode processed_logprobs" in said(refusal)
 
