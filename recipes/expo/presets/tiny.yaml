@@ -2,10 +2,10 @@
 model: tiny
 data: builtin:lookup/train
 eval_data: builtin:lookup/test
-steps: 80
+steps: 160
 problems: 12
 group_size: 4
-learning_rate: 5.0e-4
+learning_rate: 2.0e-4  # At 5e-4 the model can forget how to use the hint, and its explanations then decay.
 explanation_weight: 1.0
 max_new_tokens: 14
 sample_rows: 512
