@@ -1,6 +1,7 @@
 # model: llama
 preset: tiny
 steps: 2
+learning_rate: 5.0e-4
 problems: 3
 group_size: 2
 max_new_tokens: 6
