@@ -22,7 +22,7 @@ from .worker import MARK
 
 ROOT = Path(__file__).parents[1]
 GROUP_SIZES = (8, 24, 80)
-MOST_STEPS, ENOUGH_SECONDS = 5, 15
+MOST_STEPS, ENOUGH_SECONDS = 5, 30
 """A short step is timed several times, because one alone is at the mercy of the machine's other work."""
 START_SECONDS = 120
 """What another sampler of stock's may take to start. After that it has twice the plain sampler's time."""
