@@ -10,6 +10,8 @@ from typing import Any
 from ...common.data.questions import Question
 from ...common.errors import log
 from ...common.files import read_jsonl, write_jsonl
+from ...common.runs.folder import RunFolder
+from ...common.runs.weights import kept_start
 from ...common.samples import Conversation, Sample, assistant
 from ...common.seeds import derive
 from ...common.stages import Preparation, Stage, Supervised
@@ -49,14 +51,15 @@ def stages(recipe: Any, problems: list[Question]) -> list[Stage]:
     settings = recipe.settings
 
     def label(folder: Path) -> None:
-        from ...common import evaluation
+        from ...common import evaluation, world
         from ...common.model.loading import load_chat
         from ...common.model.sampler import Sampler, Sampling
 
-        kept = folder.parent / "start" / "model"
-        source = str(kept) if kept.exists() else evaluation.locate_model(recipe, settings.model)
+        source = kept_start(RunFolder(folder.parents[1])) or evaluation.locate_model(recipe, settings.model)
         chat = load_chat(source, settings)
-        engine = evaluation.load_engine(recipe, source, chat)
+        # This stage runs on the first process alone, and vLLM starts on all of them together.
+        alone = recipe if world.size() == 1 else type(recipe)(settings.model_copy(update={"engine": "local"}))
+        engine = evaluation.load_engine(alone, source, chat)
         sampler = Sampler(engine, chat, Sampling.for_training(settings), derive(settings.seed, "self-labels"))
         records = []
         with engine.session():
