@@ -12,7 +12,6 @@ from statistics import median
 from typing import Any
 
 import torch
-
 from grpo_recipes.common.files import write_json
 from grpo_recipes.common.layers import merge
 from grpo_recipes.common.runs.provenance import hardware, versions

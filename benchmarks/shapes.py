@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
-
 from grpo_recipes.common.settings import Settings
+from PIL import Image
 
 WORDS = "the a one two red blue box cat tree road water light small large runs finds takes gives near under".split()  # noqa: SIM905
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
-from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid
-
 from grpo_recipes.common.model.engines import wants_vllm
 from grpo_recipes.common.model.loading import load_chat, uses_bfloat16
 from grpo_recipes.common.model.network import vision_parameters
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid
 
 from .clock import Clock, now, peak_gb
 from .shapes import Shape, image_of, messages_of, reward_of, words_for

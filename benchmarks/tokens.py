@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-
 from grpo_recipes import recipes
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.layers import Choice, merge, resolve

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import transformers
-
 from grpo_recipes.common.files import cache_folder, replacing_folder
 from grpo_recipes.common.model import tiny
 from grpo_recipes.common.stages import TinyModel
