@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor
 
-from .kernels import compute_type, pack, packed_product, product
+from .kernels import compute_type, pack, packed_product, product, suits_onednn, weight_gradient
 
 LAYERS = {"LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "Qwen3VLTextDecoderLayer"}
 Forwards = Mapping[torch.nn.Module, Callable[..., Tensor]]
@@ -87,12 +87,16 @@ def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
 def _to_input(gradients: tuple[Tensor, ...], weights: tuple[Tensor, ...]) -> Tensor:
     total = product(gradients[0], weights[0].T)
     for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
-        total.addmm_(gradient, weight.to(total.dtype))
+        if suits_onednn(weight, total.dtype):
+            total += product(gradient, weight.T)
+        else:
+            total.addmm_(gradient, weight.to(total.dtype))
     return total
 
 
 def _to_weights(gradients: tuple[Tensor, ...], weights: tuple[Tensor, ...], x: Tensor) -> list[Tensor | None]:
-    return [own.T @ x if weight.requires_grad else None for own, weight in zip(gradients, weights, strict=True)]
+    pairs = zip(gradients, weights, strict=True)
+    return [weight_gradient(own, x, weight) if weight.requires_grad else None for own, weight in pairs]
 
 
 class _Normed(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Matrix products on a CPU. oneDNN's are faster than BLAS's on AMD, and it can keep a weight in its own layout."""
 
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,8 @@ from torch import Tensor
 
 SMALLEST = 2**16
 """For a smaller weight, oneDNN's call costs more than it saves."""
+FEWEST_ROWS = 512
+"""With fewer, so do the copies that its weight gradient makes."""
 
 
 @cache
@@ -31,6 +34,13 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return packed_product(weight, None, x) if suits_onednn(weight, x.dtype) else F.linear(x, weight)
 
 
+def weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """gradientᵀ·x, for [tokens, features] operands."""
+    if x.dtype != torch.float32 or len(x) < FEWEST_ROWS or not suits_onednn(weight, x.dtype):
+        return gradient.T @ x
+    return torch.ops.aten.mkldnn_linear_backward_weights(gradient.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
+
+
 def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy laid out for products with a few rows, which otherwise spend half their time rearranging it."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype), 16)
@@ -38,3 +48,36 @@ def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def packed_product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x.to(weight.dtype), weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return packed_product(weight, bias, x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, (on_x, on_weight, on_bias) = gradient.flatten(0, -2), ctx.needs_input_grad
+        return (
+            product(gradient, ctx.weight.T) if on_x else None,
+            weight_gradient(rows, ctx.saved_tensors[0].flatten(0, -2), ctx.weight) if on_weight else None,
+            rows.sum(0) if on_bias else None,
+        )
+
+
+def linear_forwards(modules: list[torch.nn.Module]) -> dict[torch.nn.Module, Any]:
+    """Forward passes on oneDNN for the plain linear layers among `modules`, when they compute in float32."""
+
+    def forward(linear: torch.nn.Linear, x: Tensor) -> Tensor:
+        return _Linear.apply(x, linear.weight, linear.bias)
+
+    return {
+        module: partial(forward, module)
+        for module in modules
+        if type(module) is torch.nn.Linear
+        and type(module.weight) is torch.nn.Parameter
+        and compute_type(module.weight) == module.weight.dtype == torch.float32
+        and suits_onednn(module.weight, torch.float32)
+    }

@@ -122,6 +122,13 @@ class Network:
 
     def weights_changed(self) -> None:
         self.vision.features.clear()
+        self.vision.graphs.clear()
+
+    def before_update(self, pack_tokens: int) -> AbstractContextManager:
+        """Wraps a rollout. A CPU keeps a trained tower's activations for as many images as one pack may hold."""
+        keeps = self.trains_vision and self.device.type == "cpu" and not self.bfloat16
+        spares_memory = self.sharded or self.base.is_gradient_checkpointing
+        return self.vision.keeping(pack_tokens // self.image_cost if keeps and not spares_memory else 0)
 
     def _features(self, tree: Tree) -> Tensor:
         """Those of the tree's new image tokens, in order."""

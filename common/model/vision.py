@@ -1,6 +1,7 @@
 """Images as the decoder reads them: where their tokens stand, and their features."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,10 @@ import torch
 from torch import Tensor
 
 from ..samples import Picture, Prompt, user
+from .activations import lean_activations
 from .chat import Chat
+from .fused import replaced
+from .kernels import linear_forwards
 from .tree import Path, picture_key
 
 FEATURE_CACHE_VALUES = 2**28
@@ -35,6 +39,9 @@ class Vision:
         self.trained = any(p.requires_grad for p in vision_parameters(model))
         self.features: dict[Picture, Tensor] = {}
         """Kept within a step only: rounding depends on an image's batch, and a resumed run must round alike."""
+        self.graphs: dict[Picture, Tensor] = {}
+        """Features from sampling that a backward pass can still go through, once."""
+        self._room = 0
         self._pixels = lru_cache(maxsize=2)(lambda pictures: chat.pixels([pictures]))
         self._grid = lru_cache(maxsize=4096)(lambda picture: chat.pixels([[picture]])["image_grid_thw"])
         self._tokens = lru_cache(maxsize=4096)(
@@ -57,6 +64,15 @@ class Vision:
             keys[places] = picture_key(picture)
         return Path(keys, positions, images)
 
+    @contextmanager
+    def keeping(self, images: int) -> Iterator[None]:
+        """Encode the first `images` as training would, so that the update need not encode them again."""
+        self._room = images
+        try:
+            yield
+        finally:
+            self._room = 0
+
     def encode(self, tokens: dict[Picture, int]) -> dict[Picture, Tensor]:
         """For images with these numbers of tokens, [tokens, depths, hidden].
 
@@ -64,7 +80,14 @@ class Vision:
         """
         pictures = sorted(tokens, key=lambda picture: picture.key)
         if self.trained and torch.is_grad_enabled():
-            return self._run(pictures, tokens)
+            found = {picture: self.graphs.pop(picture) for picture in pictures if picture in self.graphs}
+            rest = [picture for picture in pictures if picture not in found]
+            return found | (self._run(rest, tokens) if rest else {})
+        for picture in [picture for picture in pictures if picture not in self.features][: self._room]:
+            self._room -= 1
+            with torch.inference_mode(False), torch.enable_grad(), lean_activations(self.model.device):
+                self.graphs |= self._run([picture], tokens)
+                self.features[picture] = self.graphs[picture].detach()
         found = {picture: self.features[picture] for picture in pictures if picture in self.features}
         with torch.inference_mode(False), torch.no_grad():  # A backward pass may meet these features later.
             for batch in self._batches([picture for picture in pictures if picture not in found], tokens):
@@ -82,7 +105,9 @@ class Vision:
 
     def _run(self, pictures: list[Picture], tokens: dict[Picture, int]) -> dict[Picture, Tensor]:
         pixels = {name: x.to(self.model.device) for name, x in self._pixels(tuple(pictures)).items()}
-        output = self.model.get_image_features(**pixels)
+        recomputed = self.model.training and self.model.is_gradient_checkpointing  # Outside the block below.
+        with replaced({} if recomputed else linear_forwards(list(self.model.modules()))):
+            output = self.model.get_image_features(**pixels)
         depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         features = torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in depths], 1)
         return dict(zip(pictures, features.split([tokens[picture] for picture in pictures]), strict=True))

@@ -99,7 +99,7 @@ class Loop:
             describe(groups, step.tally)
             return groups
 
-        with self.engine.session():
+        with self.engine.session(), self.policies.first.before_update(self.settings.pack_tokens):
             groups = attempt(0)
             if retries := self.settings.dynamic_sampling:
                 useful = [group for group in groups if not group.tied]

@@ -8,7 +8,7 @@ import kit
 import numpy as np
 import pytest
 import torch
-from grpo_recipes.common.model import fused, history, kernels, lanes
+from grpo_recipes.common.model import fused, history, kernels, lanes, vocabulary
 from grpo_recipes.common.model.attention import TreeAttention
 from grpo_recipes.common.model.decoding import LocalEngine, generate
 from grpo_recipes.common.model.packing import each_pack, make_packs
@@ -178,9 +178,35 @@ def test_the_fused_layer_equals_the_models_own(monkeypatch, name, trained, bfloa
         network.module.to(torch.bfloat16 if bfloat16 else torch.float32).requires_grad_(False)
         network.decoder.layers[0].mlp.requires_grad_(True)
     monkeypatch.setattr(kernels, "SMALLEST", 0)
+    monkeypatch.setattr(kernels, "FEWEST_ROWS", 0)
     assert len(fused.standard_layers(network.decoder)) == 2
     assert_equals_the_padded_path(network, random_samples(network.chat, 1), 40, tolerance=tolerance)
     drawn = two_turns(network, engine_for(network))
     network.shares = False
     sampled = torch.tensor(np.concatenate([sample.sampler_logprobs for sample in drawn]))
     kit.assert_close(sampled.float(), score(network, drawn).logprobs, tolerance)
+
+
+@pytest.mark.parametrize("kept", [0, 10**9])
+def test_logits_may_be_kept_or_computed_again(monkeypatch, kept):
+    network = kit.network_of("llama")
+    monkeypatch.setattr(vocabulary, "KEPT_LOGITS", kept)
+    assert_equals_the_padded_path(network, random_samples(network.chat, 2), 40)
+
+
+@pytest.mark.parametrize("room", [1, 2])
+@pytest.mark.parametrize("name", ["idefics3", "qwen2_5_vl", "qwen3_vl", "llava"])
+def test_an_update_goes_back_through_the_towers_pass_from_sampling(monkeypatch, name, room):
+    network, encoded = kit.network_of(name), []
+    samples = two_turns(network, engine_for(network))
+    expected = numbers(network, samples, 40)
+    network.weights_changed()
+    monkeypatch.setattr(kernels, "SMALLEST", 0)
+    monkeypatch.setattr(kernels, "FEWEST_ROWS", 0)
+    with network.before_update(room * network.image_cost):
+        assert_same_draws(two_turns(network, engine_for(network)), samples)
+    run = network.vision._run
+    monkeypatch.setattr(network.vision, "_run", lambda own, tokens: encoded.extend(own) or run(own, tokens))
+    for actual, other in zip(numbers(network, samples, 10**6), expected, strict=True):
+        kit.assert_close(actual, other, 1e-4)
+    assert len(encoded) == 2 - room and not network.vision.graphs
