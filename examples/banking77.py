@@ -1,31 +1,90 @@
-"""From the public Banking77 files to an exported router: python examples/banking77.py [FOLDER [MODEL]]
+"""Which method should route support messages? From the public Banking77 files to an exported router.
 
-FOLDER holds train.csv and test.csv; without it they are fetched. The data is PolyAI's (Casanueva et al. 2020,
-"Efficient Intent Detection with Dual Sentence Encoders"), under CC BY 4.0.
+Four methods get the same model, rows, steps and choice of learning rates. docs/banking77.md has the outcome. Run it
+again to go on after an interruption. The data is PolyAI's (Casanueva et al. 2020, "Efficient Intent Detection with
+Dual Sentence Encoders"), under CC BY 4.0.
 """
 
-import sys
+import argparse
+from pathlib import Path
+from statistics import fmean
 
 import grpo_recipes
 import pandas
 
 UPSTREAM = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data"
-INTENTS = (
+INTENTS = [
     *("card_arrival", "exchange_rate", "age_limit", "pin_blocked", "cancel_transfer"),
     *("request_refund", "terminate_account", "card_swallowed", "edit_personal_details", "country_support"),
-)
+]
+METHODS = {"grpo": "expo", "expo": "expo", "answer-only": "expo", "spine": "spine"}
+"""Each variant, and the recipe that has it."""
 
-folder = sys.argv[1] if sys.argv[1:] else UPSTREAM
-tables = (pandas.read_csv(f"{folder}/{split}.csv") for split in ("train", "test"))
-train, test = (table[table.category.isin(INTENTS)] for table in tables)
-run = grpo_recipes.train(
-    "expo",
-    model=sys.argv[2] if sys.argv[2:] else None,
-    data=train[~train.text.isin(test.text)],
-    eval_data=test,
-    checker="choice",
-    columns={"question": "text", "answer": "category"},
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", nargs="?", default=UPSTREAM, help="holds train.csv and test.csv; else they are fetched")
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 5e-4])
+parser.add_argument("--seeds", type=int, default=3)
+parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--dtype", default="auto", help="bfloat16 is faster on a CPU that has it")
+parser.add_argument("--out", type=Path, default=Path("runs/banking77"))
+asked = parser.parse_args()
+
+tables = (pandas.read_csv(f"{asked.folder}/{split}.csv") for split in ("train", "test"))
+train, test = (
+    table[table.category.isin(INTENTS)].rename(columns={"text": "question", "category": "answer"}) for table in tables
 )
-for row in run.predict([{"text": "The cash machine kept my card!"}, {"text": "Can my son, 15, have an account?"}]):
+train = train[~train.question.isin(test.question)].drop_duplicates("question")
+validation = train.sample(frac=1, random_state=0).groupby("answer").head(10)
+train = train.drop(validation.index)
+
+
+def fit(variant: str, rate: float, seed: int) -> grpo_recipes.Run:
+    label_free = variant == "spine"
+    return grpo_recipes.train(
+        METHODS[variant],
+        variant=variant,
+        model=asked.model,
+        data=train[["question"]] if label_free else train,
+        validation_data=validation,
+        eval_data=test,
+        checker="choice",
+        labels=INTENTS,
+        seed=seed,
+        learning_rate=rate,
+        steps=asked.steps,
+        problems=8,
+        group_size=4,
+        temperature=0.7,
+        max_new_tokens=16,
+        dtype=asked.dtype,
+        eval={"every": asked.steps, "limit": None},
+        trl={"lr_scheduler_type": "linear", "warmup_steps": 0.1},
+        out=asked.out / variant / f"{rate}-{seed}",
+        resume=True,
+        **({"votes": 8, "eval_votes": 0} if label_free else {}),
+    )
+
+
+def score(run: grpo_recipes.Run, rows: str) -> float:
+    return round(100 * run.evaluation(rows)["metrics"]["pass@1"]["value"], 1)
+
+
+runs, lines = {}, {}
+for variant in METHODS:
+    tried = {rate: fit(variant, rate, 0) for rate in asked.rates}
+    rate = max(tried, key=lambda rate: score(tried[rate], "validation"))
+    own = runs[variant] = [tried[rate], *(fit(variant, rate, seed) for seed in range(1, asked.seeds))]
+    lines[variant] = {f"validation at {rate}": score(run, "validation") for rate, run in tried.items()} | {
+        "test before": score(own[0], "before"),
+        "test after": round(fmean(score(run, "after") for run in own), 1),
+        "each seed": " / ".join(str(score(run, "after")) for run in own),
+    }
+print(pandas.DataFrame(lines).T.to_string())
+
+router = max((run for own in runs.values() for run in own), key=lambda run: score(run, "validation"))
+for row in router.predict([{"question": "The cash machine kept my card!"}, {"question": "Can my son, 15, join?"}]):
     print(row["question"], "→", row["answer"])
-print("Exported to", run.export(run.path.with_name(f"{run.path.name}-router")))
+if not (exported := asked.out / "router").exists():
+    router.export(exported)
+print(f"The best run on the validation rows is {router.path}. Its model is in {exported}.")

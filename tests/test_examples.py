@@ -2,10 +2,8 @@
 
 import runpy
 import sys
-from functools import partial
 from pathlib import Path
 
-import grpo_recipes
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -23,13 +21,15 @@ def test_an_example_trains(models, tmp_path, monkeypatch, capsys, name, printed)
     assert list(tmp_path.rglob("*.safetensors"))
 
 
-def test_the_router_is_trained_used_and_exported(models, tmp_path, monkeypatch, capsys):
+def test_the_study_compares_four_methods_and_exports_a_router(models, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for split in ("train", "test"):
-        rows = (f"{split} {intent},{intent}\n" for intent in ("age_limit", "card_arrival", "top_up_failed"))
+    for split, count in (("train", 12), ("test", 1)):
+        intents = ("age_limit", "card_arrival", "top_up_failed")
+        rows = (f"{split} {intent} {n},{intent}\n" for intent in intents for n in range(count))
         Path(f"{split}.csv").write_text("text,category\n" + "".join(rows))
-    monkeypatch.setattr(grpo_recipes, "train", partial(grpo_recipes.train, steps=1))
-    monkeypatch.setattr(sys, "argv", ["banking77", str(tmp_path), models()])
-    run = runpy.run_path(str(EXAMPLES / "banking77.py"))["run"]
-    assert run.settings["labels"] == ["age_limit", "card_arrival"] and capsys.readouterr().out.count("→") == 2
-    assert Path("runs/expo-demo-router/model.safetensors").exists()
+    small = ["--steps", "1", "--seeds", "1", "--rates", "1e-4"]
+    monkeypatch.setattr(sys, "argv", ["banking77", str(tmp_path), models(), *small])
+    study = runpy.run_path(str(EXAMPLES / "banking77.py"))
+    assert [len(study[rows]) for rows in ("train", "validation", "test")] == [4, 20, 2]
+    assert list(study["lines"]) == ["grpo", "expo", "answer-only", "spine"]
+    assert capsys.readouterr().out.count("→") == 2 and Path("runs/banking77/router/model.safetensors").exists()

@@ -8,7 +8,12 @@ from .catalog import Entry
 from .items import named
 
 CATALOG = "builtin:films"
-SIZES = {"films/train": 400, "films/validation": 100, "films/test": 100}
+SPLITS = {
+    "films/train": slice(400),
+    "films/validation": slice(400, 500),
+    "films/test": slice(500, 600),
+    "films/long-test": slice(500, 720),
+}
 _SHELVES = {
     ("a scary horror movie", "something creepy and frightening", "a horror film for Halloween"): (
         "The Shining (1980); Get Out (2017); Scream (1996); Psycho (1960); The Ring (2002); Carrie (1976)"
@@ -54,7 +59,7 @@ def entries() -> list[Entry]:
 
 def rows(name: str) -> list[dict[str, Any]] | None:
     """Each request's picks are from the shelf that it asks for, earlier films more often."""
-    if name not in SIZES:
+    if name not in SPLITS:
         return None
     draw, every = rng("films"), []
     for wishes, shelf in _SHELVES.items():
@@ -64,5 +69,4 @@ def rows(name: str) -> list[dict[str, Any]] | None:
             text = request.format(wish=wish, film=named(seen).title)
             every.append({"dialogue": text, "targets": list(picks), "seen": [seen]})
     draw.shuffle(every)
-    start = sum(SIZES[other] for other in list(SIZES)[: list(SIZES).index(name)])
-    return every[start : start + SIZES[name]]
+    return every[SPLITS[name]]

@@ -14,7 +14,7 @@ from ...common.seeds import rng
 from ...common.settings import StageSettings
 from ...common.stages import Preference, Stage, TinyModel
 from ...data import word_problems
-from . import evaluate, tiny
+from . import evaluate, tiny, totals
 from .config import ExpoSettings
 from .part import Explaining
 from .rollout import preference_pairs
@@ -43,9 +43,11 @@ class ExPO(Explaining[Question], QuestionTask[ExpoSettings], Recipe[ExpoSettings
                 yield problem
 
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
-        return tiny.rows(name) or word_problems.rows(name)
+        return totals.rows(name) or tiny.rows(name) or word_problems.rows(name)
 
     def tiny_model(self) -> TinyModel:
+        if any(source.startswith(f"builtin:{totals.PREFIX}") for source in self.settings.data):
+            return totals.MODEL
         return TinyModel(tiny.warm_up_conversation, steps=500, learning_rate=2e-3, vocabulary=270)
 
     @property

@@ -13,7 +13,7 @@ from ...common.samples import Group
 from ...common.sampling import Sampler
 from ...common.stages import Stage, TinyModel
 from ...data import word_problems
-from . import collapse, evaluate, self_training, tiny
+from . import collapse, evaluate, self_training, spellings, sums, tiny
 from .config import SpineSettings
 from .part import Forking
 from .rollout import voted_group
@@ -69,9 +69,11 @@ class SPINE(Forking[Question], TTRL):
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
         if name == "word-problems/demo":
             return (word_problems.rows("word-problems/test") or [])[:DEMO_QUESTIONS]
-        return tiny.rows(name) or word_problems.rows(name)
+        return sums.rows(name) or spellings.rows(name) or tiny.rows(name) or word_problems.rows(name)
 
     def tiny_model(self) -> TinyModel:
+        if any(source.startswith(f"builtin:{spellings.PREFIX}") for source in self.settings.data):
+            return spellings.MODEL
         return TinyModel(tiny.warm_up_conversation, steps=700, vocabulary=300)
 
     def stages(self, problems: list[Question]) -> list[Stage]:

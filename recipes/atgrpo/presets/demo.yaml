@@ -14,8 +14,8 @@ pack_tokens: 1024
 eval: {limit: 200}
 own_data:
   game: {size: 4, view: brief, moves_per_turn: 1, loose_moves: true}
-  system: Reply briefly.
+  system: You give directions. Reply briefly.
   turns: 3
-  max_new_tokens: 5
+  max_new_tokens: 6
 by_checker:
   choice: {learning_rate: 1.0e-4, max_new_tokens: 32}

@@ -1,13 +1,14 @@
-# A 0.35M-parameter model on table look-ups. It shows the mechanism, and says nothing about reasoning.
+# A 0.35M-parameter model on running totals of table look-ups. It shows the mechanism, and says nothing about reasoning.
 model: tiny
-data: builtin:lookup/train
-eval_data: builtin:lookup/test
-steps: 160
+data: builtin:totals/train
+validation_data: builtin:totals/validation
+eval_data: builtin:totals/test
+steps: 100
 problems: 12
 group_size: 4
-learning_rate: 2.0e-4  # At 5e-4 the model can forget how to use the hint, and its explanations then decay.
+learning_rate: 3.0e-4
 explanation_weight: 1.0
-max_new_tokens: 14
+max_new_tokens: 16
 sample_rows: 512
 pack_tokens: 4096
 dpo: {learning_rate: 5.0e-5}

@@ -1,6 +1,6 @@
 # A real pretrained model on a laptop CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: builtin:word-problems/demo
+data: builtin:sums/test  # Adapted on without its labels, then scored with them.
 steps: 8
 problems: 4
 votes: 6
@@ -16,8 +16,17 @@ collapse: {window: 3}
 max_new_tokens: 96
 sft: {learning_rate: 3.0e-4, lora_rank: 16}
 own_data:
-  prompt: "{question}\nAnswer in one short sentence."
+  prompt: "{question}"
   answer_format: any
-  max_new_tokens: 32
+  max_new_tokens: 14
+  steps: 24
+  problems: 8
+  votes: 16
+  group_size: 8
+  learning_rate: 6.0e-5  # At 3e-4 the model comes to agree with itself on wrong sums.
+  temperature: 1.0
+  eval_votes: 0
+  eval: {limit: 300, samples: 4, temperature: 1.0}
+  trl: {lr_scheduler_type: linear}
 by_checker:
   choice: {learning_rate: 1.0e-4, max_new_tokens: 16}

@@ -1,0 +1,25 @@
+"""The demo's questions: sums of two numbers, each after the same two turns that show the form of a reply."""
+
+from itertools import combinations
+from typing import Any
+
+from ...common.seeds import rng
+
+SPLITS = {"sums/test": slice(300), "sums/validation": slice(300, 600)}
+SHOWN = ((52, 7), (25, 61))
+
+
+def rows(name: str) -> list[dict[str, Any]] | None:
+    if name not in SPLITS:
+        return None
+    draw, pairs = rng("sums"), list(combinations(range(2, 50), 2))
+    chosen = [draw.sample(pair, 2) for pair in draw.sample(pairs, len(pairs))][SPLITS[name]]
+    shown = [
+        {"role": role, "content": text}
+        for a, b in SHOWN
+        for role, text in (("user", f"Calculate {a} + {b}."), ("assistant", f"{a} + {b} = {a + b}"))
+    ]
+    return [
+        {"prompt": [*shown, {"role": "user", "content": f"Calculate {a} + {b}."}], "answer": str(a + b)}
+        for a, b in chosen
+    ]
