@@ -34,8 +34,8 @@ def decode_shared(network: Network, paths: list[Path], draws: Draws, history: Hi
     lanes = Lanes(history, prompts, places, draws.sampling.max_new_tokens)
     lane_of = {row: numbers[path] for row, path in enumerate(paths)}
     while True:
-        rows, own = list(lane_of), list(lane_of.values())
-        tokens = draws.next(logits if own == list(range(len(logits))) else logits[own], rows)
+        rows = list(lane_of)
+        tokens = draws.next(logits, rows, list(lane_of.values()))
         going = {row: (lane_of[row], token) for row, token in zip(rows, tokens, strict=True) if not draws.finished[row]}
         lanes.finish({lane_of[row]: draws.completions[row].ids[:-1] for row in rows if draws.finished[row]})
         if not going:
@@ -50,7 +50,7 @@ def decode_plain(network: Network, requests: list[Request], draws: Draws) -> Non
     inputs = padded_inputs(network.base, network.chat, [(request.prompt, []) for request in requests], left=True)
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        tokens = torch.tensor(draws.next(logits, rows), device=logits.device)
+        tokens = torch.tensor(draws.next(logits, rows, rows), device=logits.device)
         return torch.full_like(logits, -torch.inf).scatter(1, tokens[:, None], 0.0)
 
     defaults = network.base.generation_config

@@ -1,5 +1,7 @@
 """From logits to tokens."""
 
+from itertools import count
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,7 +23,8 @@ class Draws:
         self._uniform = np.stack([np.random.default_rng(r.seed).random(sampling.max_new_tokens) for r in requests])
         self._tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1
 
-    def next(self, logits: Tensor, rows: list[int]) -> list[int]:
+    def next(self, logits: Tensor, rows: list[int], lanes: list[int]) -> list[int]:
+        """`lanes` has each row's place in `logits`. Rows that share one draw from one distribution."""
         logprobs = (logits.float() / (self.sampling.temperature or 1.0)).log_softmax(-1)
         weights = logprobs.exp()
         entropies = (-(weights * logprobs).nansum(-1)).tolist()
@@ -30,24 +33,27 @@ class Draws:
         step = max(len(self.completions[row].ids) for row in rows)
         if step < self.sampling.min_new_tokens:
             weights[:, list(self.chat.stop_ids)] = 0
-        tokens = self._draw(weights, rows, step) if self.sampling.temperature else weights.argmax(-1, keepdim=True)
-        chosen = tokens[:, 0].tolist()
-        for i, (row, logprob) in enumerate(zip(rows, logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)):
+        tokens = self._draw(weights, rows, lanes, step) if self.sampling.temperature else weights.argmax(-1)[lanes]
+        chosen = tokens.tolist()
+        for row, lane, token, logprob in zip(rows, lanes, chosen, logprobs[lanes, tokens].tolist(), strict=True):
             if not self.finished[row]:
-                self._append(row, chosen[i], logprob)
-                self.completions[row].entropies.append(entropies[i])
+                self._append(row, token, logprob)
+                self.completions[row].entropies.append(entropies[lane])
         return chosen
 
-    def _draw(self, weights: Tensor, rows: list[int], step: int) -> Tensor:
+    def _draw(self, weights: Tensor, rows: list[int], lanes: list[int], step: int) -> Tensor:
         top_k, top_p, order = self.sampling.top_k, self.sampling.top_p, None
         if top_k or top_p < 1:
             weights, order = weights.topk(min(top_k or weights.shape[1], weights.shape[1]))
             before = weights.cumsum(-1) - weights
             weights = weights * (before < top_p * weights.sum(-1, keepdim=True))
-        cumulative = weights.cumsum(-1)
-        uniform = cumulative.new_tensor(1 - self._uniform[rows, step])[:, None]
-        places = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=weights.shape[1] - 1)
-        return places if order is None else order.gather(1, places)
+        cumulative, counters = weights.cumsum(-1), [count() for _ in range(len(weights))]
+        seats = [next(counters[lane]) for lane in lanes]
+        uniform = np.zeros((len(weights), max(seats) + 1))
+        uniform[lanes, seats] = 1 - self._uniform[rows, step]
+        places = torch.searchsorted(cumulative, cumulative.new_tensor(uniform) * cumulative[:, -1:])
+        places = places[lanes, seats].clamp(max=weights.shape[1] - 1)
+        return places if order is None else order[lanes, places]
 
     def _append(self, row: int, token: int, logprob: float) -> None:
         completion = self.completions[row]

@@ -20,7 +20,15 @@ own_data:
   filter_explanations: true  # Unfiltered, a model this small learns to state a result with no working.
   truncated_explanations: drop
   refresh_every: 0  # One large batch is much faster on a CPU.
-  max_new_tokens: 44
+  answer_format: any  # The untrained model marks no answer, so its last number counts.
+  answer_template: "\nAnswer: {answer}"
+  max_new_tokens: 40
+  steps: 36
+  problems: 8
+  group_size: 4
+  learning_rate: 4.0e-4
+  eval: {limit: 400}
+  trl: {lr_scheduler_type: linear, warmup_steps: 2}
 by_checker:
   choice:  # Labelled text. A model this small seldom gives a reason, so most targets are the label alone.
     steps: 80
