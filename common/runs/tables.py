@@ -49,20 +49,21 @@ def _sweep_table(headline: str, unit: str, sweep: dict[str, Any]) -> TextTable:
     )
 
 
-def comparison_tables(summary: dict[str, Any]) -> list[TextTable]:
+def comparison_tables(summary: dict[str, Any], seconds: bool = True) -> list[TextTable]:
     results, headline = summary["variants"], summary["headline"]
     method, unit = next(iter(results)), "" if is_amount(headline) else " in percent"
+    costs = ["tokens_sampled", "tokens_trained", *["seconds"] * seconds]
     tables = [
         TextTable(
             f"{headline}{unit} at the last step, on {summary['n']:,} problems: mean ± standard deviation over "
-            f"{len(summary['seeds'])} seeds. Tokens are those of RL; tokens and seconds are per run.",
-            ["variant", "before", "after", "each seed", "tokens sampled", "tokens trained", "seconds"],
+            f"{len(summary['seeds'])} seeds. Costs are per run, and tokens are those of RL.",
+            ["variant", "before", "after", "each seed", *(cost.replace("_", " ") for cost in costs)],
             [
                 [
                     name,
                     *(_over_seeds(headline, result[when].get(headline)) for when in ("before", "after")),
                     " / ".join(_figure(headline, value) for value in result["after"][headline]["values"]),
-                    *(f"{result[cost]:,.0f}" for cost in ("tokens_sampled", "tokens_trained", "seconds")),
+                    *(f"{result[cost]:,.0f}" for cost in costs),
                 ]
                 for name, result in results.items()
             ],

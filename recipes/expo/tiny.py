@@ -1,4 +1,4 @@
-"""The tiny task: look up four letters in a secret table and write their four digits.
+"""A tiny task: look up four letters in a secret table and write their four digits.
 
 The warm-up shows only the lower-case half of the table. A question's level is one more than its number of unseen
 letters, so sampling almost never solves a high level, while the answer, once shown, gives every look-up away.

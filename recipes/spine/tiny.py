@@ -1,4 +1,4 @@
-"""The tiny task: the last digit of the sum of five digits.
+"""A tiny task: the last digit of the sum of five digits.
 
 A reply opens with a fork. It adds from the left or from the right, writing each running total, or it guesses.
 On half of the questions the warm-up makes guessing the likeliest single opening, so greedy decoding fails

@@ -1,6 +1,6 @@
 import json
 from collections import Counter
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import kit
@@ -17,7 +17,7 @@ from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.recipe import Step
 from grpo_recipes.common.samples import Group, Prompt, Sample
 from grpo_recipes.data import word_problems
-from grpo_recipes.recipes.expo import tiny
+from grpo_recipes.recipes.expo import tiny, totals
 from grpo_recipes.recipes.expo.loss import weight_at
 from grpo_recipes.recipes.expo.rollout import TARGET, expert_target, lesson_of, preference_pairs
 
@@ -226,3 +226,13 @@ def test_each_level_has_every_k():
     problem = Question(id="1", question="q", answer="4", level=5)
     metrics = kit.make_recipe("expo").score([problem], [{"outputs": [r"\boxed{4}"] + [r"\boxed{3}"] * 7}])
     assert [metrics[f"pass@{k}/level_5"].value for k in (1, 2, 4, 8)] == pytest.approx([1 / 8, 1 / 4, 1 / 2, 1])
+
+
+def test_the_tiny_answer_gives_the_working_away_and_the_warm_up_sees_no_test_row():
+    train, validation, test = ({row["question"]: row for row in totals.rows(name)} for name in totals.SIZES)
+    for question, row in test.items():
+        running = [0, *map(int, reversed(row["answer"]))]
+        assert [b - a for a, b in pairwise(running)] == [totals.TABLE[letter] for letter in question]
+    warm_up = kit.make_recipe("expo").tiny_model().conversation
+    seen = train.keys() | {warm_up(number)[0].text[:3] for number in range(2000)}
+    assert not (seen & test.keys() or seen & validation.keys() or validation.keys() & test.keys())

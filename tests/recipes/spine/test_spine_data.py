@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from itertools import cycle
 
 import datasets
@@ -11,7 +12,7 @@ import pytest
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.errors import UserError
-from grpo_recipes.recipes.spine import tiny
+from grpo_recipes.recipes.spine import spellings, sums, tiny
 from PIL import Image
 
 
@@ -131,12 +132,19 @@ def test_a_prediction_is_the_vote_with_its_share():
     assert (row["answer"], row["choice"], row["vote_share"]) == (None, None, 0)
 
 
-def test_the_tiny_splits_are_apart_and_the_warm_up_sees_only_the_training_one():
-    test, validation, train = ({row["question"] for row in tiny.rows(name)} for name in tiny.SPLITS)
+@pytest.mark.parametrize("task", [tiny, spellings])
+def test_the_tiny_splits_are_apart_and_the_warm_up_sees_only_the_training_one(task):
+    test, validation, train = ({row["question"] for row in task.rows(name)} for name in task.SPLITS)
     assert len(test) == 1000 and len(test | validation | train) == len(test) + len(validation) + len(train)
-    spec = kit.make_recipe("spine").tiny_model()
+    spec = kit.make_recipe("spine", data=f"builtin:{next(iter(task.SPLITS))}").tiny_model()
     assert {spec.conversation(i)[0].text for i in range(300)} <= train
+
+
+def test_built_in_sums_are_right_and_no_split_has_anothers():
     assert all(int(r["answer"]) == sum(map(int, r["question"])) % 10 for r in tiny.rows("running-sum/test"))
+    rows = [row for name in sums.SPLITS for row in sums.rows(name)]
+    terms = [frozenset(map(int, re.findall(r"\d+", row["prompt"][-1]["content"]))) for row in rows]
+    assert len(set(terms)) == 600 and [str(sum(own)) for own in terms] == [row["answer"] for row in rows]
 
 
 def test_a_reply_that_ends_a_chat_is_not_the_question(tmp_path):
