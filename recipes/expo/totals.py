@@ -1,4 +1,4 @@
-"""The tiny task: look three letters up in a secret table, and give their running totals, last first.
+"""The tiny task: look four letters up in a secret table, and give their running totals modulo 3, last first.
 
 The working has each look-up and the total so far. The warm-up knows the lower-case half of the table and guesses the
 rest, so sampling seldom gets several upper-case letters right. Given the totals, it finds each look-up by subtraction.
@@ -17,7 +17,7 @@ from .tiny import SEEN, UNSEEN, WORDING
 
 PREFIX = "totals/"
 SIZES = {"totals/train": 4000, "totals/validation": 500, "totals/test": 1000}
-LETTERS, LARGEST = 3, 3
+LETTERS, LARGEST = 4, 3
 TABLE = {letter: 1 + derive("totals", letter) % LARGEST for letter in string.ascii_letters}
 
 
@@ -30,7 +30,7 @@ def _question(draw: random.Random, split: str, unseen: int) -> str:
 
 
 def _row(question: str, values: list[int]) -> dict[str, Any]:
-    totals = [str(total) for total in accumulate(values)]
+    totals = [str(total % LARGEST) for total in accumulate(values)]
     working = "".join(f"{value}{total}" for value, total in zip(values, totals, strict=True))
     return {"question": question, "answer": "".join(reversed(totals)), "solution": f"{working}."}
 

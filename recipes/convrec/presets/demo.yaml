@@ -1,7 +1,7 @@
 # A real pretrained model on a laptop CPU. It is its own teacher, and is too small to describe or rate films.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:films/train
-eval_data: builtin:films/test
+eval_data: builtin:films/long-test
 catalog: builtin:films
 list_length: 5
 prompt: "{dialogue}\nList {count} {things}."
@@ -21,7 +21,11 @@ group_size: 4
 learning_rate: 1.0e-4
 lora_rank: 16
 pack_tokens: 1024
-own_data:  # Limits that fit five film titles.
-  max_new_tokens: 56
+own_data:
+  max_new_tokens: 56  # These limits fit five film titles.
   teacher: {max_new_tokens: 32}
-  eval: {limit: 40}
+  steps: 24
+  problems: 4
+  group_size: 6
+  learning_rate: 5.0e-4
+  eval: {limit: 220}

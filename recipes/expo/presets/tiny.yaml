@@ -8,7 +8,7 @@ problems: 12
 group_size: 4
 learning_rate: 3.0e-4
 explanation_weight: 1.0
-max_new_tokens: 16
+max_new_tokens: 19
 sample_rows: 512
 pack_tokens: 4096
 dpo: {learning_rate: 5.0e-5}

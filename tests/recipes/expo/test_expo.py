@@ -232,7 +232,7 @@ def test_the_tiny_answer_gives_the_working_away_and_the_warm_up_sees_no_test_row
     train, validation, test = ({row["question"]: row for row in totals.rows(name)} for name in totals.SIZES)
     for question, row in test.items():
         running = [0, *map(int, reversed(row["answer"]))]
-        assert [b - a for a, b in pairwise(running)] == [totals.TABLE[letter] for letter in question]
+        assert [(b - a) % 3 or 3 for a, b in pairwise(running)] == [totals.TABLE[letter] for letter in question]
     warm_up = kit.make_recipe("expo").tiny_model().conversation
     seen = train.keys() | {warm_up(number)[0].text[:3] for number in range(2000)}
     assert not (seen & test.keys() or seen & validation.keys() or validation.keys() & test.keys())
