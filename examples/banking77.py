@@ -46,8 +46,7 @@ def fit(variant: str, rate: float, seed: int) -> grpo_recipes.Run:
         variant=variant,
         model=asked.model,
         data=train[["question"]] if label_free else train,
-        validation_data=validation,
-        eval_data=test,
+        eval_data=validation,  # Only the chosen runs meet the test rows.
         checker="choice",
         labels=INTENTS,
         seed=seed,
@@ -58,7 +57,6 @@ def fit(variant: str, rate: float, seed: int) -> grpo_recipes.Run:
         temperature=0.7,
         max_new_tokens=16,
         dtype=asked.dtype,
-        eval={"every": asked.steps, "limit": None},
         trl={"lr_scheduler_type": "linear", "warmup_steps": 0.1},
         out=asked.out / variant / f"{rate}-{seed}",
         resume=True,
@@ -66,23 +64,38 @@ def fit(variant: str, rate: float, seed: int) -> grpo_recipes.Run:
     )
 
 
-def score(run: grpo_recipes.Run, rows: str) -> float:
-    return round(100 * run.evaluation(rows)["metrics"]["pass@1"]["value"], 1)
+def percent(evaluation: dict) -> float:
+    return round(100 * evaluation["metrics"]["pass@1"]["value"], 1)
+
+
+def validated(run: grpo_recipes.Run) -> float:
+    return percent(run.evaluation())
+
+
+def tested(path: Path) -> float:
+    return percent(grpo_recipes.load(path).evaluate(test, limit=len(test)))
 
 
 runs, lines = {}, {}
 for variant in METHODS:
     tried = {rate: fit(variant, rate, 0) for rate in asked.rates}
-    rate = max(tried, key=lambda rate: score(tried[rate], "validation"))
-    own = runs[variant] = [tried[rate], *(fit(variant, rate, seed) for seed in range(1, asked.seeds))]
-    lines[variant] = {f"validation at {rate}": score(run, "validation") for rate, run in tried.items()} | {
-        "test before": score(own[0], "before"),
-        "test after": round(fmean(score(run, "after") for run in own), 1),
-        "each seed": " / ".join(str(score(run, "after")) for run in own),
+    rate = max(tried, key=lambda rate: validated(tried[rate]))
+    runs[variant] = [tried[rate], *(fit(variant, rate, seed) for seed in range(1, asked.seeds))]
+    scores = [tested(run.path) for run in runs[variant]]
+    lines[variant] = {
+        "validation before": percent(tried[rate].evaluation("before")),
+        **{f"at {rate}": validated(run) for rate, run in tried.items()},
+        "test": round(fmean(scores), 1),
+        "each seed": " / ".join(map(str, scores)),
     }
+    print(variant, lines[variant], flush=True)
+untrained = grpo_recipes.evaluate(
+    "expo", model=asked.model, data=test, limit=len(test), checker="choice", labels=INTENTS, max_new_tokens=16
+)
+print(f"Untrained, on the test rows: {percent(untrained)}")
 print(pandas.DataFrame(lines).T.to_string())
 
-router = max((run for own in runs.values() for run in own), key=lambda run: score(run, "validation"))
+router = max((run for own in runs.values() for run in own), key=validated)
 for row in router.predict([{"question": "The cash machine kept my card!"}, {"question": "Can my son, 15, join?"}]):
     print(row["question"], "→", row["answer"])
 if not (exported := asked.out / "router").exists():

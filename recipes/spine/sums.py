@@ -1,4 +1,4 @@
-"""The demo's questions: sums of two numbers, each after the same two turns that show the form of a reply."""
+"""The demo's questions: sums of two-digit numbers, each after the same two turns that show the form of a reply."""
 
 from itertools import combinations
 from typing import Any
@@ -12,7 +12,7 @@ SHOWN = ((52, 7), (25, 61))
 def rows(name: str) -> list[dict[str, Any]] | None:
     if name not in SPLITS:
         return None
-    draw, pairs = rng("sums"), list(combinations(range(2, 50), 2))
+    draw, pairs = rng("sums"), list(combinations(range(10, 50), 2))
     chosen = [draw.sample(pair, 2) for pair in draw.sample(pairs, len(pairs))][SPLITS[name]]
     shown = [
         {"role": role, "content": text}
