@@ -30,12 +30,13 @@ def page(folder: Path) -> str:
     if not summaries:
         raise SystemExit(f"{folder} holds no comparison. Run `make reproduce` first.")
     first = summaries[0]
-    machine = first["hardware"]
+    machines = (summary["hardware"] for summary in summaries)
+    hardware = {each["gpu"] or f"{each['cpu']} CPU, {each['threads']} thread(s) per run" for each in machines}
     text = INTRODUCTION.format(
         preset=first["preset"],
         count=len(first["seeds"]),
         seeds=", ".join(map(str, first["seeds"])),
-        hardware=machine["gpu"] or f"{machine['cpu']} CPU, {machine['threads']} thread(s) per run",
+        hardware="; ".join(sorted(hardware)),
         versions=", ".join(f"{name} {first['versions'][name]}" for name in ("torch", "transformers", "trl")),
     )
     text += TINY * (first["preset"] == "tiny")

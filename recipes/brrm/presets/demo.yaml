@@ -20,27 +20,4 @@ max_prompt_tokens: 6144
 max_new_tokens: 96
 pack_tokens: 1024
 sample_rows: 32
-own_data:
-  criteria: [calculation, completeness]
-  max_criteria: 1
-  prompts: {branch: "{request}\n{response_1}\n{response_2}", rethink: Decide.}
-  markers:  # Those that the judge writes are one token each, which halves a trace.
-    request: [<q>, </q>]
-    response_1: [<a>, </a>]
-    response_2: [<b>, </b>]
-    criteria: ["((", "))"]
-    notes_1: ["[[", "]]"]
-    notes_2: ["<<", ">>"]
-    check_1: [First, "!!"]
-    check_2: [Second, "??"]
-    verdict: [Verdict, "##"]
-  warm_start: {steps: 30}
-  rewards: {wrong: -1, malformed: -2}
-  steps: 40
-  problems: 4
-  group_size: 32  # Equal traces cost as one. In groups of four, the judge drifts to always picking one side.
-  sample_rows: 256
-  learning_rate: 5.0e-4
-  temperature: 1.0
-  max_new_tokens: 48
-  eval: {limit: 200}
+own_data: {eval: {limit: 10}}
