@@ -166,7 +166,8 @@ def time_rollouts(folder: str, works: dict[str, dict[str, Any]], mode: str) -> I
     )
     options: dict[str, Any] = {"use_vllm": mode == "vllm", "gradient_checkpointing": False}
     if mode == "vllm":
-        options |= {"vllm_max_model_length": longest} | _vllm_on_a_cpu(first)
+        # Without room for the image's tokens, vLLM cuts the completions short.
+        options |= {"vllm_max_model_length": longest + 256 * first.image} | _vllm_on_a_cpu(first)
     else:
         options["use_transformers_continuous_batching"] = True
         if not torch.cuda.is_available():  # It would otherwise fill half of the memory with a cache for each rollout.
