@@ -31,12 +31,12 @@ def page(folder: Path) -> str:
         raise SystemExit(f"{folder} holds no comparison. Run `make reproduce` first.")
     first = summaries[0]
     machines = (summary["hardware"] for summary in summaries)
-    hardware = {each["gpu"] or f"{each['cpu']} CPU, {each['threads']} thread(s) per run" for each in machines}
+    hardware = {each["gpu"] or f"{each['cpu']} CPU ({each['threads']} thread(s) per run)" for each in machines}
     text = INTRODUCTION.format(
         preset=first["preset"],
         count=len(first["seeds"]),
         seeds=", ".join(map(str, first["seeds"])),
-        hardware="; ".join(sorted(hardware)),
+        hardware=" or ".join(sorted(hardware)),
         versions=", ".join(f"{name} {first['versions'][name]}" for name in ("torch", "transformers", "trl")),
     )
     text += TINY * (first["preset"] == "tiny")
