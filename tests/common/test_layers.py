@@ -18,9 +18,9 @@ def settings_of(method="expo", text=None, tmp_path=None, **choice):
 @pytest.mark.parametrize("choice", [{"flags": {"data": "mine.csv"}}, {"rows": ["mine.csv"]}])
 def test_what_a_preset_sets_for_its_own_data_stays_there(choice):
     own, other = settings_of(), settings_of(**choice)
-    assert "in one line" in own.prompt and own.filter_explanations and own.max_new_tokens == 44
+    assert "in one line" in own.prompt and own.filter_explanations and own.max_new_tokens == 40
     assert "one line" not in other.prompt + other.hint_prompt
-    assert not other.filter_explanations and other.max_new_tokens > 44
+    assert not other.filter_explanations and other.max_new_tokens == 96
     assert "one short sentence" not in settings_of("spine", **choice).prompt
     assert settings_of(flags={"eval_data": "mine.csv"}).prompt == own.prompt
 

@@ -98,7 +98,7 @@ def test_earlier_work_is_protected(cli, train):
     before = Path("run/metrics.jsonl").read_text()
     assert "--overwrite" in cli(*train, "--out", "run", code=2).err
     assert (
-        "learning_rate (0.0005 → 0.1)"
+        "learning_rate (0.0003 → 0.1)"
         in cli(*train, "--out", "run", "--resume", "--set", "learning_rate=0.1", code=2).err
     )
     with FileLock("run/.lock"):

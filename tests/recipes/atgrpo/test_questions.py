@@ -80,9 +80,9 @@ def test_the_users_code_is_listed_and_runs_on_first_use_only(tmp_path):
         team(env=spec).check("train")
 
 
-@pytest.mark.parametrize("preset", ["tiny", "demo"])
-def test_a_presets_limits_for_its_own_game_stay_there(preset):
-    assert kit.make_recipe("atgrpo", preset).settings.max_new_tokens <= 5
+@pytest.mark.parametrize(("preset", "own_limit"), [("tiny", 2), ("demo", 6)])
+def test_a_presets_limits_for_its_own_game_stay_there(preset, own_limit):
+    assert kit.make_recipe("atgrpo", preset).settings.max_new_tokens == own_limit
     for other in ({"env": "own.py:Own"}, {"env": "math"}, {"data": ["boards.csv"]}):
         settings = kit.make_recipe("atgrpo", preset, **other).settings
         assert settings.max_new_tokens >= 64 and not settings.system
