@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from grpo_recipes.common.files import write_json
 from grpo_recipes.common.layers import merge
+from grpo_recipes.common.model.kernels import product
 from grpo_recipes.common.runs.provenance import hardware, versions
 
 from .shapes import Shape, shapes
@@ -39,10 +41,11 @@ def peak_flops(bfloat16: bool) -> float:
     gpu = torch.cuda.is_available()
     size = 8192 if gpu else 1536
     x = torch.randn(size, size, device="cuda" if gpu else "cpu", dtype=torch.bfloat16 if bfloat16 else torch.float32)
+    kernels: list[Callable[..., torch.Tensor]] = [torch.matmul, product]  # oneDNN's can be twice as fast as BLAS's.
     seconds = []
-    for _ in range(100):
+    for multiply in kernels * 100:
         start = time.perf_counter()
-        (x @ x)[0, 0].item()
+        multiply(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
