@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels import native
 from ..tree.attention import Rule
 from ..tree.layout import Path, overlaps, stacked
 from ..tree.recurrent import Step
@@ -52,7 +53,8 @@ class _Tier:
         """`after` has, for each prompt, its tokens that follow this tier."""
         index = torch.from_numpy(stacked(parts)).to(device)
         self.part_of, (self.parts, self.length) = part_of, index.shape
-        behind = np.array([len(part) for part in parts])[part_of, None] - np.arange(self.length)
+        self.ends, self.after = np.array([len(part) for part in parts])[part_of], after
+        behind = self.ends[:, None] - np.arange(self.length)
         self.behind = np.where(behind > 0, behind + after[:, None], PADDING)
         """For each prompt, how far each key is from the first token that it writes."""
         self.states = {
@@ -71,6 +73,11 @@ class _Tier:
         seats = [part * self.width + place for part, place in zip(parts, places, strict=True)]
         self.seats = None if seats == list(range(self.parts * self.width)) else torch.tensor(seats, device=self.device)
 
+    def spans(self, prompts: list[int], reach: int) -> np.ndarray:
+        """For each lane: its part, and where its keys start and end if it sees the last `reach` of its prompt."""
+        spans = np.stack([self.part_of, (self.ends + self.after - reach).clip(0), self.ends], axis=1, dtype=np.int64)
+        return spans[prompts]
+
     def product(self, x: Tensor, states: Tensor) -> Tensor:
         """[lanes, kv heads, heads per kv, m] times each lane's part of [parts, kv heads, m, n]."""
         if self.seats is not None:
@@ -83,6 +90,7 @@ class _Tier:
 class Lanes:
     _first_positions: Tensor
     _hidden: dict[int | None, Tensor | None]
+    _spans: dict[int | None, list[np.ndarray]]
 
     def __init__(
         self, history: History, prompts: list[Path], places: list[np.ndarray], carried: list[States], most: int
@@ -144,6 +152,7 @@ class Lanes:
         self.positions = self._first_positions + self.length
         self.length += 1
         self._hidden = {window: x for window, x in self._hidden.items() if window is None}
+        self._spans = {}
         lanes = {branch: lane for lane, branch in enumerate(order)}
         return [lanes[branch] for branch in going]
 
@@ -190,7 +199,18 @@ class Lanes:
             )
         return self._hidden[window]
 
+    def _stores(self, module: Any, window: int | None) -> list[native.Store]:
+        if window not in self._spans:
+            reach = (window or PADDING) - self.length
+            own = np.array([(lane, max(0, -reach), self.length) for lane in range(len(self.prompt_of))], dtype=np.int64)
+            self._spans[window] = [*(tier.spans(self.prompt_of, reach) for tier in self.tiers), own]
+        pairs = [*(tier.states[module] for tier in self.tiers), self.own[module]]
+        return [native.Store(*pair, spans) for pair, spans in zip(pairs, self._spans[window], strict=True)]
+
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        plain = not rule.cap and rule.sinks is None and key.shape == value.shape
+        if plain and key.shape[2] % native.HEAD_MULTIPLE == 0 and native.takes(self.own[module][1]):
+            return native.attend(query, key, value, self._stores(module, rule.window), rule.scale)
         first = max(0, self.length - (rule.window or self.length))
         keys, values = (x[: len(key), :, first : self.length] for x in self.own[module])
         keys[:, :, -1], values[:, :, -1] = key, value

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.fused import PackedLayer, standard_layers
-from ..kernels.matmul import prepared, suits_onednn
+from ..kernels.matmul import gains_by_preparing, prepared
 from ..network import Network
 from ..tree.switch import Forwards
 
@@ -16,7 +16,7 @@ PACKED_BYTES = 2**31
 
 
 class Products:
-    """A CPU gets fused layers, and weights in oneDNN's own layout."""
+    """A CPU gets fused layers, and weights in the layout of its kernels."""
 
     def __init__(self, network: Network, sharers: int = 1) -> None:
         """For the policy that is active on `network`, one of `sharers`."""
@@ -36,7 +36,7 @@ class Products:
         done = {module for layer in forwards for module in layer.modules()}
         for linear in (head, *decoder.modules()):
             plain = type(linear) is torch.nn.Linear and linear not in done
-            if plain and suits_onednn(linear.weight, dtype) and self._fits([linear.weight], dtype):
+            if plain and gains_by_preparing(linear.weight, dtype) and self._fits([linear.weight], dtype):
                 forwards[linear] = prepared(linear.weight, linear.bias, dtype)
         return forwards
 

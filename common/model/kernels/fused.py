@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..tree.attention import Rule
 from ..tree.switch import Forwards
+from . import native
 from .matmul import compute_type, prepared, product, suits_onednn, weight_gradient
 from .reuse import Recall, Reuse
 
@@ -190,13 +191,18 @@ def _signs(size: int) -> Tensor:
     return torch.tensor([-1.0, 1.0]).repeat_interleave(size // 2)
 
 
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if not x.requires_grad and native.takes(x):
+        return native.rotate(x, cos, sin)
+    size = x.shape[-1]
+    return torch.addcmul(x * cos.view(-1, 1, size), x.roll(size // 2, -1), sin.view(-1, 1, size) * _signs(size))
+
+
 def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: tuple, shared_prefix: Any) -> Tensor:
     """From [tokens, heads, dim] to [tokens, heads × dim]. Attention itself is in float32."""
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    size = attention.head_dim
-    cos, sin = angles[0].view(-1, 1, size), angles[1].view(-1, 1, size) * _signs(size)
-    query, key = (torch.addcmul(x * cos, x.roll(size // 2, -1), sin) for x in (query, key))
+    query, key = _rotated(query, *angles), _rotated(key, *angles)
     rule = Rule(attention.scaling, vars(attention).get("sliding_window"))
     with torch.autocast("cpu", enabled=False):
         return shared_prefix.attend(attention, query, key, value.float(), rule).flatten(1).to(value.dtype)
@@ -246,12 +252,20 @@ class PackedLayer:
         inputs = self._product(0, self._normed(0, x))
         query, key, value = inputs.view(x.shape[1], -1, self.attention.head_dim).split_with_sizes(self.heads, 1)
         x = x + self._product(1, _attend(self.attention, query, key, value, position_embeddings, shared_prefix))
-        gate, up = self._product(2, self._normed(1, x)).chunk(2, -1)
-        return x.add_(self._product(3, F.silu(gate).mul_(up)))
+        return x.add_(self._product(3, self._gated(self._product(2, self._normed(1, x)))))
 
     def _product(self, number: int, x: Tensor) -> Tensor:
         y = self.products[number](x)
         return self.reuse.write((self.layer, number), y) if self.reuse else y
 
     def _normed(self, number: int, x: Tensor) -> Tensor:
+        if native.takes(x):
+            return native.norm(x, *self.norms[number])
         return torch.rms_norm(x, x.shape[-1:], *self.norms[number])
+
+    @staticmethod
+    def _gated(x: Tensor) -> Tensor:
+        if native.takes(x):
+            return native.gate(x)
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate).mul_(up)

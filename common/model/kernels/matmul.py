@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import native
+
 SMALLEST = 2**16
 """For a smaller weight, oneDNN's call costs more than it saves."""
 FEWEST_ROWS = 512
@@ -46,9 +48,17 @@ def _onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x.to(weight.dtype), weight, bias, "none", [], "")
 
 
+def gains_by_preparing(weight: Tensor, dtype: torch.dtype) -> bool:
+    return suits_onednn(weight, dtype) or (
+        weight.numel() >= SMALLEST and dtype == weight.dtype and native.takes(weight)
+    )
+
+
 def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """A linear layer for a few rows at a time, whose product otherwise spends half its time rearranging the weight."""
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.to(dtype)
+    if native.takes(weight):
+        return native.Linear(weight, bias)
     if suits_onednn(weight, dtype):
         return partial(_onednn, torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
     return lambda x: F.linear(x.to(dtype), weight, bias)

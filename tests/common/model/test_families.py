@@ -122,8 +122,8 @@ def test_the_probe_notices_a_dropped_scale_or_cap_in_bfloat16(monkeypatch, notic
 def test_the_probe_reaches_what_only_longer_runs_use(monkeypatch, notices, fault):
     monkeypatch.setattr(matmul, "SMALLEST", 0)
     if fault == "window":
-        unseen = lanes.Lanes._unseen
-        monkeypatch.setattr(lanes.Lanes, "_unseen", lambda self, window: unseen(self, None))
+        attend = lanes.Lanes.attend
+        monkeypatch.setattr(lanes.Lanes, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None)))
     else:
         monkeypatch.setattr(fused.PackedLayer, "_normed", lambda self, number, x: x)
     network = probed("qwen2", bfloat16=True, use_sliding_window=True, sliding_window=4096, max_window_layers=0)
