@@ -4,7 +4,6 @@ They take bare addresses, so whatever they assume about a tensor is settled here
 """
 
 import ctypes
-import logging
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +15,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ...system.errors import log
 
 COMPILE = ("gcc", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-march=native", "-fopenmp", "-shared", "-fPIC")
 HEAD_MULTIPLE = 16
@@ -38,7 +39,7 @@ def library() -> ctypes.CDLL | None:
             subprocess.run([*COMPILE, source, "-o", built, "-lm"], check=True, capture_output=True)
             loaded = ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
-            logging.getLogger(__name__).info("With GCC installed, sampling on this CPU would be about twice as fast.")
+            log.info("With GCC installed, sampling on this CPU would be about twice as fast.")
             return None
     for name, signature in SIGNATURES.items():
         getattr(loaded, name).argtypes = signature
