@@ -107,7 +107,7 @@ def _window_reason(network: Network, prompt: Prompt) -> str | None:
     tree = Tree([network.vision.path(prompt.extended([prompt.ids[-1]] * WINDOW))])
     attention = TreeAttention(tree)
     network.run(lambda: network.read(tree, attention))
-    return None if any(window for window, _ in attention.kernels) else "its attention is not told its sliding window"
+    return None if attention.slid else "its attention is not told its sliding window"
 
 
 def _difference(network: Network, prompts: list[Prompt], rough: bool) -> str | None:

@@ -208,8 +208,7 @@ class Lanes:
         return [native.Store(*pair, spans) for pair, spans in zip(pairs, self._spans[window], strict=True)]
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        plain = not rule.cap and rule.sinks is None and key.shape == value.shape
-        if plain and key.shape[2] % native.HEAD_MULTIPLE == 0 and native.takes(self.own[module][1]):
+        if rule.plain and native.takes_heads(*self.own[module]):
             return native.attend(query, key, value, self._stores(module, rule.window), rule.scale)
         first = max(0, self.length - (rule.window or self.length))
         keys, values = (x[: len(key), :, first : self.length] for x in self.own[module])

@@ -8,20 +8,19 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor
 
 from ..tree.attention import Rule
 from ..tree.switch import Forwards
-from . import native
+from . import rowwise
 from .matmul import compute_type, prepared, product, suits_onednn, weight_gradient
 from .reuse import Recall, Reuse
 
 LAYERS = {"LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "Qwen3VLTextDecoderLayer"}
 PRODUCTS = (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
 """The projections of a layer that read the same input."""
-Known = Callable[[Tensor], list[Tensor]] | None
+Known = Callable[[Callable[[], Tensor]], list[Tensor]] | None
 """From an input, products that need not be computed, with their biases and adapters."""
 
 
@@ -75,11 +74,6 @@ def fused_layers(decoder: Any, recall: Recall | None = None) -> Forwards:
     return {layer: partial(_layer, layer, own, recall) for layer, own in layers.items()}
 
 
-def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return norm.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
-
-
 def _to_input(gradients: tuple[Tensor, ...], weights: tuple[Tensor, ...]) -> Tensor:
     total = product(gradients[0], weights[0].T)
     for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
@@ -95,9 +89,11 @@ def _to_weights(gradients: tuple[Tensor, ...], weights: tuple[Tensor, ...], x: T
     return [weight_gradient(own, x, weight) if weight.requires_grad else None for own, weight in pairs]
 
 
-def _products(x: Tensor, weights: tuple[Tensor, ...], known: Known) -> tuple[Tensor, ...]:
+def _products(x: Callable[[], Tensor], weights: tuple[Tensor, ...], known: Known) -> tuple[Tensor, ...]:
+    """The input is worked out only if some product needs it."""
+    x = cache(x)
     first = known(x) if known else []
-    return (*first, *(product(x, weight) for weight in weights[len(first) :]))
+    return (*first, *(product(x(), weight) for weight in weights[len(first) :]))
 
 
 class _Normed(torch.autograd.Function):
@@ -107,22 +103,16 @@ class _Normed(torch.autograd.Function):
     def forward(
         ctx: Any, known: Known, x: Tensor, epsilon: float, gain: Tensor, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        scale = _inverse_rms(x, epsilon)
-        ctx.save_for_backward(x, scale)
-        ctx.gain, ctx.weights = gain, weights
-        normed = (x * scale).mul_(gain).to(compute_type(gain))
-        return _products(normed, weights, known)
+        ctx.save_for_backward(x)
+        ctx.norm, ctx.weights = (gain, epsilon), weights
+        return _products(lambda: rowwise.norm(x, gain, epsilon).to(compute_type(gain)), weights, known)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """With n = x·scale: ∂x = scale · (∂n − n · mean(∂n · n))."""
-        (x, scale), gain = ctx.saved_tensors, ctx.gain
-        unit = x * scale
-        to_weights = _to_weights(gradients, ctx.weights, (unit * gain).to(gradients[0].dtype))
-        to_normed = _to_input(gradients, ctx.weights).float()
-        along = to_normed * unit
-        mean = (along @ gain.float())[:, None] / len(gain)
-        return None, to_normed.mul_(gain).addcmul_(unit, mean, value=-1).mul_(scale), None, along.sum(0), *to_weights
+        (x,) = ctx.saved_tensors
+        to_weights = _to_weights(gradients, ctx.weights, rowwise.norm(x, *ctx.norm).to(gradients[0].dtype))
+        to_x, to_gain = rowwise.norm_backward(_to_input(gradients, ctx.weights).float(), x, *ctx.norm)
+        return None, to_x, None, to_gain, *to_weights
 
 
 class _Gated(torch.autograd.Function):
@@ -132,8 +122,7 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, known: Known, gate: Tensor | None, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(gate, x)
         ctx.weights = weights
-        gated = x if gate is None else F.silu(gate).mul_(x)
-        return _products(gated, weights, known)
+        return _products(lambda: x if gate is None else rowwise.gate(gate, x), weights, known)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -141,11 +130,8 @@ class _Gated(torch.autograd.Function):
         to_gated = _to_input(gradients, ctx.weights)
         if gate is None:
             return None, None, to_gated, *_to_weights(gradients, ctx.weights, x)
-        opened = F.silu(gate)
-        to_x = to_gated * opened
-        to_weights = _to_weights(gradients, ctx.weights, opened.mul_(x))
-        to_gate = torch.ops.aten.silu_backward.grad_input(to_gated.mul_(x), gate, grad_input=opened)
-        return None, to_gate, to_x, *to_weights
+        to_weights = _to_weights(gradients, ctx.weights, rowwise.gate(gate, x))
+        return None, *rowwise.gate_backward(to_gated, gate, x), *to_weights
 
 
 class _Included(torch.autograd.Function):
@@ -186,23 +172,11 @@ def _project(function: Any, operands: tuple, projections: list[Projection], know
         yield y if own.bias is None else y.add_(own.bias)
 
 
-@cache
-def _signs(size: int) -> Tensor:
-    return torch.tensor([-1.0, 1.0]).repeat_interleave(size // 2)
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    if not x.requires_grad and native.takes(x):
-        return native.rotate(x, cos, sin)
-    size = x.shape[-1]
-    return torch.addcmul(x * cos.view(-1, 1, size), x.roll(size // 2, -1), sin.view(-1, 1, size) * _signs(size))
-
-
 def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: tuple, shared_prefix: Any) -> Tensor:
     """From [tokens, heads, dim] to [tokens, heads × dim]. Attention itself is in float32."""
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = _rotated(query, *angles), _rotated(key, *angles)
+    query, key = rowwise.rotate(query, *angles), rowwise.rotate(key, *angles)
     rule = Rule(attention.scaling, vars(attention).get("sliding_window"))
     with torch.autocast("cpu", enabled=False):
         return shared_prefix.attend(attention, query, key, value.float(), rule).flatten(1).to(value.dtype)
@@ -252,20 +226,11 @@ class PackedLayer:
         inputs = self._product(0, self._normed(0, x))
         query, key, value = inputs.view(x.shape[1], -1, self.attention.head_dim).split_with_sizes(self.heads, 1)
         x = x + self._product(1, _attend(self.attention, query, key, value, position_embeddings, shared_prefix))
-        return x.add_(self._product(3, self._gated(self._product(2, self._normed(1, x)))))
+        return x.add_(self._product(3, rowwise.gate(*self._product(2, self._normed(1, x))[0].chunk(2, -1))))
 
     def _product(self, number: int, x: Tensor) -> Tensor:
         y = self.products[number](x)
         return self.reuse.write((self.layer, number), y) if self.reuse else y
 
     def _normed(self, number: int, x: Tensor) -> Tensor:
-        if native.takes(x):
-            return native.norm(x, *self.norms[number])
-        return torch.rms_norm(x, x.shape[-1:], *self.norms[number])
-
-    @staticmethod
-    def _gated(x: Tensor) -> Tensor:
-        if native.takes(x):
-            return native.gate(x)
-        gate, up = x.chunk(2, -1)
-        return F.silu(gate).mul_(up)
+        return rowwise.norm(x, *self.norms[number])

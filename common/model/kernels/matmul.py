@@ -23,7 +23,15 @@ def _has_onednn(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def suits_onednn(weight: Tensor, dtype: torch.dtype) -> bool:
+@cache
+def _blas_is_slower() -> bool:
+    """torch's is Intel's MKL, which is at its best on Intel's CPUs alone."""
+    return "Intel" not in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+
+
+def suits_onednn(weight: Tensor, dtype: torch.dtype, packed: bool = False) -> bool:
+    if dtype == torch.float32 and not packed and not _blas_is_slower():
+        return False
     return weight.is_cpu and weight.numel() >= SMALLEST and _has_onednn(dtype) and bool(torch.backends.mkldnn.enabled)
 
 
@@ -49,7 +57,7 @@ def _onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 
 def gains_by_preparing(weight: Tensor, dtype: torch.dtype) -> bool:
-    return suits_onednn(weight, dtype) or (
+    return suits_onednn(weight, dtype, packed=True) or (
         weight.numel() >= SMALLEST and dtype == weight.dtype and native.takes(weight)
     )
 
@@ -59,7 +67,7 @@ def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callabl
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.to(dtype)
     if native.takes(weight):
         return native.Linear(weight, bias)
-    if suits_onednn(weight, dtype):
+    if suits_onednn(weight, dtype, packed=True):
         return partial(_onednn, torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
     return lambda x: F.linear(x.to(dtype), weight, bias)
 

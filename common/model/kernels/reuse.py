@@ -3,7 +3,7 @@
 They are a third of the update's arithmetic, and half of it under LoRA.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..tree.layout import Path, Tree
 from .matmul import product
+from .native import large
 
 ROOT, UNKNOWN = -1, -2
 """As rows: the parent of a path's first token, and a token that was not kept."""
@@ -65,7 +66,7 @@ class Reuse:
     def write(self, name: Any, products: Tensor) -> Tensor:
         if self.span and (count := self.span.stop - self.span.start):
             if name not in self.stores:  # Memory is taken only as it is written.
-                self.stores[name] = products.new_empty(self.room, products.shape[-1])
+                self.stores[name] = large((self.room, products.shape[-1]), products.dtype)
             self.stores[name][self.span] = products.view(-1, products.shape[-1])[:count]
         return products
 
@@ -84,11 +85,11 @@ class Recall:
     def take(self, name: Any) -> Tensor | None:
         return self.stores.pop(name, None) if self.last else self.stores.get(name)
 
-    def products(self, store: Tensor, x: Tensor, layers: Sequence[Any]) -> list[Tensor]:
+    def products(self, store: Tensor, x: Callable[[], Tensor], layers: Sequence[Any]) -> list[Tensor]:
         """x through each of the projections `layers`, whose results stand side by side in `store`."""
         parts = [part.index_select(0, self.rows) for part in store.split([len(own.weight) for own in layers], 1)]
         if len(self.missing):
-            rest = x.index_select(0, self.missing)
+            rest = x().index_select(0, self.missing)
             for part, own in zip(parts, layers, strict=True):
                 new = product(rest, own.merged())
                 part.index_copy_(0, self.missing, new if own.bias is None else new.add_(own.bias))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..kernels import native
 from .layout import TokenRun, Tree, stacked
 from .recurrent import Segments, Step
 
@@ -37,6 +38,10 @@ class Rule(NamedTuple):
     """For each head, the score of one more key, whose value is zero."""
     cap: float | None = None
     """Scores become cap · tanh(score / cap)."""
+
+    @property
+    def plain(self) -> bool:
+        return self.sinks is None and not self.cap
 
 
 @dataclass
@@ -228,11 +233,17 @@ class TreeAttention:
         self.tree, self.past = tree, past or Past()
         self.kernels: dict[tuple[int | None, bool], _Padded] = {}
         """By window, and by whether there are sinks."""
+        self.slid = False
+        """Whether some layer's window has hidden a token."""
         self.segments: Segments | None = None
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         """All are [tokens, heads, dim]."""
         slides = rule.window and any(len(run.places) > rule.window for run in self.tree.runs)
+        self.slid |= bool(slides)
+        if rule.plain and native.takes_heads(key, value):
+            states = self.past.join(module, key, value)
+            return native.OnTree.apply(query, *states, self.tree.lineage, rule.window, rule.scale)
         if (kind := (rule.window if slides else None, rule.sinks is not None)) not in self.kernels:
             self.kernels[kind] = _Padded(self.tree, query, *kind)
         return self.kernels[kind](query, *self.past.join(module, key, value), rule)

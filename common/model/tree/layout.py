@@ -104,6 +104,14 @@ class Tree:
             if added:
                 self.runs.append(TokenRun(path, before, len(prefix), overlap))
 
+    @cached_property
+    def lineage(self) -> np.ndarray:
+        """Each place's parent, or −1, and in a second row its depth."""
+        parents, depths = both = np.full((2, self.end), -1, dtype=np.int64)
+        for run in self.runs:
+            parents[run.places[1:]], depths[run.places] = run.places[:-1], np.arange(len(run.places))
+        return both
+
     def __len__(self) -> int:
         """The tokens that a pass over the tree reads."""
         return self.end - self.first

@@ -1,14 +1,25 @@
 """The compiled kernels against torch, at sizes that end inside a vector, a panel and a block."""
 
+from functools import cache
+
 import kit
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from grpo_recipes.common.model.decoding import lanes
-from grpo_recipes.common.model.kernels import native
-from trees import assert_same_draws, engine_for, two_turns
+from grpo_recipes.common.model.kernels import matmul, native, rowwise
+from grpo_recipes.common.model.tree.layout import Path, Tree
+from trees import assert_equals_the_padded_path, assert_same_draws, engine_for, random_samples, two_turns
 
 pytestmark = pytest.mark.skipif(native.library() is None, reason="needs GCC")
+
+
+@cache
+def compiled(flag):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "COMPILE", (*native.COMPILE, flag))
+        return native.library.__wrapped__()
 
 
 @pytest.fixture(params=["-march=native", "-mno-avx512f", "-mno-avx"])
@@ -16,11 +27,17 @@ def built(request, monkeypatch):
     """Each width of vector."""
     if request.param != "-march=native" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("needs an x86 CPU")
-    monkeypatch.setattr(native, "COMPILE", (*native.COMPILE, request.param))
-    library = native.library.__wrapped__()
+    library = compiled(request.param)
     assert library
     monkeypatch.setattr(native, "library", lambda: library)
     torch.manual_seed(0)
+
+
+def assert_same_gradients(found, expected, inputs):
+    gradient = torch.randn_like(expected)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    both = (torch.autograd.grad(y, inputs, gradient) for y in (found, expected))
+    torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
 
 
 def test_products_norms_gates_and_rotations(built):
@@ -31,11 +48,42 @@ def test_products_norms_gates_and_rotations(built):
         assert torch.equal(layer(x)[-1:], layer(x[-1:]))
         torch.testing.assert_close(native.Linear(weight, None)(x.T.contiguous().T), x @ weight.T, atol=1e-4, rtol=1e-5)
         torch.testing.assert_close(native.norm(x, weight[0], 0.1), torch.rms_norm(x, [inputs], weight[0], 0.1))
-        torch.testing.assert_close(native.gate(torch.cat([50 * x, x], 1)), F.silu(50 * x) * x)
-    x, (cos, sin) = torch.randn(40, 7, 6)[:, 2:5], torch.randn(2, 40, 1, 6)
-    torch.testing.assert_close(native.rotate(x, cos, sin), x * cos + torch.cat([-x[..., 3:], x[..., :3]], -1) * sin)
+        torch.testing.assert_close(native.gate(*torch.cat([50 * x, x], 1).chunk(2, 1)), F.silu(50 * x) * x)
+    x, (cos, sin) = torch.randn(40, 7, 6)[:, 2:5].requires_grad_(), torch.randn(2, 40, 1, 6)
+    assert_same_gradients(rowwise.rotate(x, cos, sin), x * cos + torch.cat([-x[..., 3:], x[..., :3]], -1) * sin, x)
     with pytest.raises(ValueError, match="200 inputs"):
         layer(torch.zeros(2, 199))
+
+
+def test_the_gradients_of_norms_and_gates(built):
+    x, other, gain = (torch.randn(*shape, requires_grad=True) for shape in ((41, 37), (41, 37), (37,)))
+    gradient = torch.randn(41, 37)
+    expected = torch.autograd.grad(torch.rms_norm(x, [37], gain, 0.1), (x, gain), gradient)
+    torch.testing.assert_close(native.norm_backward(gradient.clone(), x, gain, 0.1), expected)
+    expected = torch.autograd.grad(F.silu(x) * other, (x, other), gradient)
+    torch.testing.assert_close(native.gate_backward(gradient, x, other), expected)
+
+
+@pytest.mark.parametrize(
+    ("group", "size", "window", "held"), [(1, 16, None, 0), (3, 64, 70, 0), (7, 80, 3, 9), (2, 48, None, 9)]
+)
+def test_attention_on_a_tree_equals_a_mask_of_ancestors(built, group, size, window, held):
+    draw, sequences = np.random.default_rng(0), [np.arange(150)]
+    for _ in range(25):
+        stem = sequences[draw.integers(len(sequences))]
+        sequences.append(
+            np.append(stem[: draw.integers(10, len(stem) + 1)], draw.integers(0, 9, draw.choice([1, 2, 30])))
+        )
+    tree = Tree([Path(own, np.arange(len(own))) for own in sequences], [np.arange(held)] * len(sequences), held)
+    visible = torch.zeros(tree.end, tree.end, dtype=torch.bool)
+    for places in tree.places:
+        for depth, place in enumerate(places):
+            visible[place, places[: depth + 1][-(window or 1000) :]] = True
+    shapes = ((len(tree), 2 * group, size), (tree.end, 2, size), (tree.end, 2, size))
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    by_head = (x.transpose(0, 1) for x in inputs)
+    expected = F.scaled_dot_product_attention(*by_head, visible[held:], scale=0.3, enable_gqa=True).transpose(0, 1)
+    assert_same_gradients(native.OnTree.apply(*inputs, tree.lineage, window, 0.3), expected, inputs)
 
 
 def test_attention_reads_each_lane_s_spans_and_keeps_the_new_token(built):
@@ -54,7 +102,7 @@ def test_attention_reads_each_lane_s_spans_and_keeps_the_new_token(built):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3_text"])
-def test_a_machine_without_the_compiler_draws_the_same(monkeypatch, name):
+def test_a_machine_without_the_compiler_draws_and_learns_the_same(monkeypatch, name):
     monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
     network, calls, attend = kit.network_of(name), [], native.attend
     monkeypatch.setattr(native, "attend", lambda *given: calls.append(len(given[3])) or attend(*given))
@@ -64,3 +112,9 @@ def test_a_machine_without_the_compiler_draws_the_same(monkeypatch, name):
     assert native.library.__wrapped__() is None
     monkeypatch.setattr(native, "library", lambda: None)
     assert_same_draws(drawn, two_turns(network, engine_for(network)))
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    monkeypatch.setattr(matmul, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(matmul, "_blas_is_slower", lambda: True)
+    assert_same_draws(drawn, two_turns(network, engine_for(network)))
+    for budget in (16, 10**6):
+        assert_equals_the_padded_path(network, random_samples(network.chat, 4, count=11), budget)

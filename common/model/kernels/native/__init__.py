@@ -1,0 +1,180 @@
+"""A CPU's float32 kernels, which GCC builds once in a process. Without it, torch does their work.
+
+They take bare addresses, so whatever they assume about a tensor is settled here.
+"""
+
+import ctypes
+import math
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ....system.errors import log
+
+COMPILE = ("gcc", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-march=native", "-fopenmp", "-shared", "-fPIC")
+LINE = 64
+"""The bytes of a cache line."""
+HEAD_SIZES = range(16, 513, 16)
+"""Attention reads a head in whole vectors, and holds some on the stack."""
+_WORD, _REAL = [ctypes.c_int64], [ctypes.c_double]
+SIGNATURES = {
+    "product": _WORD * 8,
+    "norm": _WORD * 6 + _REAL,
+    "norm_backward": _WORD * 7 + _REAL,
+    "gate": _WORD * 7,
+    "gate_backward": _WORD * 7,
+    "rotate": _WORD * 9,
+    "attend": _WORD * 12 + _REAL,
+    "tree_forward": _WORD * 7 + _REAL,
+    "tree_backward": _WORD * 10 + _REAL,
+}
+
+
+@cache
+def library() -> Any:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        built, sources = f"{folder}/native.so", sorted(Path(__file__).parent.glob("*.c"))
+        try:
+            subprocess.run([*COMPILE, *sources, "-o", built, "-lm"], check=True, capture_output=True)
+            loaded = ctypes.CDLL(built)
+        except (OSError, subprocess.CalledProcessError):
+            log.info("With GCC installed, sampling on this CPU would be about twice as fast.")
+            return None
+    for name, signature in SIGNATURES.items():
+        getattr(loaded, name).argtypes = signature
+    return loaded
+
+
+def takes(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and library() is not None
+
+
+def takes_heads(key: Tensor, value: Tensor) -> bool:
+    return key.shape == value.shape and key.shape[-1] in HEAD_SIZES and takes(value)
+
+
+def _run(name: str, y: Tensor, *arguments: Tensor | float) -> Tensor:
+    words = [x.data_ptr() if isinstance(x, Tensor) else x for x in arguments]
+    getattr(library(), name)(torch.get_num_threads(), y.data_ptr(), *words)
+    return y
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def large(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """An empty tensor from NumPy, which asks for huge pages. They are mapped several times as fast."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + LINE, dtype=np.uint8))
+    return memory[-memory.data_ptr() % LINE :][:size].view(dtype).view(*shape)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.float().contiguous()
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """[tokens, heads, dim] in which each token's numbers are adjacent."""
+    return x.float() if x.stride()[1:] == (x.shape[2], 1) else _dense(x)
+
+
+def norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    return _run("norm", _empty(*x.shape), _dense(x), x.numel() // len(gain), len(gain), _dense(gain), epsilon)
+
+
+def norm_backward(gradient: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    to_gain = _empty(torch.get_num_threads(), len(gain)).zero_()
+    return _run("norm_backward", _dense(gradient), to_gain, _dense(x), *x.shape, _dense(gain), epsilon), to_gain.sum(0)
+
+
+def gate(gates: Tensor, x: Tensor) -> Tensor:
+    """For [rows, size], which may be the halves of one array."""
+    if gates.stride() != x.stride() or x.stride(1) != 1:
+        gates, x = _dense(gates), _dense(x)
+    return _run("gate", _empty(*x.shape), gates.float(), x, len(x), x.stride(0), x.shape[1])
+
+
+def gate_backward(gradient: Tensor, gates: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    to_gates = _empty(*x.shape)
+    return to_gates, _run("gate_backward", _dense(gradient), to_gates, _dense(gates), _dense(x), *x.shape)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (tokens, heads, size), x = x.shape, _by_token(x)
+    if not cos.numel() == sin.numel() == tokens * size:
+        raise ValueError(f"Angles of shape {cos.shape} do not fit {x.shape}.")
+    return _run("rotate", _empty(*x.shape), x, tokens, x.stride(0), heads, size, _dense(cos), _dense(sin))
+
+
+class Linear:
+    """A linear layer with a copy of its weight, in the order in which `product` reads it."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        (self.outputs, self.inputs), panel = weight.shape, library().panel()
+        weight = F.pad(weight, (0, 0, 0, -self.outputs % panel)) if self.outputs % panel else weight
+        panels = weight.unflatten(0, (-1, panel)).mT
+        self.weight = large(panels.shape).copy_(panels)
+        self.bias = 0 if bias is None else _dense(bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *rows, inputs = x.shape
+        if inputs != self.inputs:
+            raise ValueError(f"A layer of {self.inputs} inputs was given {x.shape}.")
+        sizes = (x.numel() // inputs, inputs, self.outputs)
+        return _run("product", _empty(*rows, self.outputs), _dense(x), *sizes, self.weight, self.bias)
+
+
+class Store(NamedTuple):
+    keys: Tensor
+    """Contiguous, in float32, as [parts, kv heads, room, dim]."""
+    values: Tensor
+    spans: np.ndarray
+    """For each lane: its part, the first key that it sees, and the end. In int64."""
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, stores: list[Store], scale: float) -> Tensor:
+    """One token for each lane, as [lanes, heads, dim]. Writes its key and value where the last store's span ends."""
+    (lanes, heads, size), value = key.shape, _by_token(value)
+    if not all(store.keys.is_contiguous() and store.values.is_contiguous() for store in stores):
+        raise ValueError("Stored keys and values must be contiguous.")
+    rows = [(keys.data_ptr(), values.data_ptr(), keys.shape[2], spans.ctypes.data) for keys, values, spans in stores]
+    table, y = np.array(rows, dtype=np.int64), _empty(*query.shape)
+    sizes = (value.stride(0), lanes, heads, query.shape[1] // heads, size)
+    return _run("attend", y, _dense(query), _dense(key), value, *sizes, table.ctypes.data, len(stores), scale)
+
+
+class OnTree(torch.autograd.Function):
+    """Attention in which a token sees its last `window` ancestors. The queries are those of the last places."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, lineage: np.ndarray, window: int | None, scale: float
+    ) -> Tensor:
+        """`lineage` has each place's parent, or −1, and in a second row its depth. In int64."""
+        places, (_, heads, size) = lineage.shape[1], key.shape
+        if len(key) < places:
+            raise ValueError(f"A tree of {places} places was given {len(key)} keys.")
+        sizes = (len(query), places, heads, query.shape[1] // heads, size, window or places)
+        ctx.tree = np.array([*sizes, lineage[0].ctypes.data, lineage[1].ctypes.data], dtype=np.int64)
+        ctx.lineage, ctx.scale = lineage, scale
+        given = (_empty(*query.shape[:2]), _dense(query), _dense(key), _dense(value))
+        y = _run("tree_forward", _empty(*query.shape), *given, ctx.tree.ctypes.data, scale)
+        ctx.save_for_backward(y, *given)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = [_dense(x) for x in ctx.saved_tensors]
+        sums = _empty(torch.get_num_threads(), 2, ctx.lineage.shape[1], *saved[-1].shape[1:]).zero_()
+        to_query = _empty(*gradient.shape)
+        _run("tree_backward", to_query, sums, _dense(gradient), *saved, ctx.tree.ctypes.data, ctx.scale)
+        return to_query, *sums.sum(0), None, None, None

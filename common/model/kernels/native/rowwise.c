@@ -1,0 +1,68 @@
+/* Norms, gates and rotations, each in one pass over memory. ../rowwise.py has the same in torch. */
+#include "vectors.h"
+
+#define EACH_ROW _Pragma("omp parallel for num_threads(threads) if (rows > 32)") EACH(row, rows)
+
+INLINE float inverse_rms(const float *x, word size, float epsilon) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    EACH(i, size) sum += x[i] * x[i];
+    return 1 / sqrtf(sum / size + epsilon);
+}
+
+INLINE float sigmoid(float x) {
+    float small = decay(-fabsf(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
+
+void norm(word threads, float *y, const float *x, word rows, word size, const float *gain, double epsilon) {
+    EACH_ROW {
+        const float *own = x + row * size, scale = inverse_rms(own, size, epsilon);
+        VECTORISED(i, size) y[row * size + i] = own[i] * scale * gain[i];
+    }
+}
+
+/* Turns the output's gradient into the input's. Each thread adds the gain's to its own row of `to_gain`. */
+void norm_backward(word threads, float *gradient, float *to_gain, const float *x, word rows, word size,
+                   const float *gain, double epsilon) {
+    EACH_ROW {
+        const float *own = x + row * size, scale = inverse_rms(own, size, epsilon);
+        float *g = gradient + row * size, *sums = to_gain + omp_get_thread_num() * size, along = 0;
+#pragma omp simd reduction(+ : along)
+        EACH(i, size) sums[i] += g[i] * own[i] * scale, along += g[i] * own[i] * scale * gain[i];
+        along *= scale / size;
+        VECTORISED(i, size) g[i] = (g[i] * gain[i] - own[i] * along) * scale;
+    }
+}
+
+void gate(word threads, float *y, const float *gates, const float *x, word rows, word stride, word size) {
+    EACH_ROW {
+        const float *own = gates + row * stride;
+        VECTORISED(i, size) y[row * size + i] = own[i] * sigmoid(own[i]) * x[row * stride + i];
+    }
+}
+
+/* Turns the output's gradient into x's. */
+void gate_backward(word threads, float *gradient, float *to_gates, const float *gates, const float *x, word rows,
+                   word size) {
+    EACH_ROW VECTORISED(j, size) {
+        word i = row * size + j;
+        float open = sigmoid(gates[i]);
+        to_gates[i] = gradient[i] * x[i] * open * (1 + gates[i] * (1 - open));
+        gradient[i] *= gates[i] * open;
+    }
+}
+
+/* A token has `heads` heads of `size`, and the next token's are `stride` further. */
+void rotate(word threads, float *y, const float *x, word rows, word stride, word heads, word size, const float *cosines,
+            const float *sines) {
+    EACH_ROW EACH(head, heads) {
+        const float *own = x + row * stride + head * size, *c = cosines + row * size, *s = sines + row * size;
+        float *out = y + (row * heads + head) * size;
+        word half = size / 2;
+        VECTORISED(i, half) {
+            out[i] = own[i] * c[i] - own[half + i] * s[i];
+            out[half + i] = own[half + i] * c[half + i] + own[i] * s[half + i];
+        }
+    }
+}

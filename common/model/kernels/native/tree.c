@@ -1,0 +1,159 @@
+/* Attention over a token tree, forward and backward, with nothing padded or copied for a branch.
+
+   A query is one token's head. A panel of PANEL adjacent queries that share a kv head lies along the vectors, and meets
+   the ancestors of its tokens a block at a time. Scores are [keys, PANEL]. */
+#include "vectors.h"
+
+enum { BLOCK = 64 };
+
+/* Queries are [tokens, heads, group, size], and belong to the last places. Keys are [places, heads, size]. */
+typedef struct { word tokens, places, heads, group, size, window; const word *parents, *depths; } Tree;
+typedef struct { word place; uint64_t queries; } Seen;
+
+/* The places that the queries from `first` on see, and which of them does. `slots` is zero before and after. */
+static word ancestors(const Tree *tree, word first, word count, Seen *seen, word *slots) {
+    word found = 0, kept = 0, depths[PANEL], deepest = 0;
+    EACH(i, count) {
+        word own = tree->places - tree->tokens + (first + i) / tree->group, place = own, more = 0;
+        for (; place >= 0 && !slots[place]; place = tree->parents[place]) more++;
+        place = own, found += more;
+        EACH(j, more) seen[(slots[place] = found - j) - 1] = (Seen){place, 0}, place = tree->parents[place];
+        seen[slots[own] - 1].queries |= 1ull << i;
+        depths[i] = tree->depths[own], deepest = depths[i] > deepest ? depths[i] : deepest;
+    }
+    for (word j = found - 1, parent; j >= 0; j--) /* Parents come first. */
+        if ((parent = tree->parents[seen[j].place]) >= 0) seen[slots[parent] - 1].queries |= seen[j].queries;
+    EACH(j, found) {
+        word limit = tree->depths[seen[j].place] + tree->window;
+        slots[seen[j].place] = 0;
+        if (deepest >= limit) EACH(i, count) seen[j].queries &= ~((uint64_t)(depths[i] >= limit) << i);
+        if (seen[j].queries) seen[kept++] = seen[j];
+    }
+    return kept;
+}
+
+/* Where a query stands among all heads. */
+INLINE word row_of(const Tree *tree, word query, word head) {
+    return (query / tree->group * tree->heads + head) * tree->group + query % tree->group;
+}
+
+/* Rows of x, scaled, as [PANEL, size] and as [size, PANEL]. */
+static void take_panel(float *rows, float *columns, const Tree *tree, const float *x, word first, word count, word head,
+                       float scale) {
+    word size = tree->size;
+    memset(rows, 0, 4 * size * PANEL);
+    EACH(i, count) {
+        const float *own = x + row_of(tree, first + i, head) * size;
+        VECTORISED(d, size) rows[i * size + d] = scale * own[d];
+    }
+    EACH(d, size) EACH(i, PANEL) columns[d * PANEL + i] = rows[i * size + d];
+}
+
+static void take_block(float *block, const Tree *tree, const float *x, const Seen *seen, word length, word head) {
+    EACH(j, length) for (word d = 0; d < tree->size; d += LANES)
+        VEC(block + j * tree->size + d) = VEC(x + (seen[j].place * tree->heads + head) * tree->size + d);
+}
+
+static void add_block(float *x, const Tree *tree, const float *block, const Seen *seen, word length, word head) {
+    EACH(j, length) for (word d = 0; d < tree->size; d += LANES)
+        VEC(x + (seen[j].place * tree->heads + head) * tree->size + d) += VEC(block + j * tree->size + d);
+}
+
+static void times(float *y, const float *x, const float *w, word rows, word depth, word columns) {
+    multiply(memset(y, 0, 4 * rows * columns), (Matrix){x, depth, 1}, w, rows, depth, columns, NULL);
+}
+
+static void hide(float (*scores)[PANEL], const Seen *seen, word length) {
+    EACH(j, length) if (seen[j].queries != (1ull << PANEL) - 1)
+        VECTORISED(i, PANEL) scores[j][i] = seen[j].queries >> i & 1 ? scores[j][i] : -INFINITY;
+}
+
+#define EACH_PANEL(...) \
+    _Pragma("omp parallel num_threads(threads)") { \
+        word *slots = calloc(tree->places, sizeof *slots), queries = tree->tokens * tree->group; \
+        Seen *seen = malloc(tree->places * sizeof *seen); \
+        _Pragma("omp for schedule(static, 1)") for (word first = 0; first < queries; first += PANEL) { \
+            word count = least(queries - first, PANEL), found = ancestors(tree, first, count, seen, slots); \
+            EACH(head, tree->heads) __VA_ARGS__; \
+        } \
+        free(slots), free(seen); \
+    }
+
+static void forward(float *y, float *log_totals, const float *query, const float *key, const float *value,
+                    const Tree *tree, float scale, word first, word count, word head, const Seen *seen, word found) {
+    word size = tree->size;
+    float q[size * PANEL] ALIGNED, out[size * PANEL] ALIGNED, block[BLOCK * size] ALIGNED, scores[BLOCK][PANEL] ALIGNED;
+    float peak[PANEL], total[PANEL] = {0}, kept[PANEL];
+    take_panel(out, q, tree, query, first, count, head, scale);
+    memset(out, 0, sizeof out);
+    EACH(i, PANEL) peak[i] = -1e30f;
+    for (word length; (length = least(found, BLOCK)); seen += length, found -= length) {
+        take_block(block, tree, key, seen, length, head);
+        times(*scores, block, q, length, size, PANEL);
+        hide(scores, seen, length);
+        memcpy(kept, peak, sizeof kept);
+        EACH(j, length) VECTORISED(i, PANEL) peak[i] = scores[j][i] > peak[i] ? scores[j][i] : peak[i];
+        VECTORISED(i, PANEL) total[i] *= kept[i] = decay(kept[i] - peak[i]);
+        EACH(j, length) VECTORISED(i, PANEL) total[i] += scores[j][i] = decay(scores[j][i] - peak[i]);
+        EACH(d, size) VECTORISED(i, PANEL) out[d * PANEL + i] *= kept[i];
+        take_block(block, tree, value, seen, length, head);
+        multiply(out, (Matrix){block, 1, size}, *scores, size, length, PANEL, NULL);
+    }
+    EACH(i, count) {
+        word row = row_of(tree, first + i, head);
+        float share = 1 / total[i];
+        log_totals[row] = peak[i] + logf(total[i]);
+        EACH(d, size) y[row * size + d] = out[d * PANEL + i] * share;
+    }
+}
+
+void tree_forward(word threads, float *y, float *log_totals, const float *query, const float *key, const float *value,
+                  const Tree *tree, double scale) {
+    EACH_PANEL(forward(y, log_totals, query, key, value, tree, scale, first, count, head, seen, found))
+}
+
+/* With p the softmax and g the output's gradient, a score's gradient is p * (g.value - g.y). */
+static void backward(float *to_query, float *to_key, float *to_value, const float *gradient, const float *y,
+                     const float *log_totals, const float *query, const float *key, const float *value,
+                     const Tree *tree, float scale, word first, word count, word head, const Seen *seen, word found) {
+    word size = tree->size, area = size * PANEL;
+    float q_rows[area] ALIGNED, q[area] ALIGNED, g_rows[area] ALIGNED, g[area] ALIGNED, out[area] ALIGNED;
+    float keys[BLOCK * size] ALIGNED, block[BLOCK * size] ALIGNED, p[BLOCK][PANEL] ALIGNED, on[BLOCK][PANEL] ALIGNED;
+    float log_total[PANEL] = {0}, along[PANEL] = {0};
+    take_panel(q_rows, q, tree, query, first, count, head, scale);
+    take_panel(g_rows, g, tree, gradient, first, count, head, 1);
+    memset(out, 0, sizeof out);
+    EACH(i, count) {
+        word row = row_of(tree, first + i, head);
+        float sum = 0;
+#pragma omp simd reduction(+ : sum)
+        EACH(d, size) sum += g_rows[i * size + d] * y[row * size + d];
+        log_total[i] = log_totals[row], along[i] = sum;
+    }
+    for (word length; (length = least(found, BLOCK)); seen += length, found -= length) {
+        take_block(keys, tree, key, seen, length, head);
+        times(*p, keys, q, length, size, PANEL);
+        hide(p, seen, length);
+        take_block(block, tree, value, seen, length, head);
+        times(*on, block, g, length, size, PANEL);
+        EACH(j, length) VECTORISED(i, PANEL) on[j][i] = (on[j][i] - along[i]) * (p[j][i] = decay(p[j][i] - log_total[i]));
+        multiply(out, (Matrix){keys, 1, size}, *on, size, length, PANEL, NULL);
+        times(block, *on, q_rows, length, PANEL, size);
+        add_block(to_key, tree, block, seen, length, head);
+        times(block, *p, g_rows, length, PANEL, size);
+        add_block(to_value, tree, block, seen, length, head);
+    }
+    EACH(i, count) {
+        float *own = to_query + row_of(tree, first + i, head) * size;
+        EACH(d, size) own[d] = scale * out[d * PANEL + i];
+    }
+}
+
+/* Each thread adds to its own part of `sums`, which is [threads, key or value, places, heads, size]. */
+void tree_backward(word threads, float *to_query, float *sums, const float *gradient, const float *y,
+                   const float *log_totals, const float *query, const float *key, const float *value, const Tree *tree,
+                   double scale) {
+    word whole = tree->places * tree->heads * tree->size;
+    EACH_PANEL(backward(to_query, sums + 2 * omp_get_thread_num() * whole, sums + (2 * omp_get_thread_num() + 1) * whole,
+                        gradient, y, log_totals, query, key, value, tree, scale, first, count, head, seen, found))
+}

@@ -1,0 +1,43 @@
+/* What the kernels share. All arrays are float32, and sizes are counted in numbers. */
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#pragma GCC target("prefer-vector-width=512")
+enum { LANES = 16, ROWS = 8 }; /* ROWS x 3 vectors of sums stay in registers. */
+#elif defined(__AVX__)
+enum { LANES = 8, ROWS = 4 };
+#else
+enum { LANES = 4, ROWS = 4 };
+#endif
+enum { PANEL = 3 * LANES };
+typedef int64_t word;
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#define VEC(address) (*(vec *)(address))
+#define INLINE static inline __attribute__((always_inline))
+#define ALIGNED __attribute__((aligned(64)))
+#define EACH(i, count) for (word i = 0; i < (count); i++)
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") EACH(i, count)
+#define VECTORISED(i, count) _Pragma("omp simd") EACH(i, count)
+
+INLINE word least(word a, word b) { return a < b ? a : b; }
+
+/* exp(x) for x <= 0, to float32's precision, in a form that compilers vectorise. Below -40 it is zero, because
+   products of smaller numbers become subnormal, and those are slow. */
+INLINE float decay(float x) {
+    union { float real; uint32_t bits; } power = {x * 1.44269504f + 12582912.f};
+    float n = power.real - 12582912.f, r = x - n * .693359375f + n * 2.12194440e-4f;
+    power.bits = x < -40 ? 0 : (power.bits + 127) << 23;
+    float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
+    return x < -40 ? 0 : power.real * (1 + r * (1 + r * (.5f + r * (1 / 6.f + r * tail))));
+}
+
+/* The element (i, j) is at[i * down + j * across]. */
+typedef struct { const float *at; word down, across; } Matrix;
+
+/* sums[rows, columns] += x[rows, depth] * w[depth, columns], for `columns` in whole vectors. Meanwhile it fetches
+   from `ahead` as many numbers as w has. */
+void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word columns, const float *ahead);
