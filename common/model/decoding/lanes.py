@@ -199,7 +199,10 @@ class Lanes:
             )
         return self._hidden[window]
 
-    def _stores(self, module: Any, window: int | None) -> list[native.Store]:
+    def stores(self, module: Any, window: int | None) -> list[native.Store] | None:
+        """What each lane sees, if the native kernels can read it."""
+        if not native.takes_heads(*self.own[module]):
+            return None
         if window not in self._spans:
             reach = (window or PADDING) - self.length
             own = np.array([(lane, max(0, -reach), self.length) for lane in range(len(self.prompt_of))], dtype=np.int64)
@@ -208,8 +211,8 @@ class Lanes:
         return [native.Store(*pair, spans) for pair, spans in zip(pairs, self._spans[window], strict=True)]
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        if rule.plain and native.takes_heads(*self.own[module]):
-            return native.attend(query, key, value, self._stores(module, rule.window), rule.scale)
+        if rule.plain and (stores := self.stores(module, rule.window)):
+            return native.attend(query, key, value, stores, rule.scale)
         first = max(0, self.length - (rule.window or self.length))
         keys, values = (x[: len(key), :, first : self.length] for x in self.own[module])
         keys[:, :, -1], values[:, :, -1] = key, value

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..tree.attention import Rule
 from ..tree.switch import Forwards
-from . import rowwise
+from . import native, rowwise
 from .matmul import compute_type, prepared, product, suits_onednn, weight_gradient
 from .reuse import Recall, Reuse
 
@@ -221,8 +221,28 @@ class PackedLayer:
             prepared(torch.cat([own.merged() for own in projections[part]]), bias, dtype)
             for part, bias in zip(PRODUCTS, (torch.cat(biases) if biases else None, None, None, None), strict=True)
         ]
+        linears = [own for own in self.products if isinstance(own, native.Linear)]
+        gains = [gain for gain, _ in self.norms]
+        gains += (
+            [self.attention.q_norm.weight, self.attention.k_norm.weight] if hasattr(self.attention, "q_norm") else []
+        )
+        self.whole = (
+            native.Layer(linears, gains, self.norms[0][1], self.heads, self.attention.scaling) if linears else None
+        )
+
+    def _at_once(self, x: Tensor, angles: tuple, lanes: Any) -> Tensor | None:
+        """A decoding step in one call, unless `reuse` has room for only some of its products."""
+        kept = self.reuse.count if self.reuse else 0
+        if not (self.whole and hasattr(lanes, "stores") and kept in (0, x.shape[1])):
+            return None
+        stores, products = lanes.stores(self.attention, vars(self.attention).get("sliding_window")), None
+        if self.reuse and kept:
+            products = [self.reuse.place((self.layer, i), width) for i, width in enumerate(self.whole.widths)]
+        return self.whole(x, angles[0], angles[1], stores, products) if stores else None
 
     def __call__(self, x: Tensor, *, position_embeddings: tuple, shared_prefix: Any, **_: Any) -> Tensor:
+        if (y := self._at_once(x, position_embeddings, shared_prefix)) is not None:
+            return y
         inputs = self._product(0, self._normed(0, x))
         query, key, value = inputs.view(x.shape[1], -1, self.attention.head_dim).split_with_sizes(self.heads, 1)
         x = x + self._product(1, _attend(self.attention, query, key, value, position_embeddings, shared_prefix))

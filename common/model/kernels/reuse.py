@@ -63,11 +63,21 @@ class Reuse:
         self.size += 1
         return UNKNOWN if parent == UNKNOWN else self.rows.setdefault((parent, key), self.size - 1)
 
+    @property
+    def count(self) -> int:
+        """How many of the announced pass's tokens are kept."""
+        return self.span.stop - self.span.start if self.span else 0
+
+    def place(self, name: Any, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Where their products go."""
+        if name not in self.stores:  # Memory is taken only as it is written.
+            self.stores[name] = large((self.room, width), dtype)
+        return self.stores[name][self.span]
+
     def write(self, name: Any, products: Tensor) -> Tensor:
-        if self.span and (count := self.span.stop - self.span.start):
-            if name not in self.stores:  # Memory is taken only as it is written.
-                self.stores[name] = large((self.room, products.shape[-1]), products.dtype)
-            self.stores[name][self.span] = products.view(-1, products.shape[-1])[:count]
+        if self.count:
+            width = products.shape[-1]
+            self.place(name, width, products.dtype).copy_(products.view(-1, width)[: self.count])
         return products
 
 

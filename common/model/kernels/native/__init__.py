@@ -20,6 +20,8 @@ from torch import Tensor
 from ....system.errors import log
 
 COMPILE = ("gcc", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-march=native", "-fopenmp", "-shared", "-fPIC")
+LINK = ("-lm", "-Wl,-Bsymbolic")
+"""Calls between the kernels must not go to another library's function of the same name."""
 LINE = 64
 """The bytes of a cache line."""
 HEAD_SIZES = range(16, 513, 16)
@@ -33,6 +35,7 @@ SIGNATURES = {
     "gate_backward": _WORD * 7,
     "rotate": _WORD * 9,
     "attend": _WORD * 12 + _REAL,
+    "layer": _WORD * 10 + _REAL * 2,
     "tree_forward": _WORD * 7 + _REAL,
     "tree_backward": _WORD * 10 + _REAL,
 }
@@ -43,7 +46,7 @@ def library() -> Any:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built, sources = f"{folder}/native.so", sorted(Path(__file__).parent.glob("*.c"))
         try:
-            subprocess.run([*COMPILE, *sources, "-o", built, "-lm"], check=True, capture_output=True)
+            subprocess.run([*COMPILE, *sources, "-o", built, *LINK], check=True, capture_output=True)
             loaded = ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
             log.info("With GCC installed, sampling on this CPU would be about twice as fast.")
@@ -141,15 +144,44 @@ class Store(NamedTuple):
     """For each lane: its part, the first key that it sees, and the end. In int64."""
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, stores: list[Store], scale: float) -> Tensor:
-    """One token for each lane, as [lanes, heads, dim]. Writes its key and value where the last store's span ends."""
-    (lanes, heads, size), value = key.shape, _by_token(value)
+def _table(stores: list[Store]) -> np.ndarray:
     if not all(store.keys.is_contiguous() and store.values.is_contiguous() for store in stores):
         raise ValueError("Stored keys and values must be contiguous.")
     rows = [(keys.data_ptr(), values.data_ptr(), keys.shape[2], spans.ctypes.data) for keys, values, spans in stores]
-    table, y = np.array(rows, dtype=np.int64), _empty(*query.shape)
+    return np.array(rows, dtype=np.int64)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, stores: list[Store], scale: float) -> Tensor:
+    """One token for each lane, as [lanes, heads, dim]. Writes its key and value where the last store's span ends."""
+    (lanes, heads, size), value = key.shape, _by_token(value)
+    table, y = _table(stores), _empty(*query.shape)
     sizes = (value.stride(0), lanes, heads, query.shape[1] // heads, size)
     return _run("attend", y, _dense(query), _dense(key), value, *sizes, table.ctypes.data, len(stores), scale)
+
+
+class Layer:
+    """A decoding step of a whole layer. `gains` are its two norms', then those of queries and keys if it has them."""
+
+    def __init__(
+        self, linears: list[Linear], gains: list[Tensor], epsilon: float, heads: list[int], scale: float
+    ) -> None:
+        self.linears, self.gains, self.reals = linears, [_dense(gain) for gain in gains], (epsilon, scale)
+        self.widths, self.size = [linear.outputs for linear in linears], linears[1].inputs // heads[0]
+        arrays = (*(linear.weight for linear in linears), linears[0].bias, *self.gains, *[0] * (4 - len(gains)))
+        sizes = (linears[0].inputs, linears[3].inputs, heads[1], heads[0] // heads[1], self.size)
+        self.fields = torch.tensor([x.data_ptr() if isinstance(x, Tensor) else x for x in (*arrays, *sizes)])
+
+    def __call__(
+        self, x: Tensor, cos: Tensor, sin: Tensor, stores: list[Store], products: list[Tensor] | None
+    ) -> Tensor:
+        """`products` has a contiguous [lanes, width] for each of `widths`, to be filled."""
+        lanes = len(stores[-1].spans)
+        if x.numel() != lanes * self.widths[-1] or not cos.numel() == sin.numel() == lanes * self.size:
+            raise ValueError(f"States of shape {x.shape} and angles of {cos.shape} do not fit {lanes} lanes.")
+        products = products or [_empty(lanes, width) for width in self.widths]
+        places, table = np.array([own.data_ptr() for own in products], dtype=np.int64), _table(stores)
+        given = (self.fields, places.ctypes.data, _dense(cos), _dense(sin), table.ctypes.data, len(stores))
+        return _run("layer", _empty(*x.shape), _dense(x), lanes, *given, *self.reals)
 
 
 class OnTree(torch.autograd.Function):

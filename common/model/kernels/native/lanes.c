@@ -5,9 +5,6 @@
 enum { BLOCK = 128 };
 typedef int32_t indices __attribute__((vector_size(4 * LANES)));
 
-/* Keys and values as [parts, kv heads, room, size]. `spans` has for each lane its part, first key and end. */
-typedef struct { float *keys, *values; word room; const word *spans; } Store;
-
 /* q times each of LANES keys, of which `count` exist. */
 INLINE vec dots(const float *q, const float *keys, word count, word size) {
     vec sums[LANES] = {0};

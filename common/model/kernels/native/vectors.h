@@ -41,3 +41,15 @@ typedef struct { const float *at; word down, across; } Matrix;
 /* sums[rows, columns] += x[rows, depth] * w[depth, columns], for `columns` in whole vectors. Meanwhile it fetches
    from `ahead` as many numbers as w has. */
 void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word columns, const float *ahead);
+
+/* Keys and values as [parts, kv heads, room, size]. `spans` has for each lane its part, first key and end. */
+typedef struct { float *keys, *values; word room; const word *spans; } Store;
+
+void product(word threads, float *y, const float *x, word rows, word inputs, word outputs, const float *weights,
+             const float *bias);
+void norm(word threads, float *y, const float *x, word rows, word size, const float *gain, double epsilon);
+void gate(word threads, float *y, const float *gates, const float *x, word rows, word stride, word size);
+void rotate(word threads, float *y, const float *x, word rows, word stride, word heads, word size, const float *cosines,
+            const float *sines);
+void attend(word threads, float *y, const float *query, const float *key, const float *value, word value_stride,
+            word lanes, word heads, word group, word size, const Store *stores, word count, double scale);

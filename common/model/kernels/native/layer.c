@@ -1,0 +1,36 @@
+/* One decoding step of a whole layer of the Llama and Qwen families. Called part by part from Python, the calls would
+   take nearly as long as the weights take to read. */
+#include "vectors.h"
+
+/* Weights are those of the query, key and value together; the output; the gate and up together; and down. */
+typedef struct {
+    const float *weights[4], *bias, *gains[2], *head_gains[2];
+    word width, inner, heads, group, size;
+} Layer;
+
+/* The four weight products are left in `products`. */
+void layer(word threads, float *y, const float *x, word rows, const Layer *own, float *const *products,
+           const float *cosines, const float *sines, const Store *stores, word count, double epsilon, double scale) {
+    word width = own->width, inner = own->inner, size = own->size, heads[] = {own->heads * own->group, own->heads};
+    word queries = heads[0] * size, keys = heads[1] * size, stride = queries + 2 * keys;
+    float *rotated = malloc(4 * rows * (2 * queries + keys + width + inner)), *spare = rotated + rows * (queries + keys);
+    norm(threads, spare, x, rows, width, own->gains[0], epsilon);
+    product(threads, products[0], spare, rows, width, stride, own->weights[0], own->bias);
+    EACH(i, 2) {
+        const float *part = products[0] + i * queries, *gain = own->head_gains[i];
+        word across = heads[i] * size;
+        if (gain) EACH(row, rows) norm(1, spare + row * across, part + row * stride, heads[i], size, gain, epsilon);
+        rotate(threads, rotated + i * rows * queries, gain ? spare : part, rows, gain ? across : stride, heads[i], size,
+               cosines, sines);
+    }
+    attend(threads, spare, rotated, rotated + rows * queries, products[0] + queries + keys, stride, rows, own->heads,
+           own->group, size, stores, count, scale);
+    product(threads, products[1], spare, rows, queries, width, own->weights[1], NULL);
+    VECTORISED(i, rows * width) y[i] = x[i] + products[1][i];
+    norm(threads, spare, y, rows, width, own->gains[1], epsilon);
+    product(threads, products[2], spare, rows, width, 2 * inner, own->weights[2], NULL);
+    gate(threads, spare, products[2], products[2] + inner, rows, 2 * inner, inner);
+    product(threads, products[3], spare, rows, inner, width, own->weights[3], NULL);
+    VECTORISED(i, rows * width) y[i] += products[3][i];
+    free(rotated);
+}
