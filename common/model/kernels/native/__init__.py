@@ -169,7 +169,9 @@ class Layer:
         self.widths, self.size = [linear.outputs for linear in linears], linears[1].inputs // heads[0]
         arrays = (*(linear.weight for linear in linears), linears[0].bias, *self.gains, *[0] * (4 - len(gains)))
         sizes = (linears[0].inputs, linears[3].inputs, heads[1], heads[0] // heads[1], self.size)
-        self.fields = torch.tensor([x.data_ptr() if isinstance(x, Tensor) else x for x in (*arrays, *sizes)])
+        self.fields = torch.tensor(
+            [x.data_ptr() if isinstance(x, Tensor) else x for x in (*arrays, *sizes)], device="cpu"
+        )
 
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, stores: list[Store], products: list[Tensor] | None
