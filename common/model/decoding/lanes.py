@@ -208,7 +208,7 @@ class Lanes:
             own = np.array([(lane, max(0, -reach), self.length) for lane in range(len(self.prompt_of))], dtype=np.int64)
             self._spans[window] = [*(tier.spans(self.prompt_of, reach) for tier in self.tiers), own]
         pairs = [*(tier.states[module] for tier in self.tiers), self.own[module]]
-        return [native.Store(*pair, spans) for pair, spans in zip(pairs, self._spans[window], strict=True)]
+        return [native.Store(k, v, spans) for (k, v), spans in zip(pairs, self._spans[window], strict=True)]
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if rule.plain and (stores := self.stores(module, rule.window)):

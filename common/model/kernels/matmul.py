@@ -26,7 +26,7 @@ def _has_onednn(dtype: torch.dtype) -> bool:
 @cache
 def _blas_is_slower() -> bool:
     """torch's is Intel's MKL, which is at its best on Intel's CPUs alone."""
-    return "Intel" not in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return not (hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities()["cpu_name"])
 
 
 def suits_onednn(weight: Tensor, dtype: torch.dtype, packed: bool = False) -> bool:
