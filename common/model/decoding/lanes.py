@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import native
+from .. import native
 from ..tree.attention import Rule
 from ..tree.layout import Path, overlaps, stacked
 from ..tree.recurrent import Step

@@ -11,9 +11,10 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
+from .. import native
 from ..tree.attention import Rule
 from ..tree.switch import Forwards
-from . import native, rowwise
+from . import rowwise
 from .matmul import compute_type, prepared, product, suits_onednn, weight_gradient
 from .reuse import Recall, Reuse
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import native
+from .. import native
 
 SMALLEST = 2**16
 """For a smaller weight, oneDNN's call costs more than it saves."""

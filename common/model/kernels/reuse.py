@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..native import large
 from ..tree.layout import Path, Tree
 from .matmul import product
-from .native import large
 
 ROOT, UNKNOWN = -1, -2
 """As rows: the parent of a path's first token, and a token that was not kept."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import native
+from .. import native
 
 
 def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..kernels import native
+from .. import native
 from .layout import TokenRun, Tree, stacked
 from .recurrent import Segments, Step
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from grpo_recipes.common.model import native
 from grpo_recipes.common.model.decoding import lanes
-from grpo_recipes.common.model.kernels import matmul, native, rowwise
+from grpo_recipes.common.model.kernels import matmul, rowwise
 from grpo_recipes.common.model.tree.layout import Path, Tree
 from trees import assert_equals_the_padded_path, assert_same_draws, engine_for, random_samples, two_turns
 

@@ -40,7 +40,7 @@ shared_network = cache(kit.network_of)
 def attention_over(sequences, window=None):
     tree = Tree([Path(np.array(ids), np.arange(len(ids))) for ids in sequences])
     attention, blank = TreeAttention(tree), torch.zeros(len(tree), 1, len(tree))
-    with mock.patch("grpo_recipes.common.model.kernels.native.HEAD_SIZES", ()):
+    with mock.patch("grpo_recipes.common.model.native.HEAD_SIZES", ()):
         weights = attention.attend(None, blank, blank, torch.eye(len(tree))[:, None], Rule(1.0, window))[:, 0]
     return tree, weights, *attention.kernels.values()
 

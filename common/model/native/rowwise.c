@@ -1,4 +1,4 @@
-/* Norms, gates and rotations, each in one pass over memory. ../rowwise.py has the same in torch. */
+/* Norms, gates and rotations, each in one pass over memory. ../kernels/rowwise.py has the same in torch. */
 #include "vectors.h"
 
 #define EACH_ROW _Pragma("omp parallel for num_threads(threads) if (rows > 32)") EACH(row, rows)

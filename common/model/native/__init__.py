@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....system.errors import log
+from ...system.errors import log
 
 COMPILE = ("gcc", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-march=native", "-fopenmp", "-shared", "-fPIC")
 LINK = ("-lm", "-Wl,-Bsymbolic")
