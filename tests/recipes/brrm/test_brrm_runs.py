@@ -39,7 +39,8 @@ def test_resume(cli, run):
 
 def test_predict_keeps_both_turns(cli, run):
     rows = [{"prompt": "q", "response_1": "a", "response_2": "b"}, {"prompt": "q", "responses": ["a", "b", "c"]}]
-    cli("predict", "brrm", "--run", run, "--data", kit.write_jsonl("rows.jsonl", rows), "--out", "judged.jsonl")
+    room = ("--set", "eval.max_new_tokens=200")  # A first turn that is cut off gets no second.
+    cli("predict", "brrm", "--run", run, "--data", kit.write_jsonl("rows.jsonl", rows), "--out", "judged.jsonl", *room)
     judged = kit.read_jsonl("judged.jsonl")
     assert [len(row["judgements"]) for row in judged] == [2, 6]
     assert all(len(j["turns"]) == 2 and all(j["turns"]) for row in judged for j in row["judgements"])
