@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from ..samples import Prompt, Sample
 from .chat import Chat
 from .kernels import matmul
-from .kernels.fused import fused_layers, standard_layers
+from .kernels.fused import Frozen, fused_layers, standard_layers
 from .kernels.reuse import Recall, Reuse
 from .kernels.vocabulary import Finish
 from .tree.layout import Path, Tree
@@ -64,6 +64,7 @@ class Network:
         """Tokens that are never drawn, besides the visual ones."""
         self.finish = Finish.of(self.base.config.get_text_config())
         self.reuse: Reuse | None = None
+        self.frozen_products: Frozen = {}
         self.mixers = mixers_of(self.decoder)
         cover_recomputation(self.decoder)
         for part in self.base.modules():
@@ -167,17 +168,17 @@ class Network:
 
     @contextmanager
     def before_update(self, pack_tokens: int) -> Iterator[None]:
-        """Wraps a rollout. In float32, a CPU keeps of its forward pass what the update would compute again.
+        """Wraps a rollout. A CPU keeps of its forward pass what the update would compute again.
 
-        That is the decoder's products, and a trained tower's activations for as many images as one pack may hold.
+        That is the decoder's products, and in float32 a trained tower's activations for as many images as a pack holds.
         """
         spares_memory = self.sharded or self.base.is_gradient_checkpointing
-        keeps = self.device.type == "cpu" and not self.bfloat16 and not spares_memory
+        keeps = self.device.type == "cpu" and not spares_memory
         weights = [own.weight for layer in standard_layers(self.decoder).values() for own in layer] if keeps else []
         if weights and weights[-1].numel() >= matmul.SMALLEST:
             room = min(REUSED_BYTES, psutil.virtual_memory().total * REUSED_SHARE)
             self.reuse = Reuse(int(room / sum(len(weight) * weight.itemsize for weight in weights)))
-        with self.vision.keeping(pack_tokens // self.image_cost if keeps and self.trains_vision else 0):
+        with self.vision.keeping(pack_tokens // self.image_cost if keeps and self.trains_vision and not self.bfloat16 else 0):
             yield
 
     def _features(self, tree: Tree) -> Tensor:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..kernels.fused import PackedLayer, standard_layers
+from ..kernels.fused import PackedLayer, can_pack, standard_layers
 from ..kernels.matmul import gains_by_preparing, prepared
 from ..network import Network
 from ..tree.switch import Forwards
@@ -30,9 +30,8 @@ class Products:
         dtype = torch.bfloat16 if self.network.bfloat16 else head.weight.dtype
         forwards: dict[torch.nn.Module, Callable[..., Tensor]] = {}
         for layer, own in standard_layers(decoder).items():
-            rounds_away = dtype != torch.float32 and any(projection.adapter for projection in own)
-            if not rounds_away and self._fits([projection.weight for projection in own], dtype):
-                forwards[layer] = PackedLayer(layer, own, dtype, self.reuse)
+            if can_pack(own, dtype) and self._fits([projection.weight for projection in own], dtype):
+                forwards[layer] = PackedLayer(layer, own, dtype, self.reuse, self.network.frozen_products)
         done = {module for layer in forwards for module in layer.modules()}
         for linear in (head, *decoder.modules()):
             plain = type(linear) is torch.nn.Linear and linear not in done

@@ -21,6 +21,8 @@ from .reuse import Recall, Reuse
 LAYERS = {"LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "Qwen3VLTextDecoderLayer"}
 PRODUCTS = (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
 """The projections of a layer that read the same input."""
+Frozen = dict[int, native.Linear]
+"""Repacked weights that adapters sit on. No step changes them, so they outlive a rollout."""
 Known = Callable[[Callable[[], Tensor]], list[Tensor]] | None
 """From an input, products that need not be computed, with their biases and adapters."""
 
@@ -37,6 +39,14 @@ class Projection(NamedTuple):
             return self.weight
         a, b, scale = self.adapter
         return torch.addmm(self.weight, b, a, alpha=scale)
+
+    def apply(self, x: Tensor) -> Tensor:
+        """In x's type, with no gradient."""
+        y = product(x, self.weight)
+        if self.adapter:
+            a, b, scale = self.adapter
+            y.addmm_(product(x, a), b.T.to(y.dtype), alpha=scale)
+        return y if self.bias is None else y.add_(self.bias)
 
 
 def _projection(module: Any) -> Projection | None:
@@ -153,7 +163,7 @@ class _Included(torch.autograd.Function):
         return (
             gradient,
             gradient.sum(0) if on_bias else None,
-            (gradient @ ctx.b).mul_(ctx.scale) if on_narrow else None,
+            (gradient @ ctx.b.to(gradient.dtype)).mul_(ctx.scale) if on_narrow else None,
             (gradient.T @ narrow).mul_(ctx.scale) if on_b else None,
             None,
         )
@@ -177,7 +187,7 @@ def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: t
     """From [tokens, heads, dim] to [tokens, heads × dim]. Attention itself is in float32."""
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = rowwise.rotate(query, *angles), rowwise.rotate(key, *angles)
+    query, key = rowwise.rotate(query.float(), *angles), rowwise.rotate(key.float(), *angles)
     rule = Rule(attention.scaling, vars(attention).get("sliding_window"))
     with torch.autocast("cpu", enabled=False):
         return shared_prefix.attend(attention, query, key, value.float(), rule).flatten(1).to(value.dtype)
@@ -196,10 +206,10 @@ def _layer(
     def project(number: int, function: Any, *operands: Any) -> Iterator[Tensor]:
         own, known = projections[PRODUCTS[number]], None
         if recall and (store := recall.take((layer, number))) is not None:
-            known = partial(recall.products, store, layers=own)
+            known = partial(recall.products, store, layers=own, dtype=compute_type(own[0].weight))
         return _project(function, operands, own, known)
 
-    x, first, second = x.squeeze(0), layer.input_layernorm, layer.post_attention_layernorm
+    x, first, second = x.squeeze(0).float(), layer.input_layernorm, layer.post_attention_layernorm
     inputs = project(0, _Normed, x, first.variance_epsilon, first.weight)
     query, key, value = (y.view(len(x), -1, layer.self_attn.head_dim) for y in inputs)
     attended = _attend(layer.self_attn, query, key, value, position_embeddings, shared_prefix)
@@ -208,27 +218,47 @@ def _layer(
     return next(project(3, _Gated, gate, up)).to(x.dtype).add_(x)[None]
 
 
-class PackedLayer:
-    """The same layer for weights that stay fixed: adapters merged, and products that share an input made one."""
+def can_pack(projections: list[Projection], dtype: torch.dtype) -> bool:
+    """Merged into bfloat16, an adapter would be rounded away. Only the native product keeps it apart."""
+    return dtype == torch.float32 or all(native.takes_weight(p.weight, dtype) for p in projections if p.adapter)
 
-    def __init__(self, layer: Any, projections: list[Projection], dtype: torch.dtype, reuse: Reuse | None) -> None:
+
+def _packed(projections: list[Projection], dtype: torch.dtype, frozen: Frozen) -> Callable[[Tensor], Tensor]:
+    """One product for projections that share an input."""
+    biases = [own.bias for own in projections if own.bias is not None]
+    bias, adapters = torch.cat(biases) if biases else None, [own.adapter for own in projections if own.adapter]
+    if dtype == torch.float32 or not adapters:
+        return prepared(torch.cat([own.merged() for own in projections]), bias, dtype)
+    if (key := id(projections[0].weight)) not in frozen:
+        frozen[key] = native.Linear(torch.cat([own.weight for own in projections]).to(dtype), bias)
+    blocks = [own.adapter[1] * own.adapter[2] if own.adapter else own.weight[:, :0].float() for own in projections]
+    return frozen[key].adapted(torch.cat([a for a, _, _ in adapters]), torch.block_diag(*blocks))
+
+
+class PackedLayer:
+    """The same layer for weights that stay fixed during a rollout."""
+
+    def __init__(
+        self,
+        layer: Any,
+        projections: list[Projection],
+        dtype: torch.dtype,
+        reuse: Reuse | None,
+        frozen: Frozen,
+    ) -> None:
         self.layer, self.attention, self.reuse = layer, layer.self_attn, reuse
         self.norms = [
             (norm.weight, norm.variance_epsilon) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
         self.heads = [len(own.weight) // self.attention.head_dim for own in projections[:3]]
-        biases = [own.bias for own in projections if own.bias is not None]
-        self.products = [
-            prepared(torch.cat([own.merged() for own in projections[part]]), bias, dtype)
-            for part, bias in zip(PRODUCTS, (torch.cat(biases) if biases else None, None, None, None), strict=True)
-        ]
+        self.products = [_packed(projections[part], dtype, frozen) for part in PRODUCTS]
         linears = [own for own in self.products if isinstance(own, native.Linear)]
         gains = [gain for gain, _ in self.norms]
         gains += (
             [self.attention.q_norm.weight, self.attention.k_norm.weight] if hasattr(self.attention, "q_norm") else []
         )
         self.whole = (
-            native.Layer(linears, gains, self.norms[0][1], self.heads, self.attention.scaling) if linears else None
+            native.Layer(linears, gains, self.norms[0][1], self.heads, self.attention.scaling) if len(linears) == len(PRODUCTS) else None
         )
 
     def _at_once(self, x: Tensor, angles: tuple, lanes: Any) -> Tensor | None:
@@ -244,6 +274,7 @@ class PackedLayer:
     def __call__(self, x: Tensor, *, position_embeddings: tuple, shared_prefix: Any, **_: Any) -> Tensor:
         if (y := self._at_once(x, position_embeddings, shared_prefix)) is not None:
             return y
+        x = x.float()
         inputs = self._product(0, self._normed(0, x))
         query, key, value = inputs.view(x.shape[1], -1, self.attention.head_dim).split_with_sizes(self.heads, 1)
         x = x + self._product(1, _attend(self.attention, query, key, value, position_embeddings, shared_prefix))

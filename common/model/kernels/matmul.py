@@ -58,14 +58,14 @@ def _onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 def gains_by_preparing(weight: Tensor, dtype: torch.dtype) -> bool:
     return suits_onednn(weight, dtype, packed=True) or (
-        weight.numel() >= SMALLEST and dtype == weight.dtype and native.takes(weight)
+        weight.numel() >= SMALLEST and native.takes_weight(weight, dtype)
     )
 
 
 def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """A linear layer for a few rows at a time, whose product otherwise spends half its time rearranging the weight."""
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.to(dtype)
-    if native.takes(weight):
+    if native.takes_weight(weight, dtype):
         return native.Linear(weight, bias)
     if suits_onednn(weight, dtype, packed=True):
         return partial(_onednn, torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)

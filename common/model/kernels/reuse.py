@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..native import large
 from ..tree.layout import Path, Tree
-from .matmul import product
 
 ROOT, UNKNOWN = -1, -2
 """As rows: the parent of a path's first token, and a token that was not kept."""
@@ -95,12 +94,11 @@ class Recall:
     def take(self, name: Any) -> Tensor | None:
         return self.stores.pop(name, None) if self.last else self.stores.get(name)
 
-    def products(self, store: Tensor, x: Callable[[], Tensor], layers: Sequence[Any]) -> list[Tensor]:
+    def products(self, store: Tensor, x: Callable[[], Tensor], layers: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
         """x through each of the projections `layers`, whose results stand side by side in `store`."""
-        parts = [part.index_select(0, self.rows) for part in store.split([len(own.weight) for own in layers], 1)]
+        parts = [part.index_select(0, self.rows).to(dtype) for part in store.split([len(own.weight) for own in layers], 1)]
         if len(self.missing):
             rest = x().index_select(0, self.missing)
             for part, own in zip(parts, layers, strict=True):
-                new = product(rest, own.merged())
-                part.index_copy_(0, self.missing, new if own.bias is None else new.add_(own.bias))
+                part.index_copy_(0, self.missing, own.apply(rest))
         return parts

@@ -1,8 +1,9 @@
-"""A CPU's float32 kernels, which GCC builds once in a process. Without it, torch does their work.
+"""A CPU's kernels, which GCC builds once in a process. Without it, torch does their work.
 
 They take bare addresses, so whatever they assume about a tensor is settled here.
 """
 
+import copy
 import ctypes
 import math
 import subprocess
@@ -24,11 +25,13 @@ LINK = ("-lm", "-Wl,-Bsymbolic")
 """Calls between the kernels must not go to another library's function of the same name."""
 LINE = 64
 """The bytes of a cache line."""
+TILE = 32
+"""AMX multiplies blocks of this side."""
 HEAD_SIZES = range(16, 513, 16)
 """Attention reads a head in whole vectors, and holds some on the stack."""
 _WORD, _REAL = [ctypes.c_int64], [ctypes.c_double]
 SIGNATURES = {
-    "product": _WORD * 8,
+    "product": _WORD * 5,
     "norm": _WORD * 6 + _REAL,
     "norm_backward": _WORD * 7 + _REAL,
     "gate": _WORD * 7,
@@ -118,22 +121,55 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _run("rotate", _empty(*x.shape), x, tokens, x.stride(0), heads, size, _dense(cos), _dense(sin))
 
 
+@cache
+def _has_tiles() -> bool:
+    return library() is not None and bool(library().has_tiles())
+
+
+def takes_weight(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `Linear` can compute with it in this type."""
+    if dtype == torch.bfloat16:
+        return weight.is_cpu and weight.shape[1] % TILE == 0 and _has_tiles()
+    return dtype == weight.dtype and takes(weight)
+
+
+def _fields(*values: Tensor | int) -> Tensor:
+    """A C struct of addresses and words."""
+    return torch.tensor([x.data_ptr() if isinstance(x, Tensor) else x for x in values], device="cpu")
+
+
+def _panels(weight: Tensor) -> Tensor:
+    """A copy, in the order in which `product` reads it."""
+    panel = TILE if weight.dtype == torch.bfloat16 else library().panel()
+    weight = F.pad(weight, (0, 0, 0, -len(weight) % panel)) if len(weight) % panel else weight
+    if weight.dtype == torch.bfloat16:  # A tile has 16 columns of 16 pairs, which move as one number each.
+        pairs = weight.contiguous().view(torch.int32).view(len(weight) // TILE, 2, 16, -1, 16)
+        panels = pairs.permute(0, 3, 1, 4, 2)
+    else:
+        panels = weight.unflatten(0, (-1, panel)).mT
+    return large(panels.shape, panels.dtype).copy_(panels)
+
+
 class Linear:
-    """A linear layer with a copy of its weight, in the order in which `product` reads it."""
+    """A linear layer with its own copy of a weight in float32 or bfloat16. Results are in float32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        (self.outputs, self.inputs), panel = weight.shape, library().panel()
-        weight = F.pad(weight, (0, 0, 0, -self.outputs % panel)) if self.outputs % panel else weight
-        panels = weight.unflatten(0, (-1, panel)).mT
-        self.weight = large(panels.shape).copy_(panels)
-        self.bias = 0 if bias is None else _dense(bias)
+        (self.outputs, self.inputs), self.tiles = weight.shape, weight.dtype == torch.bfloat16
+        self.arrays: list[Tensor | int] = [_panels(weight), 0 if bias is None else _dense(bias), 0, 0]
+        self.fields = _fields(*self.arrays, self.inputs, self.outputs, 0, self.tiles)
+
+    def adapted(self, a: Tensor, b: Tensor) -> "Linear":
+        """In bfloat16, the layer that adds x·Aᵀ·Bᵀ. It shares this one's weight."""
+        twin, gap = copy.copy(self), -len(a) % TILE
+        twin.arrays = [*self.arrays[:2], _panels(a.bfloat16()), _panels(F.pad(b, (0, gap)).bfloat16())]
+        twin.fields = _fields(*twin.arrays, self.inputs, self.outputs, len(a) + gap, self.tiles)
+        return twin
 
     def __call__(self, x: Tensor) -> Tensor:
         *rows, inputs = x.shape
         if inputs != self.inputs:
             raise ValueError(f"A layer of {self.inputs} inputs was given {x.shape}.")
-        sizes = (x.numel() // inputs, inputs, self.outputs)
-        return _run("product", _empty(*rows, self.outputs), _dense(x), *sizes, self.weight, self.bias)
+        return _run("product", _empty(*rows, self.outputs), _dense(x), x.numel() // inputs, self.fields)
 
 
 class Store(NamedTuple):
@@ -167,11 +203,9 @@ class Layer:
     ) -> None:
         self.linears, self.gains, self.reals = linears, [_dense(gain) for gain in gains], (epsilon, scale)
         self.widths, self.size = [linear.outputs for linear in linears], linears[1].inputs // heads[0]
-        arrays = (*(linear.weight for linear in linears), linears[0].bias, *self.gains, *[0] * (4 - len(gains)))
+        arrays = (*(linear.fields for linear in linears), *self.gains, *[0] * (4 - len(gains)))
         sizes = (linears[0].inputs, linears[3].inputs, heads[1], heads[0] // heads[1], self.size)
-        self.fields = torch.tensor(
-            [x.data_ptr() if isinstance(x, Tensor) else x for x in (*arrays, *sizes)], device="cpu"
-        )
+        self.fields = _fields(*arrays, *sizes)
 
     def __call__(
         self, x: Tensor, cos: Tensor, sin: Tensor, stores: list[Store], products: list[Tensor] | None

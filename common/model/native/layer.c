@@ -2,9 +2,10 @@
    take nearly as long as the weights take to read. */
 #include "vectors.h"
 
-/* Weights are those of the query, key and value together; the output; the gate and up together; and down. */
+/* The linear layers are those of the query, key and value together; the output; the gate and up together; and down. */
 typedef struct {
-    const float *weights[4], *bias, *gains[2], *head_gains[2];
+    const Linear *linears[4];
+    const float *gains[2], *head_gains[2];
     word width, inner, heads, group, size;
 } Layer;
 
@@ -15,7 +16,7 @@ void layer(word threads, float *y, const float *x, word rows, const Layer *own, 
     word queries = heads[0] * size, keys = heads[1] * size, stride = queries + 2 * keys;
     float *rotated = malloc(4 * rows * (2 * queries + keys + width + inner)), *spare = rotated + rows * (queries + keys);
     norm(threads, spare, x, rows, width, own->gains[0], epsilon);
-    product(threads, products[0], spare, rows, width, stride, own->weights[0], own->bias);
+    product(threads, products[0], spare, rows, own->linears[0]);
     EACH(i, 2) {
         const float *part = products[0] + i * queries, *gain = own->head_gains[i];
         word across = heads[i] * size;
@@ -25,12 +26,12 @@ void layer(word threads, float *y, const float *x, word rows, const Layer *own, 
     }
     attend(threads, spare, rotated, rotated + rows * queries, products[0] + queries + keys, stride, rows, own->heads,
            own->group, size, stores, count, scale);
-    product(threads, products[1], spare, rows, queries, width, own->weights[1], NULL);
+    product(threads, products[1], spare, rows, own->linears[1]);
     VECTORISED(i, rows * width) y[i] = x[i] + products[1][i];
     norm(threads, spare, y, rows, width, own->gains[1], epsilon);
-    product(threads, products[2], spare, rows, width, 2 * inner, own->weights[2], NULL);
+    product(threads, products[2], spare, rows, own->linears[2]);
     gate(threads, spare, products[2], products[2] + inner, rows, 2 * inner, inner);
-    product(threads, products[3], spare, rows, inner, width, own->weights[3], NULL);
+    product(threads, products[3], spare, rows, own->linears[3]);
     VECTORISED(i, rows * width) y[i] += products[3][i];
     free(rotated);
 }

@@ -33,8 +33,10 @@ void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word
 }
 
 /* y = x * W + bias, with W as [panels, inputs, PANEL]. A row's result does not depend on the other rows. */
-void product(word threads, float *y, const float *x, word rows, word inputs, word outputs, const float *weights,
-             const float *bias) {
+void product(word threads, float *y, const float *x, word rows, const Linear *own) {
+    if (own->tiles) return tile_product(threads, y, x, rows, own);
+    const float *weights = own->weights, *bias = own->bias;
+    word inputs = own->inputs, outputs = own->outputs;
 #pragma omp parallel for collapse(2) num_threads(threads)
     for (word first = 0; first < rows; first += CHUNK)
         for (word column = 0; column < outputs; column += PANEL) {
@@ -43,8 +45,8 @@ void product(word threads, float *y, const float *x, word rows, word inputs, wor
             memset(sums, 0, count * sizeof *sums);
             for (word start = 0; start < inputs; start += DEPTH) {
                 const float *block = weights + column * inputs + start * PANEL;
-                Matrix own = {x + first * inputs + start, inputs, 1};
-                multiply(*sums, own, block, count, least(inputs - start, DEPTH), PANEL, block + DEPTH * PANEL);
+                Matrix part = {x + first * inputs + start, inputs, 1};
+                multiply(*sums, part, block, count, least(inputs - start, DEPTH), PANEL, block + DEPTH * PANEL);
             }
             EACH(row, count) VECTORISED(j, width) y[(first + row) * outputs + column + j] = sums[row][j];
             if (bias) EACH(row, count) VECTORISED(j, width) y[(first + row) * outputs + column + j] += bias[column + j];

@@ -1,4 +1,4 @@
-/* What the kernels share. All arrays are float32, and sizes are counted in numbers. */
+/* What the kernels share. Arrays are float32 unless marked, and sizes are counted in numbers. */
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>
@@ -45,8 +45,11 @@ void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word
 /* Keys and values as [parts, kv heads, room, size]. `spans` has for each lane its part, first key and end. */
 typedef struct { float *keys, *values; word room; const word *spans; } Store;
 
-void product(word threads, float *y, const float *x, word rows, word inputs, word outputs, const float *weights,
-             const float *bias);
+/* With `tiles` the weights are bfloat16, and so are those of an adapter of `rank`, a multiple of 32. */
+typedef struct { const void *weights; const float *bias; const uint16_t *a, *b; word inputs, outputs, rank, tiles; } Linear;
+
+void product(word threads, float *y, const float *x, word rows, const Linear *own);
+void tile_product(word threads, float *y, const float *x, word rows, const Linear *own);
 void norm(word threads, float *y, const float *x, word rows, word size, const float *gain, double epsilon);
 void gate(word threads, float *y, const float *gates, const float *x, word rows, word stride, word size);
 void rotate(word threads, float *y, const float *x, word rows, word stride, word heads, word size, const float *cosines,
