@@ -7,6 +7,7 @@ OUT ?= bench.json
 PRESET ?= tiny
 SEEDS ?= 5
 METHODS := $(patsubst recipes/%/config.py,%,$(wildcard recipes/*/config.py))
+STUDIES := $(patsubst studies/results/%.json,%,$(wildcard studies/results/*.json))
 
 .PHONY: install demo test test-slow test-gpu gpu-check test-vllm check bench reproduce
 
@@ -14,7 +15,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev,teacher,embeddings,quantize]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev,teacher,embeddings,quantize,studies]"
 	touch $@
 
 demo: install
@@ -46,7 +47,8 @@ check: install
 	mkdir -p .typecheck/grpo_recipes
 	for part in $(wildcard *.py) common recipes data; do ln -sfn ../../$$part .typecheck/grpo_recipes/$$part; done
 	ln -sfn ../benchmarks .typecheck/benchmarks
-	cd .typecheck && $(abspath $(BIN))/mypy --config-file ../pyproject.toml grpo_recipes benchmarks
+	ln -sfn ../studies .typecheck/studies
+	cd .typecheck && $(abspath $(BIN))/mypy --config-file ../pyproject.toml grpo_recipes benchmarks studies
 	cd .typecheck && $(abspath $(BIN))/lint-imports --no-cache --config ../pyproject.toml
 
 bench: install
@@ -65,6 +67,10 @@ ALSO_spine := --validation-data builtin:spellings/validation --set eval_votes=0
 
 reproduce-%: install
 	$(BIN)/grpo-recipes compare $* --preset $(PRESET) --seeds $(SEEDS) $(SWEEP_$(PRESET)) --out runs/reproduce/$(PRESET)/$*
+	$(if $(filter tiny,$(PRESET)),$(BIN)/python -m studies.page runs/reproduce/tiny)
 
-reproduce: $(addprefix reproduce-,$(METHODS))
-	$(BIN)/python -m benchmarks.results runs/reproduce/$(PRESET) docs/results$(if $(filter tiny,$(PRESET)),,-$(PRESET)).md
+# DATA is a folder with the study's public files, which are otherwise fetched.
+study-%: install
+	$(BIN)/python -m studies $* $(if $(DATA),--data "$(DATA)")
+
+reproduce: $(addprefix reproduce-,$(METHODS)) $(if $(filter tiny,$(PRESET)),$(addprefix study-,$(STUDIES)))

@@ -32,20 +32,6 @@ def test_an_example_trains(models, tmp_path, monkeypatch, capsys, name, printed)
     assert list(tmp_path.rglob("*.safetensors"))
 
 
-def test_the_study_compares_four_methods_and_exports_a_router(models, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for split, count in (("train", 12), ("test", 1)):
-        intents = ("age_limit", "card_arrival", "top_up_failed")
-        rows = (f"{split} {intent} {n},{intent}\n" for intent in intents for n in range(count))
-        Path(f"{split}.csv").write_text("text,category\n" + "".join(rows))
-    small = ["--steps", "1", "--seeds", "1", "--rates", "1e-4"]
-    monkeypatch.setattr(sys, "argv", ["banking77", str(tmp_path), models(), *small])
-    study = runpy.run_path(str(EXAMPLES / "banking77.py"))
-    assert [len(study[rows]) for rows in ("train", "validation", "test")] == [4, 20, 2]
-    assert list(study["lines"]) == ["grpo", "expo", "answer-only", "spine"]
-    assert capsys.readouterr().out.count("→") == 2 and Path("runs/banking77/router/model.safetensors").exists()
-
-
 def test_the_calculator_study_runs_both_arms_on_problems_that_do_not_recur(models, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     svamp = [{"Body": f"Ann has {n} figs.", "Question": "Twice?", "Equation": f"( {n}.0 * 2.0 )"} for n in range(4)]

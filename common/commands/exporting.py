@@ -12,7 +12,7 @@ from .opening import given
 
 DTYPES = ("float32", "bfloat16", "float16")
 
-_FOR_LOADING = ("model", "dtype", "quantize", "image_size", "chat_template_kwargs")
+_FOR_LOADING = ("model", "dtype", "quantize", "image_size", "tile_size", "chat_template_kwargs")
 
 
 def export(

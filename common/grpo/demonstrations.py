@@ -1,9 +1,10 @@
 """`--demonstrations`: a supervised stage before any method's RL, on conversations or on rows with answers."""
 
 import copy
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,26 @@ class _Written(Problem):
     conversation: Conversation
 
 
-def _asked(conversation: Conversation) -> set[str]:
-    return {" ".join(message.text.split()) for message in conversation if message.role == "user"}
+class _Secrets:
+    """The questions that a run is scored on. The same words about another image are another question."""
+
+    def __init__(self, scored: Iterable[Conversation]) -> None:
+        self.asking: dict[str, list[Conversation]] = {}
+        for conversation in scored:
+            if words := "".join(_questions(conversation)[-1:]):
+                self.asking.setdefault(words, []).append(conversation)
+        self._digest = cache(lambda picture: hashlib.sha256(picture.load().tobytes()).digest())
+
+    def _images(self, conversation: Conversation) -> set[bytes]:
+        return {self._digest(part) for own in conversation for part in own.parts if not isinstance(part, str)}
+
+    def given_away_by(self, shown: Conversation) -> bool:
+        alike = (own for words in _questions(shown) for own in self.asking.get(words, ()))
+        return any(self._images(own) <= self._images(shown) for own in alike)
+
+
+def _questions(conversation: Conversation) -> list[str]:
+    return [" ".join(message.text.split()) for message in conversation if message.role == "user"]
 
 
 class Demonstrating(Method[Any, Any]):
@@ -62,10 +81,10 @@ class Demonstrating(Method[Any, Any]):
         if self._kept is None:
             trained = set() if self.transductive else set(map(id, training))
             scored = [problem for problem in self._loaded if id(problem) not in trained]
-            secret = {_key(self.conversation(problem)) for problem in scored} - {""}
+            secrets = _Secrets(map(self.conversation, scored))
             every = [self._taught(row) for row in self._rows()]
             every = [self.offered(training[0], own) for own in every] if isinstance(self, Episodes) else every
-            self._kept = [own for own in every if secret.isdisjoint(_asked(own))]
+            self._kept = [own for own in every if not secrets.given_away_by(own)]
             if not self._kept:
                 raise UserError("Every demonstration is of a test or validation row. Give --demonstrations others.")
             if left := len(every) - len(self._kept):
@@ -86,7 +105,10 @@ class Demonstrating(Method[Any, Any]):
                 raise row.error("a demonstration needs a reply or an answer. Add one.")
             return found
 
-        reader.read, reader.fields = read, QUESTION_FIELDS | self.fields  # type: ignore[method-assign, misc]
+        fields = QUESTION_FIELDS | self.fields
+        if self.lacks("known answers"):  # An environment's own `question` does not know a conversation's column.
+            fields |= {"question": QUESTION_FIELDS["question"]}
+        reader.read, reader.fields = read, fields  # type: ignore[method-assign, misc]
         for source in self.settings.warm_start.data:
             try:
                 yield from list(stream(reader, [source], "train"))  # type: ignore[arg-type]
@@ -115,7 +137,3 @@ class Demonstrating(Method[Any, Any]):
             return conversation
         pictures = (part for part in asked.parts if not isinstance(part, str))
         return [*conversation[:place], replace(asked, parts=(*pictures, text)), *conversation[place + 1 :]]
-
-
-def _key(conversation: Conversation) -> str:
-    return " ".join(next((own.text for own in reversed(conversation) if own.role == "user"), "").split())

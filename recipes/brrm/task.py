@@ -11,7 +11,7 @@ from ...common.rows.row import Row
 from ...common.samples import Conversation, Sample
 from ...common.stages import TinyModel
 from ...common.task import Ability, Output, Purpose, Task
-from . import data, demo, evaluate, rubric, tiny
+from . import data, demo, evaluate, kinds, rubric, tiny
 from .config import BrrmSettings
 from .data import Comparison
 from .protocol import TURNS, dialogue, wordiest_first_turn
@@ -30,7 +30,7 @@ class JudgingTask(Task[BrrmSettings, Comparison]):
         return (
             data.code_sample(self.settings)
             if name == "code-sample"
-            else tiny.rows(name) or rubric.rows(name) or demo.rows(name)
+            else tiny.rows(name) or rubric.rows(name) or demo.rows(name) or kinds.rows(name, self.settings)
         )
 
     def tiny_model(self) -> TinyModel:

@@ -10,7 +10,7 @@ Placement = Literal["local", "colocate", "server"]
 
 
 def placement(settings: Settings, gpu: bool) -> Placement:
-    if settings.engine == "local" or settings.lora_experts or settings.quantize:
+    if settings.engine == "local" or settings.lora_experts or settings.quantize or settings.tile_size:
         return "local"
     if settings.trl.vllm_mode == "server":
         return "server"

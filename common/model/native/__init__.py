@@ -26,7 +26,7 @@ LINK = ("-lm", "-Wl,-Bsymbolic")
 LINE = 64
 """The bytes of a cache line."""
 TILE = 32
-"""AMX multiplies blocks of this side."""
+"""Weights in bfloat16 are multiplied in blocks of this side."""
 HEAD_SIZES = range(16, 513, 16)
 """Attention reads a head in whole vectors, and holds some on the stack."""
 _WORD, _REAL = [ctypes.c_int64], [ctypes.c_double]

@@ -1,14 +1,66 @@
-/* Products with bfloat16 weights on Intel's AMX, in blocks of 32 x 32 x 32. Inputs and results are float32. */
+/* Products with bfloat16 weights, in blocks of 32 x 32 x 32, on AMX or AVX-512. Inputs and results are float32. */
 #include "vectors.h"
 
-#if defined(__AMX_BF16__) && defined(__AVX512BF16__) && defined(__linux__)
+#if defined(__AVX512BF16__) && defined(__linux__)
 #include <immintrin.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 enum { SIDE = 32, BLOCK = SIDE * SIDE, HALF = BLOCK / 2, STRIP = 256, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
 
+/* A row of x's blocks times a column of w's. `multiply_blocks` adds up two of them, for at least `rows` rows. */
+typedef struct { const uint16_t *x, *w; word blocks; } Term;
+
+#ifdef __AMX_BF16__
 word has_tiles(void) { return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA); }
+
+INLINE void begin(void) {
+    static const uint8_t shapes[64] = {1, [16] = 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0,
+                                       [48] = 16, 16, 16, 16, 16, 16, 16, 16};
+    _tile_loadconfig(shapes);
+}
+
+INLINE void end(void) { _tile_release(); }
+
+INLINE void multiply_blocks(float sums[SIDE][SIDE], const Term terms[2], word rows, int fetch) {
+    __asm__ volatile("" ::: "memory"); /* GCC does not know that loading a tile reads memory. */
+    _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
+    EACH(term, 2) EACH(block, terms[term].blocks) {
+        const uint16_t *x = terms[term].x + block * BLOCK, *w = terms[term].w + block * BLOCK;
+        if (fetch) UNROLLED(line, SIDE) __builtin_prefetch(w + 4 * BLOCK + line * SIDE, 0, 2);
+        _tile_loadd(4, x, 64); _tile_loadd(6, w, 64); _tile_dpbf16ps(0, 4, 6);
+        _tile_loadd(7, w + HALF, 64); _tile_dpbf16ps(1, 4, 7);
+        _tile_loadd(5, x + HALF, 64); _tile_dpbf16ps(2, 5, 6); _tile_dpbf16ps(3, 5, 7);
+    }
+    _tile_stored(0, sums[0], 4 * SIDE); _tile_stored(1, sums[0] + 16, 4 * SIDE);
+    _tile_stored(2, sums[16], 4 * SIDE); _tile_stored(3, sums[16] + 16, 4 * SIDE);
+}
+#else
+word has_tiles(void) { return 1; }
+INLINE void begin(void) {}
+INLINE void end(void) {}
+
+/* Each pass over the weights fetches its share of the column that comes next. */
+INLINE void multiply_blocks(float sums[SIDE][SIDE], const Term terms[2], word rows, int fetch) {
+    typedef int32_t pair __attribute__((may_alias));
+    const uint16_t *ahead = terms[0].w + fetch * terms[0].blocks * BLOCK;
+    word pace = fetch * 2 * SIDE / ((rows + ROWS - 1) / ROWS);
+    for (word first = 0; first < rows; first += ROWS) {
+        __m512 own[ROWS][2] = {0};
+        EACH(term, 2) EACH(block, terms[term].blocks) {
+            const pair *x = (const pair *)(terms[term].x + block * BLOCK + first * SIDE);
+            const uint16_t *w = terms[term].w + block * BLOCK;
+            for (word i = 0; i < SIDE / 2; i++, ahead += pace) {
+                UNROLLED(line, 2) __builtin_prefetch(ahead + line * SIDE, 0, 2);
+                UNROLLED(row, ROWS) UNROLLED(j, 2)
+                    own[row][j] = _mm512_dpbf16_ps(own[row][j], (__m512bh)_mm512_set1_epi32(x[row * SIDE / 2 + i]),
+                                                   (__m512bh)_mm512_loadu_si512(w + j * HALF + i * SIDE));
+            }
+        }
+        UNROLLED(row, ROWS) UNROLLED(j, 2) VEC(sums[first + row] + 16 * j) = own[row][j];
+    }
+}
+#endif
 
 /* `rows` rows of x, as one block for each 32 columns. Further rows are zero. */
 static void round_rows(uint16_t *to, const float *x, word rows, word width) {
@@ -19,46 +71,24 @@ static void round_rows(uint16_t *to, const float *x, word rows, word width) {
     }
 }
 
-INLINE void accumulate(const uint16_t *x, const uint16_t *w, word blocks, int fetch) {
-    for (; blocks--; x += BLOCK, w += BLOCK) {
-        if (fetch) UNROLLED(line, SIDE) __builtin_prefetch(w + 4 * BLOCK + line * SIDE, 0, 2);
-        _tile_loadd(4, x, 64); _tile_loadd(6, w, 64); _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(7, w + HALF, 64); _tile_dpbf16ps(1, 4, 7);
-        _tile_loadd(5, x + HALF, 64); _tile_dpbf16ps(2, 5, 6); _tile_dpbf16ps(3, 5, 7);
-    }
-}
-
-INLINE void clear(void) {
-    __asm__ volatile("" ::: "memory"); /* GCC does not know that loading a tile reads memory. */
-    _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
-}
-
-INLINE void store(float *y, word stride) {
-    _tile_stored(0, y, 4 * stride); _tile_stored(1, y + 16, 4 * stride);
-    _tile_stored(2, y + 16 * stride, 4 * stride); _tile_stored(3, y + 16 * stride + 16, 4 * stride);
-}
-
 /* The adapter's narrow product is appended to x, so that both of the layer's terms fall into one sum. */
 void tile_product(word threads, float *y, const float *x, word rows, const Linear *own) {
-    static const uint8_t shapes[64] = {1, [16] = 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, 0,
-                                       [48] = 16, 16, 16, 16, 16, 16, 16, 16};
-    word inputs = own->inputs, outputs = own->outputs, depth = inputs + own->rank;
+    word inputs = own->inputs, outputs = own->outputs, rank = own->rank, depth = inputs + rank;
     uint16_t *rounded = aligned_alloc(64, 2 * STRIP * depth);
 #pragma omp parallel num_threads(threads)
     {
         float sums[SIDE][SIDE] ALIGNED;
-        _tile_loadconfig(shapes);
+        begin();
         for (word first = 0; first < rows; first += STRIP) {
             word count = least(rows - first, STRIP);
 #pragma omp for
             for (word row = 0; row < count; row += SIDE) {
+                word height = least(count - row, SIDE);
                 uint16_t *part = rounded + row * depth;
-                round_rows(part, x + (first + row) * inputs, count - row, inputs);
-                for (word column = 0; column < own->rank; column += SIDE) {
-                    clear();
-                    accumulate(part, own->a + column * inputs, inputs / SIDE, !row);
-                    store(*sums, SIDE);
-                    round_rows(part + (inputs + column) * SIDE, *sums, SIDE, SIDE);
+                round_rows(part, x + (first + row) * inputs, height, inputs);
+                for (word column = 0; column < rank; column += SIDE) {
+                    multiply_blocks(sums, (Term[2]){{part, own->a + column * inputs, inputs / SIDE}}, height, !row);
+                    round_rows(part + (inputs + column) * SIDE, *sums, height, SIDE);
                 }
             }
 #pragma omp for
@@ -66,16 +96,16 @@ void tile_product(word threads, float *y, const float *x, word rows, const Linea
                 for (word row = 0; row < count; row += SIDE) {
                     word height = least(count - row, SIDE), width = least(outputs - column, SIDE);
                     float *to = y + (first + row) * outputs + column;
-                    clear();
-                    accumulate(rounded + row * depth, (uint16_t *)own->weights + column * inputs, inputs / SIDE, !row);
-                    accumulate(rounded + row * depth + inputs * SIDE, own->b + column * own->rank, own->rank / SIDE, !row);
-                    store(*sums, SIDE);
+                    const uint16_t *part = rounded + row * depth;
+                    Term terms[2] = {{part, (const uint16_t *)own->weights + column * inputs, inputs / SIDE},
+                                     {part + inputs * SIDE, own->b + column * rank, rank / SIDE}};
+                    multiply_blocks(sums, terms, height, !row);
                     if (width == SIDE) EACH(i, height) UNROLLED(j, 2) VEC(to + i * outputs + 16 * j) = VEC(sums[i] + 16 * j);
                     else EACH(i, height) EACH(j, width) to[i * outputs + j] = sums[i][j];
                     if (own->bias) EACH(i, height) VECTORISED(j, width) to[i * outputs + j] += own->bias[column + j];
                 }
         }
-        _tile_release();
+        end();
     }
     free(rounded);
 }

@@ -1,0 +1,1 @@
+"""Each paper on a pretrained model and public data, beside its baselines."""

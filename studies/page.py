@@ -1,0 +1,78 @@
+"""Writes docs/results.md: the studies from their result files, then the tiny tasks."""
+
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+from grpo_recipes import recipes
+from grpo_recipes.common.system.files import read_json, write_text
+
+from . import atgrpo, brrm, convrec, expo, spine, tiny, trimpi
+from .study import Json
+
+STUDIES = {own.STUDY.method: own.STUDY for own in (brrm, trimpi, convrec, expo, spine, atgrpo)}
+RESULTS = Path(__file__).with_name("results")
+PAGE = Path(__file__).parents[1] / "docs" / "results.md"
+TINY = "## Tiny tasks\n"
+INTRODUCTION = """\
+# Results
+
+[`make reproduce`](comparing.md#reproducing) writes this page.
+
+## On real data
+
+Test scores in percent, with 95% intervals over the rows, on a CPU. Each arm tries learning rates with seed 0 until its
+best on the validation rows has a worse one on each side. Its score is the mean of {seeds} seeds at that rate.
+
+| Method | Data | Untrained | Method | Plain GRPO | Control | No language model |
+|---|---|---|---|---|---|---|
+"""
+
+
+def _score(metric: Json, key: str = "value", sign: str = "") -> str:
+    return "{} [{}, {}]".format(*(f"{100 * metric[part]:{sign}.1f}" for part in (key, "low", "high")))
+
+
+def _row(result: Json) -> str:
+    study = STUDIES[result["method"]]
+    scores = map(_score, (result["untrained"], *result["arms"].values(), result["plain"]))
+    return f"| {recipes.find(study.method).title} | {study.task} | {' | '.join(scores)}, {study.plain_name} |\n"
+
+
+def _details(result: Json) -> str:
+    study, rows = STUDIES[result["method"]], result["rows"]
+    about = f"{study.about} The model is {result['model'].rpartition('/')[2]}, and the score is {result['metric']}"
+    about += f" on {rows['test']} rows."
+    about += f" All arms start from one supervised model, at {_score(result['start'])}." if result["start"] else ""
+    lines = ["| Arm | Each seed | Rate | Tokens | The method's lead |", "|---" * 5 + "|"]
+    for name, arm in result["arms"].items():
+        seeds, lead = " / ".join(f"{100 * score:.1f}" for score in arm["seeds"]), result["differences"].get(name)
+        lead = _score(lead, "mean", "+") if lead else ""
+        lines.append(f"| `{name}` | {seeds} | {arm['rate']:g} | {arm['tokens']:,} | {lead} |")
+    heading = f"### {recipes.find(study.method).title} on {study.task}"
+    blocks = [heading, textwrap.fill(about, 120), "\n".join(lines), textwrap.fill(study.verdict, 120)]
+    return "\n" + "\n\n".join(blocks) + "\n"
+
+
+def studies() -> str:
+    results = [read_json(file) for name in STUDIES if (file := RESULTS / f"{name}.json").exists()]
+    seeds = sorted({len(arm["seeds"]) for result in results for arm in result["arms"].values()})
+    text = INTRODUCTION.format(seeds=" or ".join(map(str, seeds))) + "".join(map(_row, results))
+    done = {result["method"] for result in results}
+    if lacking := [recipes.find(name).title for name in recipes.names() if name not in {"grpo", *done}]:
+        text += f"\nNo study yet: {', '.join(lacking)}.\n"
+    return text + "".join(map(_details, results))
+
+
+def write(comparisons: Path | None = None) -> None:
+    """A tiny task keeps its section unless `comparisons` has a new result for it."""
+    _, *kept = re.split(r"(?m)^(?=### )", PAGE.read_text(encoding="utf-8").partition(TINY)[2])
+    new = [tiny.section(read_json(file)) for file in comparisons.glob("*/compare.json")] if comparisons else []
+    sections = {section.partition("\n")[0]: section.strip() for section in (*kept, *new)}
+    body = "\n\n".join([tiny.INTRODUCTION, *(sections[heading] for heading in sorted(sections))])
+    write_text(PAGE, f"{studies()}\n{TINY}\n{body}\n")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
