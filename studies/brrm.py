@@ -35,8 +35,8 @@ def rows(folder: str | None) -> Rows:
 
 
 def start(rows: Rows) -> Json:
-    stage = {"steps": 50, "batch_size": 4, "learning_rate": 1.5e-3, "lora_rank": 16}
-    return {"demonstrations": shown(rows.train, BrrmSettings(**WORDING)), "warm_start": stage}
+    stage = {"steps": 60, "batch_size": 4, "learning_rate": 1.5e-3, "lora_rank": 16}
+    return {"demonstrations": shown(rows.train, 2, BrrmSettings(**WORDING)), "warm_start": stage}
 
 
 def tf_idf(rows: Rows, scored: list[Json]) -> list[float]:

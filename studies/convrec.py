@@ -46,7 +46,7 @@ def rows(folder: str | None) -> Rows:
     test = dialogues(users[: TEST_USERS + 10], 1)[:TEST_USERS]
     validation = dialogues(users[TEST_USERS + 10 :][:VALIDATION_USERS], 2)
     train = dialogues(users[TEST_USERS + 10 + VALIDATION_USERS :], 4)
-    train = [row | {"demonstration": draw.sample(row["targets"], LISTED)} if len(row["targets"]) >= LISTED else row for row in train]
+    train = [row | {"demonstration": sorted(draw.sample(row["targets"], LISTED))} if len(row["targets"]) >= LISTED else row for row in train]
     catalog = ratings.title.drop_duplicates().sort_values().to_csv(index=False)
     return Rows(train, validation, test, {"catalog": ("films.csv", catalog)})
 
@@ -66,10 +66,10 @@ def neighbours(rows: Rows, scored: list[Json]) -> list[float]:
 
 def start(rows: Rows) -> Json:
     """A demonstration is five of the user's other films, so no teacher is needed."""
-    return {"sft": {"steps": 56, "batch_size": 6, "learning_rate": 1.5e-3, "lora_rank": 16}}
+    return {"sft": {"steps": 64, "batch_size": 6, "learning_rate": 1.5e-3, "lora_rank": 16}}
 
 
-_RL = {"sft": {"steps": 0}, "steps": 24, "problems": 3, "group_size": 6}
+_RL = {"sft": {"steps": 0}, "steps": 24, "problems": 4, "group_size": 4}
 STUDY = Study(
     method="convrec",
     task="MovieLens",

@@ -17,7 +17,7 @@ STUDY = Study(
         "problems": 8,
         "group_size": 4,
     },
-    arms={"expo": {"steps": 32}, "grpo": {"steps": 32}, "answer-only": {"steps": 42}},
+    arms={"expo": {"steps": 60}, "grpo": {"steps": 60}, "answer-only": {"steps": 78}},
     first_rate=1e-3,
     plain_name="TF-IDF",
     plain=banking.tf_idf,

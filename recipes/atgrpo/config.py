@@ -46,8 +46,8 @@ class GameSettings(Section):
     """Share of a generated Sudoku that is empty."""
     tool: Literal["python", "moves"] = "python"
     """The tool agent writes a program that prints its moves, or writes the moves itself."""
-    view: Literal["grid", "brief", "symbols"] = "grid"
-    """Plan-Path's prompt: the whole board, or only where the goal lies and what is open, in words or letters."""
+    view: Literal["grid", "brief", "symbols", "offsets"] = "grid"
+    """The whole board; for Plan-Path, the goal's direction in words or letters; for Sokoban, the ways to box and goal."""
     moves_per_turn: PositiveInt = 50
     """Moves of a list that are played. The random baseline gets as many."""
     loose_moves: bool = False

@@ -49,11 +49,11 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
         kind, _, split = name.partition("/")
-        if kind not in ("generated", "hard") or split not in data.SPLITS:
+        if kind not in data.KINDS or split not in data.SPLITS:
             return word_problems.rows(name)
         if self.settings.asks_questions:
             return word_problems.rows(f"word-problems/{split}")
-        return data.generated(self.env, split, hard=kind == "hard")
+        return data.generated(self.env, split, kind)
 
     def side_files(self) -> list[Path]:
         return [file] if (file := usercode.file_of(self.settings.env)) else []
@@ -66,7 +66,7 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
             self.env.sandbox.check()
 
     def tiny_model(self) -> TinyModel:
-        return tiny.MODEL
+        return tiny.SOKOBAN if self.settings.game.view == "offsets" else tiny.PLAN_PATH
 
     def conversation(self, problem: Instance) -> Conversation:
         return self.contexts(problem, "train")[0]

@@ -34,26 +34,27 @@ _THINGS = {
 SPLITS = {"kinds/train": slice(15), "kinds/validation": slice(15, 20), "kinds/test": slice(20, 30)}
 
 
-def shown(pairs: list[dict[str, Any]], settings: BrrmSettings) -> list[dict[str, Any]]:
-    """Demonstrations that hold no label: a judge sides with a random response to another row's request.
+def shown(pairs: list[dict[str, Any]], each: int, settings: BrrmSettings) -> list[dict[str, Any]]:
+    """Demonstrations on the first `each` requests of every chosen response, against random others.
 
-    In two turns it names that response, then finds it again by quoting it. One in five gives the verdict alone.
+    In two turns the judge names the better response, then finds it again by quoting it. Half give the verdict alone.
     """
     draw, markers, found = rng("kinds shown"), settings.markers, []
-    for number in range(480):
-        own = settings.model_copy(update={"procedure": "two_turns" if number % 5 else "direct"})
-        asked, other = draw.sample(pairs, 2)
-        responses, side = draw.sample([other["chosen"], other["rejected"]], 2), draw.randint(1, 2)
+    names = list(dict.fromkeys(row["chosen"] for row in pairs))
+    few = {name: list(dict.fromkeys(row["prompt"] for row in pairs if row["chosen"] == name))[:each] for name in names}
+    for procedure in ("two_turns", "direct") * 120:
+        own, responses, side = settings.model_copy(update={"procedure": procedure}), draw.sample(names, 2), draw.randint(1, 2)
         named, verdict = responses[side - 1], boxed(side, draw, own).join(markers.verdict)
         quoted = f"{named}\n{getattr(markers, f'response_{side}')[1]}"
-        replies = [named.join(markers.criteria), quoted + verdict] if number % 5 else [verdict]
-        found.append({"messages": [said.as_dict() for said in dialogue(Case(asked["prompt"], *responses), replies, own)]})
+        replies = [verdict] if procedure == "direct" else [named.join(markers.criteria), quoted + verdict]
+        conversation = dialogue(Case(draw.choice(few[named]), *responses), replies, own)
+        found.append({"messages": [said.as_dict() for said in conversation]})
     return found
 
 
 def rows(name: str, settings: BrrmSettings) -> list[dict[str, Any]] | None:
     if name == "kinds/shown":
-        return shown(rows("kinds/train", settings) or [], settings)
+        return shown(rows("kinds/train", settings) or [], 1, settings)
     if name not in SPLITS:
         return None
     draw = rng(name)

@@ -14,7 +14,7 @@ from ...common.samples import Conversation
 from ...common.stages import TinyModel
 from ...common.system.errors import UserError, log, suggest
 from ...common.task import Ability, Output, Purpose, Task
-from . import data, evaluate, films, reddit, redial, tiny
+from . import data, evaluate, films, reddit, redial, tastes, tiny
 from .catalog import Catalog, catalog_of, load_catalog
 from .config import ConvRecSettings
 from .data import Census, Dialogue
@@ -51,7 +51,7 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
             yield problem
 
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
-        return tiny.rows(name) or films.rows(name) or reddit.rows(name, self.settings)
+        return tiny.rows(name) or tastes.rows(name) or films.rows(name) or reddit.rows(name, self.settings)
 
     def side_files(self) -> list[Path]:
         if self.settings.catalog == reddit.CATALOG:
@@ -71,7 +71,8 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
             )
 
     def tiny_model(self) -> TinyModel:
-        conversation = partial(tiny.warm_up_conversation, settings=self.settings)
+        own = tastes if any(source.startswith(f"builtin:{tastes.PREFIX}") for source in self.settings.data) else tiny
+        conversation = partial(own.warm_up_conversation, settings=self.settings)
         return TinyModel(conversation, steps=800, learning_rate=2e-3, layers=2, vocabulary=480)
 
     def conversation(self, problem: Dialogue) -> Conversation:

@@ -1,4 +1,4 @@
-"""The tiny task: a shelf of 48 made-up titles in four genres, and a teacher that knows only part of it.
+"""A shelf of 48 made-up titles in four genres, and a teacher that knows only part of it.
 
 A dialogue names a genre, who is watching, and a title already seen. What people then pick depends on the genre
 and on who is watching. The teacher knows genres, but invents titles, and its idea of each audience is unrelated
@@ -8,6 +8,7 @@ to what that audience picks. Adjust fits items, not audiences, so only RL can le
 import random
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from ...common.samples import Conversation, assistant
@@ -37,12 +38,20 @@ def entries() -> list[Entry]:
     return [Entry(Item(title), description=GENRE_OF[title]) for title in TITLES]
 
 
-def _picks(draw: random.Random, genre: str, audience: str, seen: str) -> list[str]:
-    """Each audience has three favourites in each genre. One more is a classic that all of them like."""
+@cache
+def _shuffled(genre: str) -> list[str]:
     own = [title for title in TITLES if GENRE_OF[title] == genre]
-    order = rng("favourites", genre).sample(own, len(own))
-    favourites = order[3 * AUDIENCES.index(audience) :][:3]
-    pool = [title for title in favourites * 12 + own + order[-1:] * 8 if title != seen]
+    return rng("favourites", genre).sample(own, len(own))
+
+
+def favourites(genre: str, audience: str) -> list[str]:
+    return _shuffled(genre)[3 * AUDIENCES.index(audience) :][:3]
+
+
+def picks(draw: random.Random, genre: str, audience: str, seen: str = "") -> list[str]:
+    """Mostly the audience's favourites, and a classic that all audiences like."""
+    own = [title for title in TITLES if GENRE_OF[title] == genre]
+    pool = [title for title in favourites(genre, audience) * 12 + own + _shuffled(genre)[-1:] * 8 if title != seen]
     return list(dict.fromkeys(draw.choices(pool, k=4)))
 
 
@@ -55,7 +64,7 @@ def rows(name: str) -> list[dict[str, Any]] | None:
         return None
     start, draw = sum(SIZES[other] for other in list(SIZES)[: list(SIZES).index(name)]), rng(name)
     return [
-        {"dialogue": _text(*parts), "targets": _picks(draw, *parts[1:]), "seen": [parts[3]]}
+        {"dialogue": _text(*parts), "targets": picks(draw, *parts[1:]), "seen": [parts[3]]}
         for parts in _DIALOGUES[start : start + SIZES[name]]
     ]
 
@@ -75,7 +84,8 @@ def _reply(question: str) -> str:
             for k, title in candidates
         )
 
-    audience = next((audience for audience in AUDIENCES if audience in question), "")
+    liked = {own: sum(title in question for kind in GENRES for title in favourites(kind, own)) for own in AUDIENCES}
+    audience = next((audience for audience in AUDIENCES if audience in question), max(liked, key=liked.__getitem__))
     ranked = sorted(_WORDS, key=lambda word: _taste(word, audience, draw) - 1.5 * (GENRE_OF[word] == genre))
     return "\n".join(f"{k}. {word}" for k, word in enumerate(ranked[:10], 1))
 
@@ -85,13 +95,19 @@ def teacher(conversations: Sequence[Conversation]) -> list[str]:
     return [_reply(conversation[-1].text) for conversation in conversations]
 
 
-def warm_up_conversation(number: int, settings: ConvRecSettings) -> Conversation:
-    """Titles of the right genre, each once, in the teacher's taste and with its invented ones.
+def listing(
+    text: str, genre: str, audience: str, seen: str, draw: random.Random, number: int, settings: ConvRecSettings
+) -> Conversation:
+    """A warm-up conversation: titles of the right genre, each once, in the teacher's taste and with its invented ones.
 
     The order starts fixed and grows noisy. Shown noisy orders only, so small a model never learns not to repeat.
     """
-    draw, noise = rng("shelf warm-up", number), 0.5 * min(1, number / 16_000)
-    parts = draw.choice(_DIALOGUES[: SIZES["shelf/train"]])
-    own = [word for word in _WORDS if GENRE_OF[word] == parts[1] and word != parts[3]]
-    lines = sorted(own, key=lambda word: _taste(word, parts[2], draw, noise))[: settings.list_length]
-    return [*recommending(Dialogue(id="", dialogue=_text(*parts)), settings), assistant("\n".join(lines))]
+    own, noise = [word for word in _WORDS if GENRE_OF[word] == genre and word != seen], 0.5 * min(1, number / 16_000)
+    lines = sorted(own, key=lambda word: _taste(word, audience, draw, noise))[: settings.list_length]
+    return [*recommending(Dialogue(id="", dialogue=text), settings), assistant("\n".join(lines))]
+
+
+def warm_up_conversation(number: int, settings: ConvRecSettings) -> Conversation:
+    draw = rng("shelf warm-up", number)
+    opening, genre, audience, seen = draw.choice(_DIALOGUES[: SIZES["shelf/train"]])
+    return listing(_text(opening, genre, audience, seen), genre, audience, seen, draw, number, settings)

@@ -54,6 +54,8 @@ class Game(Environment):
     rules: ClassVar[str]
     example: ClassVar[str]
     """A list of moves, as prompts show it."""
+    views: ClassVar[tuple[str, ...]] = ()
+    """Those that it has besides the grid."""
     algorithm: ClassVar[str] = "a search, such as breadth-first or A*,"
 
     def __init__(self, settings: AtgrpoSettings) -> None:
@@ -61,6 +63,9 @@ class Game(Environment):
         self.game = settings.game
         self.size = self.game.size or self.default_size
         self.runs_code = settings.helped and self.game.tool == "python"
+        self.view = self.game.view if self.game.view in self.views else "grid"
+        if self.view != "grid" and self.runs_code:
+            raise UserError("A program needs the whole board. Set game.view=grid, or game.tool=moves.")
 
     @abstractmethod
     def parse_board(self, rows: list[str]) -> Any:
@@ -140,6 +145,15 @@ class Game(Environment):
             )
         notes = [note for notes in seen_by(role, state.notes) for note in notes]
         return f"{self.rules}\n\nThe board now:\n{board}\n{self.history(notes, max(2, len(notes)))}\n{request}"
+
+    def hints(self, state: Play, role: str) -> list[Any]:
+        """The proposals that a role sees, as far as they would be played."""
+        return [moves[: self.game.moves_per_turn] for moves in seen_by(role, state.proposals) if moves]
+
+    def in_symbols(self, state: Play, role: str, facts: Sequence[str]) -> str:
+        """A prompt for the tiny model."""
+        quoted = [word for moves in self.hints(state, role) for word in ("hint", *moves)]
+        return " ".join(["tool" if proposes(role) else "planner", *facts, "open", *self.legal_moves(state.board), *quoted])
 
     def act(self, state: Play, role: str, reply: str) -> bool:
         if proposes(role) and self.game.tool == "python":

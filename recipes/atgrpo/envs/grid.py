@@ -30,6 +30,11 @@ def heading(start: Cell, target: Cell) -> list[str]:
     return [move for move in STEPS if manhattan(beside(start, move), target) < manhattan(start, target)]
 
 
+def offsets(start: Cell, target: Cell) -> list[str]:
+    """Each direction of `heading`, once for every cell that the target lies that way."""
+    return [move * abs(target[move in "LR"] - start[move in "LR"]) for move in heading(start, target)]
+
+
 def cells(rows: list[str], symbols: str) -> list[Cell]:
     return [(r, c) for r, row in enumerate(rows) for c, symbol in enumerate(row) if symbol in symbols]
 

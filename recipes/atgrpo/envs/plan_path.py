@@ -4,10 +4,8 @@ import random
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from ....common.system.errors import UserError
-from ..config import AtgrpoSettings
 from .base import Task
-from .game import Board, Game, Play, proposes, seen_by, shaping
+from .game import Board, Game, Play, proposes, shaping
 from .grid import STEPS, WORDS, Cell, beside, cells, check_symbols, heading, manhattan, only_cell, picture
 
 
@@ -63,11 +61,7 @@ class PlanPath(Game):
         "A dot is free. You cannot enter a wall (#) or leave the board. Fewer moves are better."
     )
     example = "R R D"
-
-    def __init__(self, settings: AtgrpoSettings) -> None:
-        super().__init__(settings)
-        if self.game.view != "grid" and self.runs_code:
-            raise UserError("A program needs the whole board. Set game.view=grid, or game.tool=moves.")
+    views = ("brief", "symbols")
 
     def generate(self, draw: random.Random) -> Task:
         everywhere = [(r, c) for r in range(self.size) for c in range(self.size)]
@@ -97,14 +91,12 @@ class PlanPath(Game):
         return [move for move in STEPS if beside(board.position, move) in board.floor]
 
     def prompt(self, state: Play, role: str) -> str:
-        if self.game.view == "grid":
+        if self.view == "grid":
             return super().prompt(state, role)
         toward, free = heading(state.board.position, state.board.goal), self.legal_moves(state.board)
-        hints = [moves[: self.game.moves_per_turn] for moves in seen_by(role, state.proposals) if moves]
-        if self.game.view == "symbols":
-            quoted = [word for moves in hints for word in ("hint", *moves)]
-            return " ".join(["tool" if proposes(role) else "planner", "goal", *toward, "open", *free, *quoted])
-        goal, options, *proposals = ([WORDS[move] for move in moves] for moves in (toward, free, *hints))
+        if self.view == "symbols":
+            return self.in_symbols(state, role, ["goal", *toward])
+        goal, options, *proposals = ([WORDS[move] for move in moves] for moves in (toward, free, *self.hints(state, role)))
         advice = "".join(f" A helper says {', '.join(words)}." for words in proposals)
         question = "Suggest a move." if proposes(role) else "Which way do you go?"
         return f"You can go {' or '.join(options)}. The goal is {' and '.join(goal)}.{advice} {question}"

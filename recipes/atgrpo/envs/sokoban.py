@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from ....common.system.errors import UserError
 from .base import Task
-from .game import Board, Game, shaping
-from .grid import STEPS, Cell, beside, cells, check_symbols, manhattan, only_cell, picture
+from .game import Board, Game, Play, shaping
+from .grid import STEPS, Cell, beside, cells, check_symbols, manhattan, offsets, only_cell, picture
 
 MOVE_LIMIT = 200
 
@@ -77,6 +77,7 @@ class Sokoban(Game):
         "A dot is free, and nothing can enter a wall (#)."
     )
     example = "R R D"
+    views = ("offsets",)
 
     def generate(self, draw: random.Random) -> Task:
         """Plays backwards from the solved position, pulling the box, so that a solution exists."""
@@ -120,3 +121,12 @@ class Sokoban(Game):
 
     def legal_moves(self, board: Room) -> list[str]:
         return [move for move in STEPS if step(board.floor, board.player, board.box, move)]
+
+    def prompt(self, state: Play, role: str) -> str:
+        """`offsets` is like `box:UU box:R goal:L wall:D`: from the player to the box, from there on, and beside it."""
+        if self.view == "grid":
+            return super().prompt(state, role)
+        room = state.board
+        walls = [move for move in STEPS if beside(room.box, move) not in room.floor]
+        facts = {"box": offsets(room.player, room.box), "goal": offsets(room.box, room.goal), "wall": walls}
+        return self.in_symbols(state, role, [f"{name}:{way}" for name, ways in facts.items() for way in ways])

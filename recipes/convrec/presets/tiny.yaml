@@ -1,8 +1,8 @@
 # A 0.27M-parameter model, a made-up catalog and a scripted teacher. It shows the mechanism, and nothing about taste.
 model: tiny
-data: builtin:shelf/train
-validation_data: builtin:shelf/validation
-eval_data: builtin:shelf/test
+data: builtin:shelf/tastes/train
+validation_data: builtin:shelf/tastes/validation
+eval_data: builtin:shelf/tastes/test
 catalog: builtin:shelf
 prompt: "{dialogue}\n"
 list_length: 10
