@@ -3,7 +3,6 @@
 from . import banking, triage
 from .study import Json, Rows, Study
 
-
 SHOWN = 3
 """Messages of each intent that the start is taught."""
 
@@ -32,7 +31,13 @@ STUDY = Study(
     about="",
     verdict="",
     rows=banking.rows,
-    settings={"env": f"{triage.__file__}:Triage", "lookahead": False, "max_new_tokens": 8, "problems": 8, "group_size": 8},
+    settings={
+        "env": f"{triage.__file__}:Triage",
+        "lookahead": False,
+        "max_new_tokens": 8,
+        "problems": 8,
+        "group_size": 8,
+    },
     start=start,
     arms={"atgrpo": {"steps": 30}, "grpo": {"steps": 26}, "single-grpo": {"steps": 50}},
     first_rate=3e-4,

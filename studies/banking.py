@@ -19,7 +19,9 @@ def labelled(folder: str | None, label: Callable[[str], str | None]) -> Rows:
     """The messages whose intent has a label. Validation rows come from the training file."""
     tables = (pandas.read_csv(f"{folder or UPSTREAM}/{split}.csv") for split in ("train", "test"))
     train, test = (
-        pandas.DataFrame({"question": table.text.str.strip(), "answer": table.category.str.replace("_", " ").map(label)})
+        pandas.DataFrame(
+            {"question": table.text.str.strip(), "answer": table.category.str.replace("_", " ").map(label)}
+        )
         .dropna()
         .drop_duplicates("question")
         .sample(frac=1, random_state=0)

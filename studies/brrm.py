@@ -43,7 +43,9 @@ def tf_idf(rows: Rows, scored: list[Json]) -> list[float]:
     trained = banking.classifier([row["prompt"] for row in rows.train], [row["chosen"] for row in rows.train])
     margins = trained.decision_function([row["prompt"] for row in scored])
     place = list(trained.classes_).index
-    return [float(own[place(row["chosen"])] > own[place(row["rejected"])]) for own, row in zip(margins, scored, strict=True)]
+    return [
+        float(own[place(row["chosen"])] > own[place(row["rejected"])]) for own, row in zip(margins, scored, strict=True)
+    ]
 
 
 _RL = {"warm_start": {"steps": 0}}

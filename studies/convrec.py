@@ -46,7 +46,10 @@ def rows(folder: str | None) -> Rows:
     test = dialogues(users[: TEST_USERS + 10], 1)[:TEST_USERS]
     validation = dialogues(users[TEST_USERS + 10 :][:VALIDATION_USERS], 2)
     train = dialogues(users[TEST_USERS + 10 + VALIDATION_USERS :], 4)
-    train = [row | {"demonstration": sorted(draw.sample(row["targets"], LISTED))} if len(row["targets"]) >= LISTED else row for row in train]
+    train = [
+        row | {"demonstration": sorted(draw.sample(row["targets"], LISTED))} if len(row["targets"]) >= LISTED else row
+        for row in train
+    ]
     catalog = ratings.title.drop_duplicates().sort_values().to_csv(index=False)
     return Rows(train, validation, test, {"catalog": ("films.csv", catalog)})
 
@@ -76,7 +79,13 @@ STUDY = Study(
     about="",
     verdict="",
     rows=rows,
-    settings={"things": "films", "list_length": LISTED, "max_new_tokens": 44, "kl_weight": 0, "prompt": "List five more films.\n{dialogue}"},
+    settings={
+        "things": "films",
+        "list_length": LISTED,
+        "max_new_tokens": 44,
+        "kl_weight": 0,
+        "prompt": "List five more films.\n{dialogue}",
+    },
     start=start,
     arms={"convrec": _RL, "grpo": _RL, "grpo-length": _RL},
     first_rate=3e-4,

@@ -16,7 +16,7 @@ from grpo_recipes.common.system.files import digest, read_jsonl, write_text
 
 Json = dict[str, Any]
 RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
-COMMON = {
+COMMON: Json = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "dtype": "bfloat16",
     "lora_rank": 16,
@@ -80,7 +80,7 @@ class Work:
     def _train(self, name: str, **own: Any) -> grpo_recipes.Run:
         settings = self.settings | own
         folder = self.out / f"{name}-{digest(settings, self.rows)[:8]}"
-        rows = {"data": self.rows.train, "eval_data": self.rows.validation[:1]}  # `scores` does the scoring.
+        rows: Json = {"data": self.rows.train, "eval_data": self.rows.validation[:1]}  # `scores` does the scoring.
         return grpo_recipes.train(self.study.method, out=folder, resume=True, **rows, **settings)
 
     @cached_property

@@ -5,11 +5,10 @@ import io
 import random
 
 import numpy as np
+from grpo_recipes.recipes.trimpi.reward import reply
 from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
-
-from grpo_recipes.recipes.trimpi.reward import reply
 
 from .study import Json, Rows, Study
 
@@ -30,7 +29,15 @@ def rows(folder: str | None) -> Rows:
         file = io.BytesIO()
         ImageOps.expand(Image.fromarray(np.uint8(255 - ink * 255 / 16)), 3, 255).save(file, "PNG")
         image = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        found.append({"id": str(number), "query": QUERY, "images": [image], "trace": f"{digit} {RULES[digit]}", "answer": RULES[digit]})
+        found.append(
+            {
+                "id": str(number),
+                "query": QUERY,
+                "images": [image],
+                "trace": f"{digit} {RULES[digit]}",
+                "answer": RULES[digit],
+            }
+        )
     random.Random(0).shuffle(found)
     test, validation, train = found[:TEST], found[TEST : TEST + VALIDATION], found[TEST + VALIDATION :]
     return Rows(train, validation, test, {"policy": ("rulebook.md", rulebook(RULES))})
@@ -77,8 +84,8 @@ STUDY = Study(
         "group_size": 3,
     },
     start=start,
-    arms={"trimpi": {"steps": 16}, "grpo": {"steps": 16}, "traces-then-answers": {"steps": 16}},
-    first_rate=3e-4,
+    arms={arm: {"steps": 32} for arm in ("trimpi", "grpo", "traces-then-answers")},
+    first_rate=1e-3,
     plain_name="nearest neighbours",
     plain=neighbours,
 )

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from grpo_recipes.studies import convrec, expo, page, study
+from grpo_recipes.studies import banking, convrec, expo, page, study
 from grpo_recipes.studies.__main__ import main
 
 
 @pytest.mark.parametrize(
     ("best", "tried"),
-    [(2e-4, [2e-4, 5e-4, 1e-4]), (1e-3, [2e-4, 5e-4, 1e-3, 2e-3]), (1e-5, [2e-4, 5e-4, 1e-4, 5e-5, 2e-5, 1e-5])],
+    [(3e-4, [3e-4, 1e-3, 1e-4]), (1e-3, [3e-4, 1e-3, 3e-3]), (3e-5, [3e-4, 1e-3, 1e-4, 3e-5, 1e-5])],
 )
 def test_rates_are_tried_until_the_best_is_not_at_an_edge(best, tried):
-    assert list(study.climb(lambda rate: -abs(rate - best), 2e-4)) == tried
+    assert list(study.climb(lambda rate: -abs(rate - best), 3e-4)) == tried
 
 
 def test_movielens_has_no_user_or_prompt_in_two_splits(tmp_path):
@@ -27,7 +27,7 @@ def test_movielens_has_no_user_or_prompt_in_two_splits(tmp_path):
     ]
     (tmp_path / "movielens.csv").write_text("userId,movieId,title,rating\n" + "".join(lines))
     rows = convrec.rows(tmp_path)
-    assert len(rows.test) == 300 and {"title": "The Film 7"} in rows.tables["catalog"]
+    assert len(rows.test) == 300 and "The Film 7" in rows.files["catalog"][1].splitlines()
     users = [{frozenset(row["seen"] + row["targets"]) for row in split} for split in rows[:3]]
     assert [len(own) for own in users] == [32, 58, 300] and len(set.union(*users)) == 390
     assert {len(user) for own in users for user in own} == {10}
@@ -37,7 +37,7 @@ def test_movielens_has_no_user_or_prompt_in_two_splits(tmp_path):
 
 def test_neighbours_recommend_what_like_minded_users_liked():
     train = [{"seen": list("abc"), "targets": list("defgh")}, {"seen": list("ijk"), "targets": list("lmnop")}]
-    rows = study.Rows(train, [], [], {"catalog": [{"title": name} for name in "abcdefghijklmnop"]})
+    rows = study.Rows(train, [], [], {})
     scored = [{"seen": list("ijl"), "targets": list("kmnopa")}, {"seen": list("abc"), "targets": list("dp")}]
     assert convrec.neighbours(rows, scored) == [5 / 6, 1 / 2]
 
@@ -54,7 +54,7 @@ def test_a_study_scores_test_rows_last_resumes_and_writes_its_table(models, tmp_
         expo.STUDY, settings=settings, arms={arm: {"steps": 1} for arm in ("expo", "grpo")}, first_rate=1e-3
     )
     monkeypatch.setitem(page.STUDIES, "expo", small)
-    monkeypatch.setattr(expo, "VALIDATION", 1)
+    monkeypatch.setattr(banking, "VALIDATION", 2)
     monkeypatch.setattr(study, "RATES", (1e-3,))
     monkeypatch.setattr(page, "RESULTS", tmp_path / "results")
     monkeypatch.setattr(page, "PAGE", tmp_path / "results.md")

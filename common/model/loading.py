@@ -86,7 +86,7 @@ def load_chat(source: str, settings: Settings) -> Chat:
     if not processor.chat_template:
         raise UserError(f"'{source}' has no chat template. Give --model an instruction-tuned model.")
     images = getattr(processor, "image_processor", None)
-    if settings.tile_size and hasattr(config, "scale_factor"):
+    if settings.tile_size and images is not None and hasattr(config, "scale_factor"):
         images.max_image_size = {"longest_edge": settings.tile_size}
         processor.image_seq_len = (settings.tile_size // config.vision_config.patch_size // config.scale_factor) ** 2
     if (settings.image_size or settings.tile_size) and images is not None and hasattr(images, "do_image_splitting"):

@@ -178,7 +178,9 @@ class Network:
         if weights and weights[-1].numel() >= matmul.SMALLEST:
             room = min(REUSED_BYTES, psutil.virtual_memory().total * REUSED_SHARE)
             self.reuse = Reuse(int(room / sum(len(weight) * weight.itemsize for weight in weights)))
-        with self.vision.keeping(pack_tokens // self.image_cost if keeps and self.trains_vision and not self.bfloat16 else 0):
+        with self.vision.keeping(
+            pack_tokens // self.image_cost if keeps and self.trains_vision and not self.bfloat16 else 0
+        ):
             yield
 
     def _features(self, tree: Tree) -> Tensor:

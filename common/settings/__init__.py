@@ -290,7 +290,7 @@ class Settings(Section):
     image_size: PositiveInt | None = None
     """Shrink images to this longest side, and do not split them into tiles."""
     tile_size: Annotated[int, Field(gt=0, multiple_of=64)] | None = None
-    """SmolVLM and Idefics3: read each image as one tile of this side, which samples without vLLM. Unset: the model's."""
+    """SmolVLM and Idefics3: read an image as one tile of this side, and sample without vLLM. Unset: the model's."""
 
     engine: Annotated[Literal["auto", "local", "vllm"], Resume.BEFORE_RL] = "auto"
     """The sampler. `auto` takes vLLM when it and a GPU are present."""

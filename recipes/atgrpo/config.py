@@ -47,7 +47,7 @@ class GameSettings(Section):
     tool: Literal["python", "moves"] = "python"
     """The tool agent writes a program that prints its moves, or writes the moves itself."""
     view: Literal["grid", "brief", "symbols", "offsets"] = "grid"
-    """The whole board; for Plan-Path, the goal's direction in words or letters; for Sokoban, the ways to box and goal."""
+    """The whole board; Plan-Path's goal direction, in words or letters; or Sokoban's ways to the box and the goal."""
     moves_per_turn: PositiveInt = 50
     """Moves of a list that are played. The random baseline gets as many."""
     loose_moves: bool = False

@@ -10,7 +10,6 @@ from ...common.samples import Conversation, assistant, user
 from ...common.stages import TinyModel
 from ...common.system.seeds import rng
 from .config import AtgrpoSettings, GameSettings
-from .envs.game import Game
 from .envs.plan_path import PlanPath
 from .envs.sokoban import Sokoban
 
@@ -18,7 +17,7 @@ _HINTS = (0, 0, 1, 1, 1, 1, 2, 4, 6)
 """How many proposals a planner has seen: none when it is alone, and several as a judge."""
 
 
-def warm_up_conversation(env: Game, number: int) -> Conversation:
+def warm_up_conversation(env: PlanPath | Sokoban, number: int) -> Conversation:
     draw = rng(f"{env.settings.env} warm-up", number)
     state, role = env.start(env.generate(draw)), env.roles[-(number % 2)]
     free = env.legal_moves(state.board)
@@ -32,4 +31,6 @@ _ROOMS = AtgrpoSettings(env="sokoban", agents=7, game=GameSettings(tool="moves",
 PLAN_PATH = TinyModel(
     partial(warm_up_conversation, PlanPath(_MAZES)), steps=400, learning_rate=2e-3, hidden=64, layers=2, vocabulary=300
 )
-SOKOBAN = replace(PLAN_PATH, conversation=partial(warm_up_conversation, Sokoban(_ROOMS)), steps=200, vocabulary=360, init_std=0.05)
+SOKOBAN = replace(
+    PLAN_PATH, conversation=partial(warm_up_conversation, Sokoban(_ROOMS)), steps=200, vocabulary=360, init_std=0.05
+)

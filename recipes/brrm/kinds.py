@@ -43,7 +43,11 @@ def shown(pairs: list[dict[str, Any]], each: int, settings: BrrmSettings) -> lis
     names = list(dict.fromkeys(row["chosen"] for row in pairs))
     few = {name: list(dict.fromkeys(row["prompt"] for row in pairs if row["chosen"] == name))[:each] for name in names}
     for procedure in ("two_turns", "direct") * 120:
-        own, responses, side = settings.model_copy(update={"procedure": procedure}), draw.sample(names, 2), draw.randint(1, 2)
+        own, responses, side = (
+            settings.model_copy(update={"procedure": procedure}),
+            draw.sample(names, 2),
+            draw.randint(1, 2),
+        )
         named, verdict = responses[side - 1], boxed(side, draw, own).join(markers.verdict)
         quoted = f"{named}\n{getattr(markers, f'response_{side}')[1]}"
         replies = [verdict] if procedure == "direct" else [named.join(markers.criteria), quoted + verdict]

@@ -258,7 +258,9 @@ class PackedLayer:
             [self.attention.q_norm.weight, self.attention.k_norm.weight] if hasattr(self.attention, "q_norm") else []
         )
         self.whole = (
-            native.Layer(linears, gains, self.norms[0][1], self.heads, self.attention.scaling) if len(linears) == len(PRODUCTS) else None
+            native.Layer(linears, gains, self.norms[0][1], self.heads, self.attention.scaling)
+            if len(linears) == len(PRODUCTS)
+            else None
         )
 
     def _at_once(self, x: Tensor, angles: tuple, lanes: Any) -> Tensor | None:

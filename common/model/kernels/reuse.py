@@ -94,9 +94,13 @@ class Recall:
     def take(self, name: Any) -> Tensor | None:
         return self.stores.pop(name, None) if self.last else self.stores.get(name)
 
-    def products(self, store: Tensor, x: Callable[[], Tensor], layers: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    def products(
+        self, store: Tensor, x: Callable[[], Tensor], layers: Sequence[Any], dtype: torch.dtype
+    ) -> list[Tensor]:
         """x through each of the projections `layers`, whose results stand side by side in `store`."""
-        parts = [part.index_select(0, self.rows).to(dtype) for part in store.split([len(own.weight) for own in layers], 1)]
+        parts = [
+            part.index_select(0, self.rows).to(dtype) for part in store.split([len(own.weight) for own in layers], 1)
+        ]
         if len(self.missing):
             rest = x().index_select(0, self.missing)
             for part, own in zip(parts, layers, strict=True):

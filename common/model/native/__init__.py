@@ -121,15 +121,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _run("rotate", _empty(*x.shape), x, tokens, x.stride(0), heads, size, _dense(cos), _dense(sin))
 
 
-@cache
-def _has_tiles() -> bool:
-    return library() is not None and bool(library().has_tiles())
-
-
 def takes_weight(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether `Linear` can compute with it in this type."""
     if dtype == torch.bfloat16:
-        return weight.is_cpu and weight.shape[1] % TILE == 0 and _has_tiles()
+        return weight.is_cpu and weight.shape[1] % TILE == 0 and library() is not None and bool(library().has_tiles())
     return dtype == weight.dtype and takes(weight)
 
 
@@ -203,7 +198,7 @@ class Layer:
     ) -> None:
         self.linears, self.gains, self.reals = linears, [_dense(gain) for gain in gains], (epsilon, scale)
         self.widths, self.size = [linear.outputs for linear in linears], linears[1].inputs // heads[0]
-        arrays = (*(linear.fields for linear in linears), *self.gains, *[0] * (4 - len(gains)))
+        arrays: list[Tensor | int] = [*(linear.fields for linear in linears), *self.gains, *[0] * (4 - len(gains))]
         sizes = (linears[0].inputs, linears[3].inputs, heads[1], heads[0] // heads[1], self.size)
         self.fields = _fields(*arrays, *sizes)
 

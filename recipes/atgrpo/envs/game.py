@@ -153,7 +153,9 @@ class Game(Environment):
     def in_symbols(self, state: Play, role: str, facts: Sequence[str]) -> str:
         """A prompt for the tiny model."""
         quoted = [word for moves in self.hints(state, role) for word in ("hint", *moves)]
-        return " ".join(["tool" if proposes(role) else "planner", *facts, "open", *self.legal_moves(state.board), *quoted])
+        return " ".join(
+            ["tool" if proposes(role) else "planner", *facts, "open", *self.legal_moves(state.board), *quoted]
+        )
 
     def act(self, state: Play, role: str, reply: str) -> bool:
         if proposes(role) and self.game.tool == "python":

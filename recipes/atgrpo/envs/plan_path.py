@@ -96,7 +96,9 @@ class PlanPath(Game):
         toward, free = heading(state.board.position, state.board.goal), self.legal_moves(state.board)
         if self.view == "symbols":
             return self.in_symbols(state, role, ["goal", *toward])
-        goal, options, *proposals = ([WORDS[move] for move in moves] for moves in (toward, free, *self.hints(state, role)))
+        goal, options, *proposals = (
+            [WORDS[move] for move in moves] for moves in (toward, free, *self.hints(state, role))
+        )
         advice = "".join(f" A helper says {', '.join(words)}." for words in proposals)
         question = "Suggest a move." if proposes(role) else "Which way do you go?"
         return f"You can go {' or '.join(options)}. The goal is {' and '.join(goal)}.{advice} {question}"

@@ -105,6 +105,19 @@ def test_demonstrations_are_worded_as_the_task_is_and_never_show_a_test_row(tmp_
     assert taught(data=data, lora_rank=4, warm_start={"data": data, "lora_rank": 0})[0].settings.lora_rank == 0
 
 
+def test_a_test_row_s_words_about_another_image_may_be_demonstrated(tmp_path):
+    for number in range(3):
+        kit.noise(number).load().save(tmp_path / f"{number}.png")
+
+    def rows(name, *numbers):
+        own = [{"question": "Which?", "images": [f"{number}.png"], "answer": str(number)} for number in numbers]
+        return kit.write_jsonl(tmp_path / name, own)
+
+    shown = {"data": rows("shown.jsonl", 1, 2)}
+    _, (example,), _ = taught(data=rows("train.jsonl", 0), eval_data=rows("test.jsonl", 1), warm_start=shown)
+    assert r"\boxed{2}" in example[-1].text
+
+
 @pytest.mark.parametrize("method", ["expo", "spine", "brrm", "convrec", "trimpi", "atgrpo"])
 def test_every_method_takes_demonstrations_just_before_rl(cli, models, method):
     config, kind = kit.small_config(method)

@@ -11,7 +11,7 @@ from grpo_recipes.common.model import native
 from grpo_recipes.common.model.decoding import lanes
 from grpo_recipes.common.model.kernels import matmul, rowwise
 from grpo_recipes.common.model.tree.layout import Path, Tree
-from trees import assert_equals_the_padded_path, assert_same_draws, engine_for, random_samples, two_turns
+from trees import assert_equals_the_padded_path, assert_same_draws, engine_for, numbers, random_samples, two_turns
 
 pytestmark = pytest.mark.skipif(native.library() is None, reason="needs GCC")
 
@@ -54,6 +54,35 @@ def test_products_norms_gates_and_rotations(built):
     assert_same_gradients(rowwise.rotate(x, cos, sin), x * cos + torch.cat([-x[..., 3:], x[..., :3]], -1) * sin, x)
     with pytest.raises(ValueError, match="200 inputs"):
         layer(torch.zeros(2, 199))
+
+
+needs_tiles = pytest.mark.skipif(
+    not native.takes_weight(torch.zeros(32, 32), torch.bfloat16), reason="needs a CPU that multiplies in bfloat16"
+)
+
+
+@needs_tiles
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "rank"), [(1, 32, 3, 4), (17, 96, 49, 32), (131, 224, 96, 48)])
+def test_products_in_bfloat16_keep_an_adapter_that_merging_would_round_away(rows, inputs, outputs, rank):
+    torch.manual_seed(0)
+    shapes = ((rows, inputs), (outputs, inputs), (outputs,), (rank, inputs), (outputs, rank))
+    x, weight, bias, a, b = (torch.randn(shape).bfloat16().float() for shape in shapes)
+    layer, b = native.Linear(weight.bfloat16(), bias), b / 2**14
+    torch.testing.assert_close(layer(x), F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+    added = (x @ a.T).bfloat16().float() @ b.T
+    torch.testing.assert_close(layer.adapted(a, b)(x) - layer(x), added, atol=1e-4, rtol=0.02)
+
+
+@needs_tiles
+def test_in_bfloat16_the_update_reuses_the_sampler_s_products_and_stays_near_float32(monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    network, exact = (kit.network_of("qwen2", lora=True, bfloat16=half) for half in (True, False))
+    samples = two_turns(network, engine_for(network), network.before_update(0))
+    kept = network.reuse
+    assert network.frozen_products
+    for found, expected in zip(numbers(network, samples, 10**6), numbers(exact, samples, 10**6), strict=True):
+        assert (found - expected).norm() < 0.05 * expected.norm() + 1e-6
+    assert len(kept.used) == len(kept.rows) > 0
 
 
 def test_the_gradients_of_norms_and_gates(built):

@@ -12,7 +12,7 @@ from grpo_recipes.common.model import network as network_module
 from grpo_recipes.common.model.decoding import history, lanes
 from grpo_recipes.common.model.decoding.engine import LocalEngine, generate
 from grpo_recipes.common.model.generation import Request, Sampler, Sampling
-from grpo_recipes.common.model.kernels import fused, reuse, vocabulary
+from grpo_recipes.common.model.kernels import fused, vocabulary
 from grpo_recipes.common.model.kernels import matmul as kernels
 from grpo_recipes.common.model.packing import each_pack, make_packs
 from grpo_recipes.common.model.scoring import score
@@ -208,7 +208,8 @@ def test_an_update_reuses_the_sampler_s_products_as_far_as_they_were_kept(monkey
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)  # Gains and biases.
     monkeypatch.setattr(kernels, "SMALLEST", 0)
     monkeypatch.setattr(network_module, "REUSED_BYTES", room)
-    monkeypatch.setattr(reuse, "product", lambda x, weight: computed.append(len(x)) or kernels.product(x, weight))
+    apply = fused.Projection.apply
+    monkeypatch.setattr(fused.Projection, "apply", lambda own, x: computed.append(len(x)) or apply(own, x))
     samples = two_turns(network, engine_for(network), network.before_update(0))
     kept = network.reuse
     assert_equals_the_padded_path(network, samples, budget)

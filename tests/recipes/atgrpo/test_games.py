@@ -159,3 +159,16 @@ def test_the_tool_program_is_scored_without_moving_and_the_planner_sees_its_outp
     assert "It printed: ['R', 'R', 'R']" in env.prompt(state, "planner")
     assert not env.act(state, "tool", "print('RRR'); 1 / 0")
     assert env.reward(state, "tool", {}).local == -2
+
+
+def test_no_game_of_tiny_sokoban_opens_with_another_split_s_prompt():
+    recipe = kit.make_recipe("atgrpo", "tiny-sokoban", instances={"train": 300, "validation": 60, "test": 60})
+    env = recipe.env
+    train, validation, test = (
+        {env.prompt(env.start(own.task), "tool") for own in load(recipe, [f"builtin:fresh/{split}"], "eval")}
+        for split in ("train", "validation", "test")
+    )
+    assert len(validation | test) == 120 and train.isdisjoint(validation | test)
+    assert env.prompt(env.start({"board": "######/#P...#/#....#/#.B..#/#.#G.#/######"}), "tool") == (
+        "tool box:DD box:R goal:D goal:R wall:D open D R"
+    )

@@ -40,7 +40,7 @@ def small(models, *more):
 
 @pytest.fixture
 def short_warm_up(monkeypatch):
-    monkeypatch.setattr(tiny, "MODEL", replace(tiny.MODEL, steps=50))
+    monkeypatch.setattr(tiny, "PLAN_PATH", replace(tiny.PLAN_PATH, steps=50))
 
 
 def values(run, name):

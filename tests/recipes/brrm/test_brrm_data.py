@@ -152,7 +152,7 @@ def test_real_samples(samples, tmp_path, folder, subsets):
     assert scores(problems, lambda problem, a, b: 1 if a in problem.preferred else 2)[folder] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("task", ["faults", "spoiled-answers"])
+@pytest.mark.parametrize("task", ["faults", "spoiled-answers", "kinds"])
 def test_built_in_splits_share_no_pair(task):
     splits = [load(RECIPE, [f"builtin:{task}/{split}"], "eval") for split in ("train", "validation", "test")]
     keys = [{problem.identity() for problem in split} for split in splits]

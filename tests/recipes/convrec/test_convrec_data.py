@@ -177,6 +177,13 @@ def test_built_in_rows_round_trip_and_splits_are_apart(cli):
         assert all(own.catalog.find(item) is not None for row in rows for item in row.targets)
 
 
+def test_no_set_of_liked_titles_is_asked_twice_in_the_tiny_task():
+    own = kit.make_recipe("convrec")
+    rows = load(own, [*own.settings.data, *own.settings.validation_data, *own.settings.eval_data], "eval")
+    assert len({frozenset(row.dialogue.splitlines()) for row in rows}) == len(rows) == 6000
+    assert all(own.catalog.find(item) is not None for row in rows for item in row.targets)
+
+
 def test_reddit_v2(cli, samples):
     source, catalog = samples / "reddit_v2/sft_train.jsonl", samples / "movie_catalog/gt_catalog.csv"
     own, problems = assert_round_trips(cli, source, catalog)
