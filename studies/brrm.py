@@ -64,7 +64,7 @@ STUDY = Study(
         "group_size": 4,
     },
     start=start,
-    arms={"brrm": _RL | {"steps": 24}, "grpo": _RL | {"steps": 44}, "direct": _RL | {"steps": 44}},
+    arms={"brrm": _RL | {"steps": 24}, "grpo": _RL | {"steps": 52}, "direct": _RL | {"steps": 52}},
     first_rate=3e-4,
     plain_name="TF-IDF",
     plain=tf_idf,
