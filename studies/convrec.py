@@ -46,11 +46,10 @@ def rows(folder: str | None) -> Rows:
     test = dialogues(users[: TEST_USERS + 10], 1)[:TEST_USERS]
     validation = dialogues(users[TEST_USERS + 10 :][:VALIDATION_USERS], 2)
     train = dialogues(users[TEST_USERS + 10 + VALIDATION_USERS :], 4)
-    train = [
-        row | {"demonstration": sorted(draw.sample(row["targets"], LISTED))} if len(row["targets"]) >= LISTED else row
-        for row in train
-    ]
-    catalog = ratings.title.drop_duplicates().sort_values().to_csv(index=False)
+    titles = ratings.title.drop_duplicates().sort_values()
+    parts = np.array_split(titles.to_numpy(), LISTED)
+    train = [row | {"demonstration": [draw.choice(part.tolist()) for part in parts]} for row in train]
+    catalog = titles.to_csv(index=False)
     return Rows(train, validation, test, {"catalog": ("films.csv", catalog)})
 
 
@@ -68,11 +67,11 @@ def neighbours(rows: Rows, scored: list[Json]) -> list[float]:
 
 
 def start(rows: Rows) -> Json:
-    """A demonstration is five of the user's other films, so no teacher is needed."""
+    """A demonstration has a random title from each fifth of the catalog: it teaches titles, and no taste."""
     return {"sft": {"steps": 64, "batch_size": 6, "learning_rate": 1.5e-3, "lora_rank": 16}}
 
 
-_RL = {"sft": {"steps": 0}, "steps": 24, "problems": 4, "group_size": 4}
+_RL = {"sft": {"steps": 0}, "steps": 44, "problems": 3, "group_size": 8}
 STUDY = Study(
     method="convrec",
     task="MovieLens",

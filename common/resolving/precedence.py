@@ -165,7 +165,7 @@ def _refuse_misplaced(method: type[Recipe], given: Tree) -> None:
 
 
 def _preset(method: type[Recipe], name: str, asked: Tree) -> Tree:
-    """A preset's values, with those for its own data or for other data, and those for the chosen checker."""
+    """A preset's values, with those for built-in data and its task or for other data, then those for the checker."""
     tree = _read_preset(folder_of(method) / "presets" / f"{name}.yaml")
     own, other, by_checker = (tree.pop(section, {}) for section in ("own_data", "other_data", "by_checker"))
     borrowed = _holder(method, "presets/*.yaml") is None
@@ -173,6 +173,8 @@ def _preset(method: type[Recipe], name: str, asked: Tree) -> Tree:
     plays = issubclass(method, grpo.QuestionTask) and any(asked.get(way) for way in WAYS_IN)
     is_own, episodes = is_own and not plays, tree.pop("with_episodes", {})
     other = merge(other, episodes) if plays else other
+    source = "".join(map(str, _listed(asked.get("data", tree.get("data", [])))[:1]))
+    own = merge(own, tree.pop("by_task", {}).get(source.removeprefix(BUILTIN).partition("/")[0], {}))
     tree = merge(merge(tree, own if is_own else other), by_checker.get(str(asked.get("checker")), {}))
     if not all(_is_own("data", asked.get(key, []), tree, method) for key in ("data", *_SCORED)):
         tree = tree | {"eval": {key: value for key, value in tree.get("eval", {}).items() if key != "limit"}}

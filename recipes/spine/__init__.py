@@ -17,7 +17,7 @@ from ...common.samples import Group, Sample
 from ...common.stages import Stage, TinyModel
 from ...common.task import Output, Purpose, Step
 from ...data import word_problems
-from . import evaluate, self_training, spellings, sums, tiny
+from . import evaluate, kinds, self_training, spellings, sums, tiny
 from .config import SpineSettings
 from .part import Forking
 from .rollout import track_answers, voted_group
@@ -76,7 +76,7 @@ class SPINE(Forking[Question], Voting, QuestionTask[SpineSettings], Recipe[Spine
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
         if name == "word-problems/demo":
             return (word_problems.rows("word-problems/test") or [])[:DEMO_QUESTIONS]
-        return sums.rows(name) or spellings.rows(name) or tiny.rows(name) or word_problems.rows(name)
+        return next(filter(None, (own.rows(name) for own in (kinds, sums, spellings, tiny, word_problems))), None)
 
     def tiny_model(self) -> TinyModel:
         if any(source.startswith(f"builtin:{spellings.PREFIX}") for source in self.settings.data):

@@ -1,4 +1,4 @@
-"""The demo's questions: sums of two-digit numbers, each after the same two turns that show the form of a reply."""
+"""Sums of two-digit numbers, each after the same two turns that show the form of a reply."""
 
 from itertools import combinations
 from typing import Any

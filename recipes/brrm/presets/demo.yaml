@@ -20,24 +20,27 @@ max_prompt_tokens: 6144
 max_new_tokens: 96
 pack_tokens: 1024
 sample_rows: 32
-own_data:
-  prompts:
-    branch: "{response_1}{response_2}{request}Topic?"
-    rethink: Decide
-    direct: "{response_1}{response_2}{request}Which topic?"
-  markers:  # Each is one token, and a CPU pays by the token.
-    request: ["<<", ">>"]
-    response_1: ["[[", "1)"]
-    response_2: ["((", "2)"]
-    criteria: ["**", "::"]
-    verdict: ["$$", "%%"]
-  strict: false
-  rewards: {wrong: -1, malformed: -2}
-  warm_start: {data: builtin:kinds/shown, steps: 60, batch_size: 4, learning_rate: 1.5e-3}
-  both_orders: false
-  steps: 48
-  problems: 8
-  learning_rate: 3.0e-4
-  temperature: 1.0
-  max_new_tokens: 16
-  trl: {lr_scheduler_type: linear, warmup_steps: 2}
+own_data: {eval: {limit: 10}}
+by_task:
+  kinds:
+    prompts:
+      branch: "{response_1}{response_2}{request}Topic?"
+      rethink: Decide
+      direct: "{response_1}{response_2}{request}Which topic?"
+    markers:  # Each is one token, and a CPU pays by the token.
+      request: ["<<", ">>"]
+      response_1: ["[[", "1)"]
+      response_2: ["((", "2)"]
+      criteria: ["**", "::"]
+      verdict: ["$$", "%%"]
+    strict: false
+    rewards: {wrong: -1, malformed: -2}
+    warm_start: {data: builtin:kinds/shown, steps: 48, batch_size: 4, learning_rate: 1.5e-3}
+    both_orders: false
+    steps: 48
+    problems: 8
+    learning_rate: 3.0e-4
+    temperature: 1.0
+    max_new_tokens: 16
+    eval: {limit: 300}
+    trl: {lr_scheduler_type: linear, warmup_steps: 2}

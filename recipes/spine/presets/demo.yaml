@@ -1,6 +1,6 @@
 # A real pretrained model on a laptop CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: builtin:sums/test  # Adapted on without its labels, then scored with them.
+data: builtin:kinds/test  # Adapted on without its labels, then scored with them.
 steps: 8
 problems: 4
 votes: 6
@@ -28,5 +28,16 @@ own_data:
   eval_votes: 0
   eval: {limit: 300, samples: 4, temperature: 1.0}
   trl: {lr_scheduler_type: linear}
+by_task:
+  kinds:
+    checker: choice
+    labels: [bird, fish, fruit, tool, city, sport, clothing, vehicle, job, tree]
+    prompt: "Categories: {labels}\n\nWhich category is \"{question}\" in?"
+    max_new_tokens: 10
+    trust_truncated: true
+    steps: 16
+    learning_rate: 3.0e-4
+    temperature: 0.7
+    eval: {samples: 1, temperature: 0}
 by_checker:
   choice: {learning_rate: 1.0e-4, max_new_tokens: 16}

@@ -1,4 +1,4 @@
-# A real vision-language model on a laptop CPU. Encoding an image takes seconds, so there are few scenes.
+# A real vision-language model on a laptop CPU. A full-size image takes seconds, so its own scenes are small.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: builtin:clevr/train
 eval_data: builtin:clevr/test
@@ -21,3 +21,29 @@ own_data:
   sft: {steps: 16}
   max_new_tokens: 56
   eval: {limit: 16}
+by_task:
+  clevr:
+    clevr:
+      values: [red, green, blue, yellow]
+      style: terse
+      objects: [1, 3]
+      side: 128
+      balanced: true
+      drawn_train: 600
+      drawn_test: 200
+    tile_size: 128
+    prompt: "{query}"
+    direct_prompt: "{query}"
+    traces: {rows: 24}
+    pretrain: {steps: 8, batch_size: 4}
+    sft: {steps: 12, batch_size: 4}
+    steps: 40
+    problems: 6
+    group_size: 3
+    equal_samples: true
+    learning_rate: 5.0e-4
+    temperature: 1.0
+    kl_weight: 0
+    max_new_tokens: 24
+    eval: {limit: 200}
+    trl: {lr_scheduler_type: linear, warmup_steps: 2}
