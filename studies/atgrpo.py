@@ -28,8 +28,10 @@ def start(rows: Rows) -> Json:
 STUDY = Study(
     method="atgrpo",
     task="Banking77 triage",
-    about="",
-    verdict="",
+    about="ExPO's messages. A dispatcher picks one of three desks, whose specialist names the intent. The start is "
+    "taught three messages of each intent, and the control is one agent with all ten.",
+    verdict="Use a team only where one agent cannot do the work. Here each decision is a word, so credit per turn has "
+    "nothing to untangle, and a wrong desk is final: 23 of the 33 validation errors of seed 0 are the dispatcher's.",
     rows=banking.rows,
     settings={
         "env": f"{triage.__file__}:Triage",

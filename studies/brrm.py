@@ -52,7 +52,8 @@ _RL = {"warm_start": {"steps": 0}}
 STUDY = Study(
     method="brrm",
     task="Banking77 pairs",
-    about="",
+    about="Which of two intents is that of one of ExPO's messages? The start is taught both procedures on two messages "
+    "of each intent: to name the intent and then find it among the two, or to give the verdict alone.",
     verdict="",
     rows=rows,
     settings=WORDING

@@ -75,7 +75,9 @@ _RL = {"sft": {"steps": 0}, "steps": 44, "problems": 3, "group_size": 8}
 STUDY = Study(
     method="convrec",
     task="MovieLens",
-    about="",
+    about="From three films that a user liked, name five more of the 100 commonest. The ratings are GroupLens's "
+    "(Harper and Konstan 2015), by way of `dslabs`, and no user is in two splits. The start lists a random title "
+    "from each fifth of the alphabetical catalog.",
     verdict="",
     rows=rows,
     settings={

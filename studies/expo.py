@@ -7,7 +7,9 @@ from .triage import INTENTS
 STUDY = Study(
     method="expo",
     task="Banking77",
-    about="",
+    about="Name a support message's intent, out of ten. The data is PolyAI's (Casanueva et al. 2020, CC BY 4.0). We "
+    "read a copy with 30 test messages of each intent, and have not run the download. A 20-step study scored the "
+    "same rows before this budget was set.",
     verdict="",
     rows=banking.rows,
     settings={

@@ -23,10 +23,12 @@ INTRODUCTION = """\
 ## On real data
 
 Test scores in percent, with 95% intervals over the rows, on a CPU. Each arm tries learning rates with seed 0 until its
-best on the validation rows has a worse one on each side. Its score is the mean of {seeds} seeds at that rate.
+best on the validation rows has a worse one on each side. Its score is the mean of {seeds} seeds at that rate. A lead's
+interval also covers the seed. "Start" is a supervised model that all arms begin from. The models have 135–256M
+parameters and train LoRA adapters for minutes, so none of this tests a paper at its own scale.
 
-| Method | Data | Untrained | Method | Plain GRPO | Control | No language model |
-|---|---|---|---|---|---|---|
+| Method | Data | Untrained | Start | Method | Plain GRPO | Control | No language model |
+|---|---|---|---|---|---|---|---|
 """
 
 
@@ -36,16 +38,15 @@ def _score(metric: Json, key: str = "value", sign: str = "") -> str:
 
 def _row(result: Json) -> str:
     study = STUDIES[result["method"]]
-    scores = map(_score, (result["untrained"], *result["arms"].values(), result["plain"]))
+    metrics = (result["untrained"], result["start"], *result["arms"].values(), result["plain"])
+    scores = (_score(metric) if metric else "" for metric in metrics)
     return f"| {recipes.find(study.method).title} | {study.task} | {' | '.join(scores)}, {study.plain_name} |\n"
 
 
 def _details(result: Json) -> str:
     study, rows = STUDIES[result["method"]], result["rows"]
-    about = f"{study.about} The model is {result['model'].rpartition('/')[2]}, and the score is {result['metric']}"
-    about += f" on {rows['test']} rows."
-    about += f" All arms start from one supervised model, at {_score(result['start'])}." if result["start"] else ""
-    lines = ["| Arm | Each seed | Rate | Tokens | The method's lead |", "|---" * 5 + "|"]
+    about = f"{study.about} {result['model'].rpartition('/')[2]}; {result['metric']} on {rows['test']} rows."
+    lines = ["| Arm | Each seed | Rate | RL tokens | The method's lead |", "|---" * 5 + "|"]
     for name, arm in result["arms"].items():
         seeds, lead = " / ".join(f"{100 * score:.1f}" for score in arm["seeds"]), result["differences"].get(name)
         lead = _score(lead, "mean", "+") if lead else ""

@@ -26,8 +26,10 @@ def keywords(rows: Rows, scored: list[Json]) -> list[float]:
 STUDY = Study(
     method="spine",
     task="Banking77 topics",
-    about="",
-    verdict="",
+    about="Banking77's messages whose intent's name holds one of four topics. Training reads no label, and 100 "
+    "validation labels choose the rate. Replies are greedy, and cut at eight tokens.",
+    verdict="Use it without labels where the vote beats greedy decoding. Its tokens beat random ones, and do no better "
+    "than all tokens. Most of the gain is that a reply names a topic at all, as 29% did before and 75% after.",
     rows=rows,
     settings={
         "checker": "choice",

@@ -67,7 +67,9 @@ _STAGE = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-3, "lora_rank": 16}
 STUDY = Study(
     method="trimpi",
     task="handwritten digits",
-    about="",
+    about="Give each 8×8 digit its tray under a ten-line rulebook. The digits are Alpaydin and Kaynak's (UCI, 1998, CC "
+    "BY 4.0), from scikit-learn. The start learns to read digits and follow random rulebooks. Twelve rows have traces, "
+    "and the control gets SFT on as many answers as RL has rows.",
     verdict="",
     rows=rows,
     settings={

@@ -11,7 +11,7 @@ from ...common.grading.options import lettered
 from ...common.samples import Conversation, Picture, user
 from ...common.settings.fields import fill
 from ...common.system.errors import UserError
-from . import gta, scenes, trees
+from . import gta, scenes, trays, trees
 from .calls import parse_call
 from .config import TrimpiSettings
 from .data import Query
@@ -29,6 +29,8 @@ _IMAGE = re.compile(
 
 def read_markdown(file: str) -> tuple[Parts, list[str]]:
     """A policy's text with its images in place, and the references of those images."""
+    if file == trays.POLICY:
+        return (trays.RULEBOOK,), []
     path = Path(file)
     if not path.is_file():
         raise UserError(f"The policy {file} is not a file. Name a Markdown file.")

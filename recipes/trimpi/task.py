@@ -13,7 +13,7 @@ from ...common.stages import TinyModel
 from ...common.system.errors import UserError, log
 from ...common.task import Ability, Known, Output, Purpose, Task
 from ...common.teacher import check_teacher
-from . import data, evaluate, gta_examples, scenes, tiny, traces
+from . import data, evaluate, gta_examples, scenes, tiny, traces, trays
 from .config import TrimpiSettings
 from .data import Query
 from .prompts import Prompts, read_markdown
@@ -45,15 +45,19 @@ class PolicyTask(Task[TrimpiSettings, Query]):
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
         task, _, split = name.partition("/")
-        if split not in scenes.SPLITS or task not in ("clevr", "gta"):
+        if split not in scenes.SPLITS or task not in ("clevr", "gta", "trays"):
             return None
-        return scenes.drawn_rows(split, self.settings.clevr) if task == "clevr" else gta_examples.rows(split)
+        if task == "clevr":
+            return scenes.drawn_rows(split, self.settings.clevr)
+        return (gta_examples if task == "gta" else trays).rows(split)
 
     def side_files(self) -> list[Path]:
         settings = self.settings
         policies = [file for file in (settings.policy, settings.checks.override_policy) if file]
         images = [image for file in policies for image in read_markdown(file)[1] if not image.startswith("data:")]
-        return [Path(file) for file in (*policies, *images, settings.clevr.crops_from) if file]
+        return [
+            Path(file) for file in (*policies, *images, settings.clevr.crops_from) if file not in ("", trays.POLICY)
+        ]
 
     def user_code(self) -> list[str]:
         own = [name for name in [self.settings.checker] if name and ":" in name]

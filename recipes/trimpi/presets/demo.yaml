@@ -1,7 +1,7 @@
 # A real vision-language model on a laptop CPU. A full-size image takes seconds, so its own scenes are small.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
-data: builtin:clevr/train
-eval_data: builtin:clevr/test
+data: builtin:trays/train
+eval_data: builtin:trays/test
 clevr: {policies: 2, objects: [2, 4], grid: 2, side: 512, drawn_train: 8, drawn_test: 8}
 image_size: 512
 pretrain: {epochs: 1, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
@@ -22,22 +22,15 @@ own_data:
   max_new_tokens: 56
   eval: {limit: 16}
 by_task:
-  clevr:
-    clevr:
-      values: [red, green, blue, yellow]
-      style: terse
-      objects: [1, 3]
-      side: 128
-      balanced: true
-      drawn_train: 600
-      drawn_test: 200
-    tile_size: 128
+  trays:
+    policy: builtin:trays
+    tile_size: 192
     prompt: "{query}"
     direct_prompt: "{query}"
     traces: {rows: 24}
-    pretrain: {steps: 8, batch_size: 4}
+    pretrain: {steps: 12, batch_size: 4}
     sft: {steps: 12, batch_size: 4}
-    steps: 40
+    steps: 32
     problems: 6
     group_size: 3
     equal_samples: true
