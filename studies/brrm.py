@@ -54,7 +54,8 @@ STUDY = Study(
     task="Banking77 pairs",
     about="Which of two intents is that of one of ExPO's messages? The start is taught both procedures on two messages "
     "of each intent: to name the intent and then find it among the two, or to give the verdict alone.",
-    verdict="",
+    verdict="Use it where a judge must name something before it can compare. The lead is the procedure's more than "
+    "RL's: asked for a verdict alone, the same start is at chance and stays there. The task does not test rethinking.",
     rows=rows,
     settings=WORDING
     | {

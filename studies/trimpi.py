@@ -1,11 +1,9 @@
 """TriMPI on handwritten digits: sort each into the tray that a rulebook gives it."""
 
-import base64
-import io
 import random
 
 import numpy as np
-from grpo_recipes.recipes.trimpi.reward import reply
+from grpo_recipes.recipes.trimpi import trays
 from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
@@ -13,46 +11,24 @@ from sklearn.neighbors import KNeighborsClassifier
 from .study import Json, Rows, Study
 
 TRAYS = ("red", "blue", "green", "gold", "pink", "black", "white", "brown", "gray", "orange")
-RULES = random.Random(0).sample(TRAYS, len(TRAYS))
-"""Each digit's tray."""
-QUERY, TEST, VALIDATION = "Tray?", 300, 80
-
-
-def rulebook(trays: list[str]) -> str:
-    return "\n".join(f"{digit} {tray}" for digit, tray in enumerate(trays))
+RULES = dict(zip("0123456789", random.Random(0).sample(TRAYS, len(TRAYS)), strict=True))
+TEST, VALIDATION = 300, 80
 
 
 def rows(folder: str | None) -> Rows:
     """The digits come with scikit-learn."""
     digits, found = load_digits(), []
-    for number, (ink, digit) in enumerate(zip(digits.images, digits.target.tolist(), strict=True)):
-        file = io.BytesIO()
-        ImageOps.expand(Image.fromarray(np.uint8(255 - ink * 255 / 16)), 3, 255).save(file, "PNG")
-        image = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        found.append(
-            {
-                "id": str(number),
-                "query": QUERY,
-                "images": [image],
-                "trace": f"{digit} {RULES[digit]}",
-                "answer": RULES[digit],
-            }
-        )
+    for number, (ink, digit) in enumerate(zip(digits.images, map(str, digits.target), strict=True)):
+        image = ImageOps.expand(Image.fromarray((255 - ink * 255 / 16).astype(np.uint8)), 3, 255)
+        found.append(trays.row(str(number), image, digit, RULES[digit]))
     random.Random(0).shuffle(found)
     test, validation, train = found[:TEST], found[TEST : TEST + VALIDATION], found[TEST + VALIDATION :]
-    return Rows(train, validation, test, {"policy": ("rulebook.md", rulebook(RULES))})
+    return Rows(train, validation, test, {"policy": ("rulebook.md", trays.rulebook(RULES))})
 
 
 def start(rows: Rows) -> Json:
-    """Teaches the model to read a digit and look it up. Each rulebook is random, and half are not shown."""
-    draw, shown = random.Random(1), []
-    for number, row in enumerate(rows.train[-400:]):
-        trays, digit = draw.sample(TRAYS, len(TRAYS)), RULES.index(row["answer"])
-        asked = [{"type": "text", "text": f"{rulebook(trays)}\n\n"}] * (number % 2)
-        asked += [{"type": "image", "image": row["images"][0]}, {"type": "text", "text": QUERY}]
-        answer = reply(trays[digit], f"{digit} {trays[digit]}")
-        shown.append({"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]})
     stages = {"pretrain": {"steps": 0}, "sft": {"steps": 0}}
+    shown = list(trays.shown(rows.train[-400:], list(RULES), TRAYS))
     return stages | {"demonstrations": shown, "warm_start": _STAGE | {"steps": 100}}
 
 
@@ -70,7 +46,8 @@ STUDY = Study(
     about="Give each 8×8 digit its tray under a ten-line rulebook. The digits are Alpaydin and Kaynak's (UCI, 1998, CC "
     "BY 4.0), from scikit-learn. The start learns to read digits and follow random rulebooks. Twelve rows have traces, "
     "and the control gets SFT on as many answers as RL has rows.",
-    verdict="",
+    verdict="Use it where the model can follow a rulebook that it sees, and you have rewards but few traces. It is the "
+    "clearest win here, and far from converged. `grpo` lacks both the pretraining and PolicyRollout.",
     rows=rows,
     settings={
         "model": "HuggingFaceTB/SmolVLM-256M-Instruct",

@@ -30,7 +30,7 @@ _IMAGE = re.compile(
 def read_markdown(file: str) -> tuple[Parts, list[str]]:
     """A policy's text with its images in place, and the references of those images."""
     if file == trays.POLICY:
-        return (trays.RULEBOOK,), []
+        return (trays.rulebook(trays.TRAYS),), []
     path = Path(file)
     if not path.is_file():
         raise UserError(f"The policy {file} is not a file. Name a Markdown file.")

@@ -45,11 +45,11 @@ class PolicyTask(Task[TrimpiSettings, Query]):
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
         task, _, split = name.partition("/")
-        if split not in scenes.SPLITS or task not in ("clevr", "gta", "trays"):
+        if task == "trays" and split in (*scenes.SPLITS, "shown"):
+            return trays.rows(split)
+        if split not in scenes.SPLITS or task not in ("clevr", "gta"):
             return None
-        if task == "clevr":
-            return scenes.drawn_rows(split, self.settings.clevr)
-        return (gta_examples if task == "gta" else trays).rows(split)
+        return scenes.drawn_rows(split, self.settings.clevr) if task == "clevr" else gta_examples.rows(split)
 
     def side_files(self) -> list[Path]:
         settings = self.settings

@@ -27,14 +27,15 @@ by_task:
     tile_size: 192
     prompt: "{query}"
     direct_prompt: "{query}"
-    traces: {rows: 24}
-    pretrain: {steps: 12, batch_size: 4}
-    sft: {steps: 12, batch_size: 4}
-    steps: 32
+    traces: {rows: 16}
+    pretrain: {steps: 4, batch_size: 4}
+    sft: {steps: 4, batch_size: 4}
+    warm_start: {data: builtin:trays/shown, steps: 64, batch_size: 4, learning_rate: 1.0e-3}
+    steps: 40
     problems: 6
     group_size: 3
     equal_samples: true
-    learning_rate: 5.0e-4
+    learning_rate: 7.0e-4
     temperature: 1.0
     kl_weight: 0
     max_new_tokens: 24
