@@ -55,18 +55,19 @@ bench: install
 	$(BIN)/python -m benchmarks.bench --out $(OUT)
 
 # On a tiny task, every variant chooses among these rates by its last step's score on the validation rows.
-RATES_atgrpo := 5e-4,1e-3,3e-3
+RATES_atgrpo := 3e-4,1e-3,3e-3
 RATES_brrm := 1.5e-4,4e-4,1e-3
-RATES_convrec := 1e-4,3e-4,6e-4
+RATES_convrec := 2e-4,6e-4,1.5e-3
 RATES_expo := 1e-4,3e-4,1e-3
 RATES_spine := 5e-5,2e-4,6e-4
 RATES_trimpi := 7e-5,1.5e-4,5e-4,1.5e-3
 SWEEP_tiny = --sweep learning_rate=$(RATES_$*) --set eval.every=1000 $(ALSO_$*)
+PRESET_tiny_atgrpo := tiny-sokoban
 ALSO_expo := --set eval.samples=1 --set eval.temperature=0
 ALSO_spine := --validation-data builtin:spellings/validation --set eval_votes=0
 
 reproduce-%: install
-	$(BIN)/grpo-recipes compare $* --preset $(PRESET) --seeds $(SEEDS) $(SWEEP_$(PRESET)) --out runs/reproduce/$(PRESET)/$*
+	$(BIN)/grpo-recipes compare $* --preset $(or $(PRESET_$(PRESET)_$*),$(PRESET)) --seeds $(SEEDS) $(SWEEP_$(PRESET)) --out runs/reproduce/$(PRESET)/$*
 	$(if $(filter tiny,$(PRESET)),$(BIN)/python -m studies.page runs/reproduce/tiny)
 
 # DATA is a folder with the study's public files, which are otherwise fetched.

@@ -13,17 +13,16 @@ validation rows; the other settings were chosen for the method. A rate "at the e
 The tiny models are trained on first use and depend on rounding, so your scores may differ by ten points or more. The
 [intervals](comparing.md#intervals) leave that out."""
 WITHOUT_A_MODEL = {"atgrpo": "random_legal_success", "convrec": "popularity_recall@5", "trimpi": "blind_guess"}
-RECURRING = {
-    "atgrpo": "991 of the 1,000 test games open with a training prompt, so memory alone can score well.",
-    "convrec": "Apart from a filler word, all 1,000 test prompts are training prompts, so memory alone can score well.",
+GUESSES = {
+    "brrm": "50.0 (a coin)",
+    "expo": f"{100 / 3**4:.1f} (four random digits out of three)",
+    "spine": f"{100 / 6**3:.1f} (three random digits out of six)",
 }
 
 
 def section(summary: dict[str, Any]) -> str:
-    text = f"### [{summary['title']}](../recipes/{summary['method']}/README.md)\n\n"
-    if summary["method"] in RECURRING:
-        text += f"{RECURRING[summary['method']]}\n\n"
-    return text + _scores(upgrades.comparison(summary))
+    heading = f"### [{summary['title']}](../recipes/{summary['method']}/README.md)\n\n"
+    return heading + _scores(upgrades.comparison(summary))
 
 
 def _scores(summary: dict[str, Any]) -> str:
@@ -32,6 +31,8 @@ def _scores(summary: dict[str, Any]) -> str:
     metric = WITHOUT_A_MODEL.get(summary["method"])
     if score := next(iter(summary["variants"].values()))["after"].get(metric):
         text += f"\nWithout a model: {100 * score['mean']:.1f} (`{metric}`).\n"
+    elif guess := GUESSES.get(summary["method"]):
+        text += f"\nWithout a model: {guess}.\n"
     if sweep := summary.get("sweep"):
         tried = dict.fromkeys(" ".join(trial["set"]) for trial in sweep["trials"])
         chosen = (

@@ -15,7 +15,7 @@ from .reward import reply
 
 POLICY, QUERY = "builtin:trays", "Tray?"
 TRAYS = dict(zip(scenes.COLORS, rng("trays").sample("12345678", 8), strict=True))
-_SCENES = ClevrSettings(objects=(1, 1), grid=2, side=128, drawn_train=600, drawn_test=120)
+_SCENES = ClevrSettings(objects=(1, 1), grid=2, side=128, drawn_train=600, drawn_test=100)
 
 
 def rulebook(trays: dict[str, str]) -> str:

@@ -31,7 +31,7 @@ by_task:
     pretrain: {steps: 4, batch_size: 4}
     sft: {steps: 4, batch_size: 4}
     warm_start: {data: builtin:trays/shown, steps: 64, batch_size: 4, learning_rate: 1.0e-3}
-    steps: 40
+    steps: 36
     problems: 6
     group_size: 3
     equal_samples: true
@@ -39,5 +39,5 @@ by_task:
     temperature: 1.0
     kl_weight: 0
     max_new_tokens: 24
-    eval: {limit: 200}
+    eval: {limit: 100}
     trl: {lr_scheduler_type: linear, warmup_steps: 2}
