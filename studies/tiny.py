@@ -15,8 +15,8 @@ The tiny models are trained on first use and depend on rounding, so your scores 
 WITHOUT_A_MODEL = {"atgrpo": "random_legal_success", "convrec": "popularity_recall@5", "trimpi": "blind_guess"}
 GUESSES = {
     "brrm": "50.0 (a coin)",
-    "expo": f"{100 / 3**4:.1f} (four random digits out of three)",
-    "spine": f"{100 / 6**3:.1f} (three random digits out of six)",
+    "expo": f"{100 / 3**4:.1f} (a random answer)",
+    "spine": f"{100 / 6**3:.1f} (a random answer)",
 }
 
 
