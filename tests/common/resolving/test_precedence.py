@@ -25,6 +25,16 @@ def test_what_a_preset_sets_for_its_own_data_stays_there(choice):
     assert settings_of(flags={"eval_data": "mine.csv"}).prompt == own.prompt
 
 
+@pytest.mark.parametrize(
+    ("method", "other", "steps"),
+    [("spine", "sums", (16, 24)), ("brrm", "spoiled-answers", (48, 3)), ("trimpi", "clevr", (36, 3))],
+)
+def test_what_a_demo_sets_for_its_task_does_not_reach_another_built_in_one(method, other, steps):
+    own, given = settings_of(method), settings_of(method, flags={"data": f"builtin:{other}/test"})
+    assert (own.steps, given.steps) == steps
+    assert settings_of(method, flags={"data": own.data}).steps == own.steps
+
+
 def test_a_stored_configuration_takes_nothing_from_todays_preset(tmp_path):
     stored = kit.make_recipe("expo", "demo", checker="choice").settings.model_dump(mode="json")
     assert stored.pop("unexplained") == "answer"

@@ -13,10 +13,12 @@ from grpo_recipes.common.model.generation import Sampler, Sampling
 from grpo_recipes.common.model.network import Network
 from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.samples import Group, Prompt, Sample, user
+from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training import update
 from grpo_recipes.common.training.loop import Loop
 from grpo_recipes.common.training.supervised import IGNORED, supervised_batch
+from grpo_recipes.recipes.trimpi import trays
 from grpo_recipes.recipes.trimpi.data import Query
 from grpo_recipes.recipes.trimpi.reward import boxed_answer, reply, well_formed
 from grpo_recipes.recipes.trimpi.rollout import WITH, WITHOUT, merge_halves
@@ -171,3 +173,22 @@ def test_format_and_answer(text, formed, answer):
 def test_a_template_may_open_the_reasoning_block():
     assert well_formed("a</think>\\boxed{1}", opened=True) and not well_formed("a</think>\\boxed{1}")
     assert well_formed("\\boxed{1}", reasoning=False)
+
+
+def test_tile_size_sets_the_pixels_and_the_tokens_of_an_image(models):
+    chat = kit.load_policies(models("idefics3"), Settings(tile_size=64)).first.chat
+    picture = kit.noise(0, (300, 100))
+    assert chat.pixels([[picture]])["pixel_values"].shape == (1, 1, 3, 64, 64)
+    assert list(chat.prompt([user(picture, "This?")]).ids).count(chat.processor.image_token_id) == (64 // 8 // 2) ** 2
+
+
+def test_the_demos_warm_start_teaches_to_follow_a_rulebook_and_not_the_demos_own():
+    train, test = list(trays.rows("train")), list(trays.rows("test"))
+    assert not {row["images"][0] for row in train} & {row["images"][0] for row in test}
+    agreed = 0
+    for number, (row, shown) in enumerate(zip(train, trays.rows("shown"), strict=True)):
+        asked, answer = (message["content"] for message in shown["messages"])
+        colour, tray = row["trace"].split()[0], boxed_answer(answer)
+        assert (f"{colour} {tray}" in asked[0].get("text", "").splitlines()) == bool(number % 2)
+        agreed += tray == row["answer"]
+    assert agreed / len(train) == pytest.approx(1 / 8, abs=0.04)
