@@ -10,7 +10,9 @@ STUDY = Study(
     about="Name a support message's intent, out of ten. The data is PolyAI's (Casanueva et al. 2020, CC BY 4.0). We "
     "read a copy with 30 test messages of each intent, and have not run the download. A 20-step study scored the "
     "same rows before this budget was set.",
-    verdict="",
+    verdict="Use it where you have answers and sampling seldom finds them; if they need no working, use `answer-only`. "
+    "Under 1% of this model's explanations pass the filter, so the label is the target in both arms: the study tests "
+    "being told, and not explaining.",
     rows=banking.rows,
     settings={
         "checker": "choice",
