@@ -10,12 +10,14 @@ from PIL import Image
 
 from ...common.system.seeds import rng
 from . import scenes
-from .config import ClevrSettings
+from .config import ATTRIBUTES, ClevrSettings
 from .reward import reply
 
 POLICY, QUERY = "builtin:trays", "Tray?"
-TRAYS = dict(zip(scenes.COLORS, rng("trays").sample("12345678", 8), strict=True))
-_SCENES = ClevrSettings(objects=(1, 1), grid=2, side=128, drawn_train=600, drawn_test=100)
+NUMBERS = "12345678"
+TRAYS = dict(zip(("red", "green", "blue", "yellow"), rng("trays").sample(NUMBERS, 4), strict=True))
+_VALUES = [*TRAYS, *ATTRIBUTES["shape"], *ATTRIBUTES["material"]]
+_SCENES = ClevrSettings(values=_VALUES, objects=(1, 1), grid=2, side=128, drawn_train=600, drawn_test=100)
 
 
 def rulebook(trays: dict[str, str]) -> str:
@@ -34,7 +36,7 @@ def shown(
     """Teaches a model to name what it sees and look it up. Each rulebook is random, and half are not shown."""
     draw = random.Random(1)
     for number, own in enumerate(sorted_rows):
-        rules, kind = dict(zip(kinds, draw.sample(trays, len(trays)), strict=True)), own["trace"].split()[0]
+        rules, kind = dict(zip(kinds, draw.sample(trays, len(kinds)), strict=True)), own["trace"].split()[0]
         asked = [{"type": "text", "text": f"{rulebook(rules)}\n\n"}] * (number % 2)
         asked += [{"type": "image", "image": own["images"][0]}, {"type": "text", "text": QUERY}]
         answer = reply(rules[kind], f"{kind} {rules[kind]}")
@@ -43,8 +45,9 @@ def shown(
 
 def rows(split: str) -> Iterator[dict[str, Any]]:
     if split == "shown":
-        yield from shown(list(rows("train")), list(TRAYS), list(TRAYS.values()))
+        yield from shown(list(rows("train")), list(TRAYS), NUMBERS)
         return
     for scene in scenes.drawn_rows(split, _SCENES):
-        color = scene["objects"][0]["color"]
-        yield row(scene["id"], scenes.draw_scene(scene["objects"], _SCENES.side), color, TRAYS[color])
+        (thing,) = scene["objects"]  # Drawn close up: from nine image tokens, a small one's colour is hard to learn.
+        close = thing | {"x": 0.3 + 0.4 * thing["x"], "y": 0.3 + 0.4 * thing["y"], "r": 2 * thing["r"]}
+        yield row(scene["id"], scenes.draw_scene([close], _SCENES.side), thing["color"], TRAYS[thing["color"]])

@@ -30,8 +30,8 @@ by_task:
     traces: {rows: 16}
     pretrain: {steps: 4, batch_size: 4}
     sft: {steps: 4, batch_size: 4}
-    warm_start: {data: builtin:trays/shown, steps: 64, batch_size: 4, learning_rate: 1.0e-3}
-    steps: 36
+    warm_start: {data: builtin:trays/shown, steps: 56, batch_size: 4, learning_rate: 7.0e-4, warmup: 0.15}
+    steps: 30
     problems: 6
     group_size: 3
     equal_samples: true
