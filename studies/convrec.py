@@ -78,7 +78,9 @@ STUDY = Study(
     about="From three films that a user liked, name five more of the 100 commonest. The ratings are GroupLens's "
     "(Harper and Konstan 2015), by way of `dslabs`, and no user is in two splits. The start lists a random title "
     "from each fifth of the alphabetical catalog.",
-    verdict="",
+    verdict="Use it where a list's items are judged one by one, and the budget is far larger. In 132 prompts every arm "
+    "learns only which films are popular: one seed gives two distinct lists to 300 users, and the five most liked "
+    "films would recall 14.1.",
     rows=rows,
     settings={
         "things": "films",

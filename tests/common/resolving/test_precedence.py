@@ -27,7 +27,7 @@ def test_what_a_preset_sets_for_its_own_data_stays_there(choice):
 
 @pytest.mark.parametrize(
     ("method", "other", "steps"),
-    [("spine", "sums", (16, 24)), ("brrm", "spoiled-answers", (48, 3)), ("trimpi", "clevr", (36, 3))],
+    [("spine", "sums", (16, 24)), ("brrm", "spoiled-answers", (48, 3)), ("trimpi", "clevr", (30, 3))],
 )
 def test_what_a_demo_sets_for_its_task_does_not_reach_another_built_in_one(method, other, steps):
     own, given = settings_of(method), settings_of(method, flags={"data": f"builtin:{other}/test"})
