@@ -122,7 +122,8 @@ def test_the_probe_notices_a_dropped_scale_or_cap_in_bfloat16(monkeypatch, notic
 def test_the_probe_reaches_what_only_longer_runs_use(monkeypatch, notices, fault):
     monkeypatch.setattr(matmul, "SMALLEST", 0)
     if fault == "window":
-        attend = lanes.Lanes.attend
+        attend, stores = lanes.Lanes.attend, lanes.Lanes.stores  # A layer in one native call reads only `stores`.
+        monkeypatch.setattr(lanes.Lanes, "stores", lambda self, module, window: stores(self, module, None))
         monkeypatch.setattr(lanes.Lanes, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None)))
     else:
         monkeypatch.setattr(fused.PackedLayer, "_normed", lambda self, number, x: x)
