@@ -131,7 +131,7 @@ def test_clevrs_own_layout_and_real_crops(samples, tmp_path):
 def test_prepared_rows_read_back_from_jsonl_and_csv(cli, source, request):
     if not source.startswith("builtin"):
         source = str(request.getfixturevalue("samples") / source)
-    recipe = kit.make_recipe("trimpi", "demo")
+    recipe = kit.make_recipe("trimpi", "demo", data=source)
     cli("prepare", "trimpi", "--data", source, "--out", "rows.jsonl")
     records = kit.read_jsonl("rows.jsonl")
     with open("rows.csv", "w", newline="", encoding="utf-8-sig") as file:  # noqa: PTH123

@@ -134,7 +134,7 @@ def test_referral_is_the_judges_mean_rating(own, monkeypatch):
 
 @pytest.mark.parametrize("source", ["mmlu/dev", "arc/ARC-Easy-test.jsonl", "medqa/test.jsonl"])
 def test_forgetting_is_measured_apart_from_the_policy(samples, source):
-    recipe = kit.make_recipe("trimpi", "demo", checks={"with_policy": True})
+    recipe = kit.make_recipe("trimpi", "demo", data="builtin:clevr/train", checks={"with_policy": True})
     queries = load(recipe, ["builtin:clevr/test", str(samples / source)], "eval")
     assert "\nB. " in recipe.conversation(queries[-1])[0].text and not recipe.prompts.policy(queries[-1])
     metrics = recipe.score(queries, [{"outputs": [reply(q.answer if q.choices else "none", "so")]} for q in queries])
