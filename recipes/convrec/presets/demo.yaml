@@ -31,4 +31,6 @@ own_data:
   problems: 4
   group_size: 6
   learning_rate: 5.0e-4
+  temperature: 0.8  # At 1, about a third of the sampled titles are not in the catalog.
+  trl: {lr_scheduler_type: linear}
   eval: {limit: 220}
