@@ -3,9 +3,10 @@ model: tiny
 data: builtin:spellings/test  # Adapted on without its labels, then scored with them.
 steps: 40
 problems: 8
-votes: 8
+votes: 32
 group_size: 8
-learning_rate: 2.0e-4
+learning_rate: 6.0e-4
+trl: {lr_scheduler_type: linear}  # At a constant rate, replies come to garble what they copy into the box.
 max_new_tokens: 26
 sample_rows: 1024
 pack_tokens: 4096
