@@ -5,9 +5,10 @@ from typing import Any
 
 from ...common.system.seeds import rng
 from .catalog import Entry
-from .items import named
+from .items import Item, named
 
 CATALOG = "builtin:films"
+TITLES = "builtin:film-titles"
 SPLITS = {
     "films/train": slice(400),
     "films/validation": slice(400, 500),
@@ -55,6 +56,11 @@ def entries() -> list[Entry]:
         for wishes, films in _SHELVES.items()
         for film in films.split("; ")
     ]
+
+
+def titles() -> list[Entry]:
+    """The catalog without years, which are more than half of a list's tokens."""
+    return [entry._replace(item=Item(entry.item.title)) for entry in entries()]
 
 
 def rows(name: str) -> list[dict[str, Any]] | None:

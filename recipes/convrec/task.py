@@ -19,7 +19,7 @@ from .catalog import Catalog, catalog_of, load_catalog
 from .config import ConvRecSettings
 from .data import Census, Dialogue
 
-_CATALOGS = {tiny.SHELF: tiny.entries, films.CATALOG: films.entries}
+_CATALOGS = {tiny.SHELF: tiny.entries, films.CATALOG: films.entries, films.TITLES: films.titles}
 
 
 class RankingTask(Task[ConvRecSettings, Dialogue]):

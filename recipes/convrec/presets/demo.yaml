@@ -21,16 +21,17 @@ learning_rate: 1.0e-4
 lora_rank: 16
 pack_tokens: 1024
 own_data:
+  catalog: builtin:film-titles
   things: films
   matching: films
   demonstrations: {limit: 96}
   sft: {steps: 24}
   max_new_tokens: 56  # These limits fit five film titles.
   teacher: {max_new_tokens: 32}
-  steps: 24
+  steps: 48
   problems: 4
   group_size: 6
   learning_rate: 5.0e-4
-  temperature: 0.8  # At 1, about a third of the sampled titles are not in the catalog.
+  stop_bonus: 0.5  # At the paper's 0.1, a model this small can forget to stop.
   trl: {lr_scheduler_type: linear}
   eval: {limit: 220}
