@@ -1,17 +1,20 @@
 """A tiny task's section of the results page, from the comparison that `make reproduce` left."""
 
-from typing import Any
+import textwrap
 
 from grpo_recipes.common.resolving import upgrades
-from grpo_recipes.common.runs.compare.tables import at_edge, comparison_tables, markdown
+from grpo_recipes.common.runs.compare.tables import at_edge, over_seeds, paired
+
+from .study import Json
 
 INTRODUCTION = """\
 **These tables illustrate the methods, and are no evidence for them.** Each task was shaped until its method's
 mechanism showed, on models of under a million parameters. Only the learning rate is tuned for each variant, on
-validation rows; the other settings were chosen for the method. A rate "at the edge" of its list may not be its best.
+validation rows; the other settings were chosen for the method.
 
-The tiny models are trained on first use and depend on rounding, so your scores may differ by ten points or more. The
-[intervals](comparing.md#intervals) leave that out."""
+Scores are the last step's, in percent: mean ± standard deviation over the seeds. Variants get equal steps, and tokens
+are sampled plus trained. The tiny models are trained on first use and depend on rounding, so your scores may differ by
+ten points or more. The [95% intervals](comparing.md#intervals) leave that out."""
 WITHOUT_A_MODEL = {"atgrpo": "random_legal_success", "convrec": "popularity_recall@5", "trimpi": "blind_guess"}
 GUESSES = {
     "brrm": "50.0 (a coin)",
@@ -20,26 +23,41 @@ GUESSES = {
 }
 
 
-def section(summary: dict[str, Any]) -> str:
-    heading = f"### [{summary['title']}](../recipes/{summary['method']}/README.md)\n\n"
-    return heading + _scores(upgrades.comparison(summary))
+def _rate(trial: Json) -> str:
+    return " ".join(trial["set"]).removeprefix("learning_rate=")
 
 
-def _scores(summary: dict[str, Any]) -> str:
-    """The scores and their differences, without seconds, since runs may share a machine."""
-    text = markdown(comparison_tables(summary, seconds=False)[:2])
-    metric = WITHOUT_A_MODEL.get(summary["method"])
-    if score := next(iter(summary["variants"].values()))["after"].get(metric):
-        text += f"\nWithout a model: {100 * score['mean']:.1f} (`{metric}`).\n"
-    elif guess := GUESSES.get(summary["method"]):
-        text += f"\nWithout a model: {guess}.\n"
-    if sweep := summary.get("sweep"):
-        tried = dict.fromkeys(" ".join(trial["set"]) for trial in sweep["trials"])
-        chosen = (
-            f"{trial['variant']} {' '.join(trial['set'])}" + " (at the edge)" * bool(at_edge(trial, sweep["trials"]))
-            for trial in sweep["trials"]
-            if trial["chosen"]
-        )
-        line = f"Rates tried on {sweep['n']:,} validation rows: {', '.join(tried)}. Chosen: {', '.join(chosen)}."
-        text += f"\n{line.replace('learning_rate=', '')}\n"
-    return text
+def _row(name: str, summary: Json) -> str:
+    result, headline, trials = summary["variants"][name], summary["headline"], summary["sweep"]["trials"]
+    scores = zip(summary["seeds"], result["after"][headline]["values"], strict=True)
+    collapsed = result.get("collapsed", ())
+    chosen = (trial for trial in trials if trial["chosen"] and trial["variant"] == name)
+    cells = [
+        f"`{name}`",
+        *(over_seeds(False, result[when].get(headline)) for when in ("before", "after")),
+        " / ".join(f"{100 * score:.1f}" + " (collapsed)" * (seed in collapsed) for seed, score in scores),
+        next((_rate(trial) + " (at the edge)" * bool(at_edge(trial, trials)) for trial in chosen), "not swept"),
+        f"{(result['tokens_sampled'] or 0) + (result['tokens_trained'] or 0):,.0f}",
+        paired(False, summary["differences"][name]) if name in summary["differences"] else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def section(stored: Json) -> str:
+    summary = upgrades.comparison(stored)
+    method, sweep = summary["method"], summary["sweep"]
+    if metric := WITHOUT_A_MODEL.get(method):
+        plain = f"{100 * summary['variants'][method]['after'][metric]['mean']:.1f} (`{metric}`)"
+    else:
+        plain = GUESSES[method]
+    about = (
+        f"{summary['headline']} on {summary['n']:,} problems. Without a model: {plain}. "
+        f"Rates tried on {sweep['n']:,} rows: {', '.join(dict.fromkeys(map(_rate, sweep['trials'])))}."
+    )
+    table = [
+        "| Variant | Before | After | Each seed | Rate | RL tokens | The method's lead |",
+        "|---" * 7 + "|",
+        *(_row(name, summary) for name in summary["variants"]),
+    ]
+    heading = f"### [{summary['title']}](../recipes/{method}/README.md)"
+    return "\n\n".join([heading, textwrap.fill(about, 120), "\n".join(table)])

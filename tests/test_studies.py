@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from grpo_recipes.studies import banking, convrec, expo, page, study
+from grpo_recipes.studies import banking, convrec, expo, page, study, tiny
 from grpo_recipes.studies.__main__ import main
 
 
@@ -72,6 +72,25 @@ def test_a_study_scores_test_rows_last_resumes_and_writes_its_table(models, tmp_
     assert "\nold\n" not in text and text.endswith("### Kept\n\ntext\n")
     with pytest.raises(SystemExit, match=r"nowhere/train\.csv"):
         main(["expo", "--data", "nowhere"])
+
+
+def test_a_tiny_table_names_a_collapse_and_a_rate_at_the_edge():
+    def variant(values, collapsed):
+        after = {"pass@1": {"mean": sum(values) / 2, "std": 0.1, "values": values}}
+        return {"before": {}, "after": after, "collapsed": collapsed, "tokens_sampled": 900, "tokens_trained": 300}
+
+    trials = [
+        {"variant": name, "set": [f"learning_rate={rate}"], "chosen": rate == best}
+        for name, best in (("spine", "3e-4"), ("grpo", "1e-3"))
+        for rate in ("1e-4", "3e-4", "1e-3")
+    ]
+    summary = {"format_version": 2, "method": "spine", "title": "SPINE", "headline": "pass@1", "n": 10, "seeds": [3, 4]}
+    summary["variants"] = {"spine": variant([0.5, 0.7], []), "grpo": variant([0.4, 0.0], [4])}
+    summary["differences"] = {"grpo": {"mean": 0.4, "low": -0.1, "high": 0.9}}
+    assert tiny.section(summary | {"sweep": {"n": 5, "trials": trials}}).splitlines()[-2:] == [
+        "| `spine` | – | 60.0 ± 10.0 | 50.0 / 70.0 | 3e-4 | 1,200 |  |",
+        "| `grpo` | – | 20.0 ± 10.0 | 40.0 / 0.0 (collapsed) | 1e-3 (at the edge) | 1,200 | +40.0 [-10.0, +90.0] |",
+    ]
 
 
 def test_the_page_shows_the_committed_results():

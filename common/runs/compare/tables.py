@@ -17,13 +17,13 @@ def _figure(amount: bool, value: float, sign: str = "") -> str:
     return f"{value:{sign}.3g}" if amount else f"{100 * value:{sign}.1f}"
 
 
-def _over_seeds(amount: bool, spread: dict[str, Any] | None) -> str:
+def over_seeds(amount: bool, spread: dict[str, Any] | None) -> str:
     if spread is None:
         return "–"
     return " ± ".join(_figure(amount, spread[part]) for part in ("mean", "std") if spread[part] is not None)
 
 
-def _difference(amount: bool, difference: dict[str, Any]) -> str:
+def paired(amount: bool, difference: dict[str, Any]) -> str:
     if difference["low"] is None:
         return f"{_figure(amount, difference['mean'], '+')} (one seed)"
     return "{} [{}, {}]".format(*(_figure(amount, difference[part], "+") for part in ("mean", "low", "high")))
@@ -69,13 +69,13 @@ def _sweep_table(headline: str, amount: bool, unit: str, sweep: dict[str, Any], 
     )
 
 
-def comparison_tables(summary: dict[str, Any], seconds: bool = True) -> list[TextTable]:
+def comparison_tables(summary: dict[str, Any]) -> list[TextTable]:
     results, headline = summary["variants"], summary["headline"]
     amounts = summary["amounts"]
     amount = headline in amounts
     method, unit = next(iter(results)), "" if amount else " in percent"
     matched = summary.get("match") == "tokens"
-    costs = [*["steps"] * matched, "tokens_sampled", "tokens_trained", *["seconds"] * seconds]
+    costs = [*["steps"] * matched, "tokens_sampled", "tokens_trained", "seconds"]
     tables = [
         TextTable(
             f"{headline}{unit} at the last step, on {summary['n']:,} problems: mean ± standard deviation over "
@@ -86,7 +86,7 @@ def comparison_tables(summary: dict[str, Any], seconds: bool = True) -> list[Tex
             [
                 [
                     name,
-                    *(_over_seeds(amount, result[when].get(headline)) for when in ("before", "after")),
+                    *(over_seeds(amount, result[when].get(headline)) for when in ("before", "after")),
                     " / ".join(_figure(amount, value) for value in result["after"][headline]["values"]),
                     *(f"{result[cost] or 0:,.0f}" for cost in costs),
                 ]
@@ -97,7 +97,7 @@ def comparison_tables(summary: dict[str, Any], seconds: bool = True) -> list[Tex
             f"Paired differences{' in points' * bool(unit)}, with 95% intervals.",
             ["comparison", "difference", "verdict"],
             [
-                [f"{method} − {name}", _difference(amount, own), own["verdict"]]
+                [f"{method} − {name}", paired(amount, own), own["verdict"]]
                 for name, own in summary["differences"].items()
             ],
         ),
@@ -112,8 +112,8 @@ def comparison_tables(summary: dict[str, Any], seconds: bool = True) -> list[Tex
                 [
                     [
                         name,
-                        _over_seeds(name in amounts, results[method]["before"].get(name)),
-                        *(_over_seeds(name in amounts, result["after"].get(name)) for result in results.values()),
+                        over_seeds(name in amounts, results[method]["before"].get(name)),
+                        *(over_seeds(name in amounts, result["after"].get(name)) for result in results.values()),
                     ]
                     for name in others
                 ],
@@ -128,7 +128,7 @@ def comparison_tables(summary: dict[str, Any], seconds: bool = True) -> list[Tex
                     [
                         name,
                         metric,
-                        _over_seeds(metric in amounts, results.get(name, {}).get("after", {}).get(metric)),
+                        over_seeds(metric in amounts, results.get(name, {}).get("after", {}).get(metric)),
                         f"{value}",
                     ]
                     for name, figures in published["variants"].items()
