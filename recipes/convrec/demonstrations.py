@@ -188,7 +188,8 @@ def prepare(folder: Path, problems: Sequence[Dialogue], catalog: Catalog, settin
         writer = Writer(rows, catalog, settings, ask)
         rows = writer.write()
         write_json(folder / "summary.json", writer.summary)
-        log.info(f"{len(rows):,} demonstrations: " + ", ".join(f"{k} {v:.1%}" for k, v in writer.summary.items()))
+        figures = ", ".join(f"{name} {value:.1%}" for name, value in writer.summary.items())
+        log.info(f"{sum(bool(row.demonstration) for row in rows):,} demonstrations from {len(rows):,} rows: {figures}")
     if empty := [row.id for row in rows if not row.demonstration]:
         log.warning(f"{len(empty):,} rows get no demonstration, for lack of a usable list or ratings: {some(empty)}")
     write_jsonl(folder / FILE, (row.record() for row in rows if row.demonstration))

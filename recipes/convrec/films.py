@@ -8,7 +8,7 @@ from .catalog import Entry
 from .items import Item, named
 
 CATALOG = "builtin:films"
-TITLES = "builtin:film-titles"
+TITLES = "builtin:films/titles"
 SPLITS = {
     "films/train": slice(400),
     "films/validation": slice(400, 500),

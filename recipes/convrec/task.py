@@ -85,7 +85,8 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
     def _training_rows(self) -> list[Dialogue]:
         """For the popularity baseline. Read again, so that `eval --run` reports what the run did."""
         settings, reader = self.settings, cast(Recipe, copy(self))
-        if any(name.startswith("builtin:") and name.partition("/")[0] != settings.catalog for name in settings.data):
+        family = settings.catalog.partition("/")[0]
+        if any(name.startswith("builtin:") and name.partition("/")[0] != family for name in settings.data):
             log.info("For a popularity baseline, name this catalog's training rows with --set data=FILE.")
             return []
         try:

@@ -21,7 +21,7 @@ learning_rate: 1.0e-4
 lora_rank: 16
 pack_tokens: 1024
 own_data:
-  catalog: builtin:film-titles
+  catalog: builtin:films/titles
   things: films
   matching: films
   demonstrations: {limit: 96}

@@ -120,6 +120,19 @@ def test_a_row_without_a_list_or_most_ratings_gets_no_demonstration(question, re
     assert [bool(row.demonstration) for row in rows] == [False] + [True] * 59
 
 
+def test_the_count_is_of_the_demonstrations_that_were_written(tmp_path, notices):
+    recipe = kit.make_recipe(
+        "convrec",
+        demonstrations={"embedder": "builtin:ngrams", "describe": False, "reflect": False},
+        catalog="builtin:films",
+        list_length=5,
+    )
+    rows = load(recipe, ["builtin:films/test"], "prepare")[:3]
+    demonstrations.prepare(tmp_path, rows, recipe.catalog, recipe.settings, lambda asked: ["Up (2009)", "", ""])
+    assert "1 demonstrations from 3 rows" in notices.text
+    assert len(kit.read_jsonl(tmp_path / demonstrations.FILE)) == 1
+
+
 def test_share_and_limit_do_not_depend_on_the_seed():
     rows = [Dialogue(id=str(i), dialogue="?") for i in range(40)]
 

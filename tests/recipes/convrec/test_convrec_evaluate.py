@@ -4,7 +4,7 @@ import json
 
 import kit
 import pytest
-from grpo_recipes.recipes.convrec import evaluate
+from grpo_recipes.recipes.convrec import evaluate, films
 from grpo_recipes.recipes.convrec.catalog import Entry, FilmCatalog
 from grpo_recipes.recipes.convrec.config import ConvRecSettings
 from grpo_recipes.recipes.convrec.data import Dialogue
@@ -131,6 +131,17 @@ def test_saved_text_is_scored_and_popularity_reads_training_rows_only(cli):
     assert metrics["popularity_recall@5"]["value"] == metrics["popularity_recall@20"]["value"] == 0.5
     assert "popularity_recall@5" not in json.loads(cli(*command, "--set", "catalog=items.jsonl").out)["metrics"]
     assert "--set catalog=FILE" in cli(*command, code=2).err
+
+
+def test_the_demo_s_titles_hit_targets_with_years_and_have_a_baseline(cli):
+    rows = films.rows("films/test")
+    kit.write_jsonl("out.jsonl", [{"outputs": ["\n".join(named(x).title for x in row["targets"])]} for row in rows])
+    command = ("eval", "convrec", "--predictions", "out.jsonl", "--data", "builtin:films/test", "--json")
+    titles, dated = (
+        json.loads(cli(*command, *kit.sets(catalog=x)).out)["metrics"] for x in (films.TITLES, films.CATALOG)
+    )
+    assert titles["recall@5"]["value"] == 1
+    assert titles["popularity_recall@5"] == dated["popularity_recall@5"]
 
 
 def test_gpt4_lists_for_inspired(cli, samples):
