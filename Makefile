@@ -59,8 +59,8 @@ RATES_atgrpo := 3e-5,1e-4,3e-4,1e-3,3e-3
 RATES_brrm := 1.5e-4,4e-4,1e-3
 RATES_convrec := 2e-5,7e-5,2e-4,6e-4,1.5e-3
 RATES_expo := 1e-4,3e-4,1e-3
-RATES_spine := 5e-5,2e-4,6e-4
-RATES_trimpi := 7e-5,1.5e-4,5e-4,1.5e-3
+RATES_spine := 5e-5,2e-4,6e-4,1.5e-3
+RATES_trimpi := 7e-5,1.5e-4,5e-4,1.5e-3,4e-3
 SWEEP_tiny = --sweep learning_rate=$(RATES_$*) --set eval.every=1000 $(ALSO_$*)
 PRESET_tiny_atgrpo := tiny-sokoban
 ALSO_expo := --set eval.samples=1 --set eval.temperature=0

@@ -24,7 +24,7 @@ GUESSES = {
 
 
 def _rate(trial: Json) -> str:
-    return " ".join(trial["set"]).removeprefix("learning_rate=")
+    return str(trial["set"][0].partition("=")[2])
 
 
 def _row(name: str, summary: Json) -> str:
