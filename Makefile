@@ -56,7 +56,7 @@ bench: install
 
 # On a tiny task, every variant chooses among these rates by its last step's score on the validation rows.
 RATES_atgrpo := 3e-5,1e-4,3e-4,1e-3,3e-3
-RATES_brrm := 1.5e-4,4e-4,1e-3
+RATES_brrm := 1.5e-4,4e-4,1e-3,3e-3
 RATES_convrec := 2e-5,7e-5,2e-4,6e-4,1.5e-3
 RATES_expo := 1e-4,3e-4,1e-3
 RATES_spine := 5e-5,2e-4,6e-4,1.5e-3
