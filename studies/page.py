@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 from grpo_recipes import recipes
+from grpo_recipes.common.runs.compare.tables import paired
 from grpo_recipes.common.system.files import read_json, write_text
 
 from . import atgrpo, brrm, convrec, expo, spine, tiny, trimpi
@@ -32,8 +33,8 @@ parameters and train LoRA adapters for minutes, so none of this tests a paper at
 """
 
 
-def _score(metric: Json, key: str = "value", sign: str = "") -> str:
-    return "{} [{}, {}]".format(*(f"{100 * metric[part]:{sign}.1f}" for part in (key, "low", "high")))
+def _score(metric: Json) -> str:
+    return "{} [{}, {}]".format(*(f"{100 * metric[part]:.1f}" for part in ("value", "low", "high")))
 
 
 def _row(result: Json) -> str:
@@ -49,7 +50,7 @@ def _details(result: Json) -> str:
     lines = ["| Arm | Each seed | Rate | RL tokens | The method's lead |", "|---" * 5 + "|"]
     for name, arm in result["arms"].items():
         seeds, lead = " / ".join(f"{100 * score:.1f}" for score in arm["seeds"]), result["differences"].get(name)
-        lead = _score(lead, "mean", "+") if lead else ""
+        lead = paired(False, lead) if lead else ""
         lines.append(f"| `{name}` | {seeds} | {arm['rate']:g} | {arm['tokens']:,} | {lead} |")
     heading = f"### {recipes.find(study.method).title} on {study.task}"
     blocks = [heading, textwrap.fill(about, 120), "\n".join(lines), textwrap.fill(study.verdict, 120)]
