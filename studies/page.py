@@ -23,7 +23,7 @@ INTRODUCTION = """\
 
 ## On real data
 
-Test scores in percent, with 95% intervals over the rows, on a CPU. Each arm tries learning rates with seed 0 until its
+Test scores in percent, with 95% intervals over the rows, on an AVX-512 core. Each arm tries rates with seed 0 until its
 best on the validation rows has a worse one on each side. Its score is the mean of {seeds} seeds at that rate. A lead's
 interval also covers the seed. "Start" is a supervised model that all arms begin from. The models have 135–256M
 parameters and train LoRA adapters for minutes, so none of this tests a paper at its own scale.

@@ -12,9 +12,9 @@ INTRODUCTION = """\
 mechanism showed, on models of under a million parameters. Only the learning rate is tuned for each variant, on
 validation rows; the other settings were chosen for the method.
 
-Scores are the last step's, in percent: mean ± standard deviation over the seeds. Variants get equal steps, and tokens
-are sampled plus trained. The tiny models are trained on first use and depend on rounding, so your scores may differ by
-ten points or more. The [95% intervals](comparing.md#intervals) leave that out."""
+Scores are the last step's, in percent: mean ± standard deviation over seeds 0–4, on one AMD EPYC core.
+Variants get equal steps, and tokens are sampled plus trained. The tiny models are trained on first use and depend on
+rounding, so scores may differ by ten points or more. The [95% intervals](comparing.md#intervals) leave that out."""
 WITHOUT_A_MODEL = {"atgrpo": "random_legal_success", "convrec": "popularity_recall@5", "trimpi": "blind_guess"}
 GUESSES = {
     "brrm": "50.0 (a coin)",
