@@ -1,10 +1,13 @@
-"""A study: does RL on answers alone teach a small model to use a calculator?
+"""A small model with a calculator: a warm start on worked calls, then RL on answers alone.
 
 python examples/calculator.py SVAMP.json MAWPS.jsonl [MORE.jsonl ...]
 
 The model is warmed up on the equations of SVAMP (Patel, Bhattamishra and Goyal, 2021), and then trained on the answers
 of MAWPS (Koncel-Kedziorski and others, 2016), as rows of `input` and `target`. The control gets the same problems and
 training with no tool. Running it again continues it.
+
+MAWPS holds many near copies, and this split does not keep them all on one side. So the scores do not measure how the
+model does on new problems.
 """
 
 import argparse
@@ -55,7 +58,7 @@ def _demonstration(row: dict, tool: bool) -> dict:
 
 
 def _pattern(text: str) -> str:
-    """MAWPS repeats problems with other names and numbers, so those do not tell two apart."""
+    """The words without names and numbers. A copy with one word changed has another pattern."""
     return " ".join(re.findall(r"\b[a-z]+\b", text))
 
 
