@@ -3,12 +3,13 @@
 Each function takes what one file holds, and changes nothing that is already up to date.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..data.slots import escaped
 from ..system.errors import UserError
+from .yamltext import merge, nested
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Json = dict[str, Any]
 
 _CONFIG_OF_1 = {"method", "preset", "variant", "columns", "bad_rows", "pack_tokens", "save_rollouts_problems", "trl"}
@@ -22,13 +23,26 @@ _PREPARED_IN_1 = [
     "stages/demonstrations/summary.json",
     "stages/self-labels/responses.jsonl",
 ]
-_RULES_OF_1: dict[str, Json] = {
-    "convrec": {"matching": "films"},
-    "trimpi": {"matching": "paper"},
-    "brrm": {"grade_gap": 2},
-    "atgrpo": {"lookahead": False},
-}
-"""How version 1 scored, in the settings that say so today."""
+
+
+class Earlier(NamedTuple):
+    """The value that says today how runs behaved before the setting existed."""
+
+    until: int
+    """The last format that behaved so."""
+    where: str
+    """Which runs have the setting: `*` for all, `method=NAME`, or the name of a setting that they store."""
+    setting: str
+    value: Any
+
+
+EARLIER_VALUES = [
+    Earlier(1, "*", "overlap", "keep"),
+    Earlier(1, "method=convrec", "matching", "films"),
+    Earlier(1, "method=trimpi", "matching", "paper"),
+    Earlier(1, "method=brrm", "grade_gap", 2),
+    Earlier(1, "method=atgrpo", "lookahead", False),
+]
 
 
 def _version(stored: Json, name: object) -> int:
@@ -53,12 +67,15 @@ def config(stored: Json, name: object) -> Json:
     """A file of settings. If a run wrote it, the result has `format_version`, and means what it meant then."""
     if "format_version" not in stored and not stored.keys() >= _CONFIG_OF_1:
         return stored
-    if _version(stored, name) < 2 and stored["method"] in _QUESTION_METHODS_OF_1:
+    version = _version(stored, name)
+    if version < 2 and stored["method"] in _QUESTION_METHODS_OF_1:
         stored = stored | {"checker": stored.get("checker", "math")}
-    if _version(stored, name) < 2:
-        stored = _RULES_OF_1.get(stored["method"], {}) | {"overlap": "keep"} | stored
-        if "choice_prompt" in stored or "hint_prompt" in stored:
-            stored = _questions_of_1(stored)
+    if version < 2 and ("choice_prompt" in stored or "hint_prompt" in stored):
+        stored = _questions_of_1(stored)
+    marks = {"*", f"method={stored.get('method')}", *stored}
+    for row in EARLIER_VALUES:
+        if version <= row.until and row.where in marks:
+            stored = merge(nested(row.setting, row.value), stored)
     return stored | {"format_version": FORMAT_VERSION}
 
 

@@ -34,7 +34,7 @@ def test_a_run_folder_explains_itself(cli, train):
     assert "before" in result.out and "grpo-recipes eval expo --run run" in result.err
     assert all(word in result.err for word in ("step 4/4", "left", "reward", "tied", "truncated", "length", "entropy"))
     record = json.loads(Path("run/run.json").read_text())
-    assert (record["format_version"], record["status"], record["seed"]) == (2, "finished", 0)
+    assert (record["format_version"], record["status"], record["seed"]) == (3, "finished", 0)
     assert record["versions"]["trl"] and record["data_hash"] and record["hardware"]["cores"]
     assert ["eval/pass@1" in line for line in kit.read_jsonl("run/metrics.jsonl")] == [False, True, False, True]
     assert set(json.loads(Path("run/evals/before.json").read_text())) == {
