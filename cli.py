@@ -158,13 +158,17 @@ def _next_commands(method: str, choice: Choice, work: training.Training) -> Iter
     yield "eval", method, "--run", work.out, "--data", "FILE"
     if work.run.holds(work.run.best):
         yield "eval", method, "--run", work.out, "--checkpoint", "best"
-    yield "predict", method, "--run", work.out, "--data", "FILE", "--out", "answers.jsonl"
+    collapse = work.run.record().get("collapse")
+    good = ("--checkpoint", collapse["good"]) if collapse else ()
+    if usable := None not in good:
+        yield "predict", method, "--run", work.out, *good, "--data", "FILE", "--out", "answers.jsonl"
     if work.mode != "resume":  # Then the options are all that the run was made from.
         with suppress(UserError):
             shared = replace(choice, variant=None, flags={k: v for k, v in choice.flags.items() if k != "seed"})
             comparing.contest(CATALOG, method, shared, None, 1, None)
             yield "compare", method, *o.words(shared)
-    yield "export", work.out, "--out", "exported"
+    if usable:
+        yield "export", work.out, *good, "--out", "exported"
 
 
 @app.command("eval")

@@ -45,13 +45,15 @@ class Catalog:
 
     def _judge(self, name: str, folder: str, settings: Settings) -> rewards.Reward:
         """`--reward judge:RUN`. Only its weights and wording are used, and none of the code that it may name."""
-        run = RunFolder(Path(folder))
+        named = RunFolder(Path(folder))
+        run = RunFolder.around(named.path) or named
+        model = run.trained_model() if run.path == named.path else named.path  # Or the folder of one of its steps.
         if not hasattr(kind := self.built_in(method := run.record()["method"]), "as_reward"):
             raise UserError(f"--reward judge:{folder} is a run of {method}. Name a run of brrm.")
         choice = Choice(config=run.config, flags={"trl": {"trust_remote_code": False}})
         judge: Any = resolve(self.select(kind.name, choice), choice)
-        check_base(run.trained_model())
-        return FunctionReward(name, judge.as_reward(run.trained_model()), loads_a_model=True)
+        check_base(model)
+        return FunctionReward(name, judge.as_reward(model), loads_a_model=True)
 
 
 def _rubric(name: str, file: str, settings: Any) -> rewards.Reward:

@@ -49,7 +49,7 @@ def subject(
         return Subject(recipe, model, folder, endpoint=endpoint, inputs=read)
     weights.move_start(folder, recipe.settings.model)
     found = weights.checkpoint(folder, checkpoint)
-    return Subject(recipe, str(found.path), folder, found, inputs=read)
+    return Subject(recipe, str(found.path), folder, found, inputs=read, step_named=checkpoint is not None)
 
 
 def row_limit(recipe: Recipe, choice: Choice) -> int | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from ..resolving.precedence import Choice, validate
 from ..resolving.yamltext import merge
 from ..runs import trust, weights
+from ..runs.collapse import refuse_collapsed
 from ..runs.folder import RunFolder
 from ..settings import Settings
 from ..system.errors import UserError
@@ -20,6 +21,8 @@ def export(
 ) -> weights.Checkpoint:
     """Needs no recipe, and so runs none of the user's code."""
     found = weights.checkpoint(run, checkpoint)
+    if checkpoint is None:
+        refuse_collapsed(run)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give --out a new folder.")
     if dtype not in DTYPES:

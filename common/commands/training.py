@@ -12,7 +12,8 @@ from ..data.problems import stream
 from ..data.sources import Unreachable
 from ..recipe import Recipe
 from ..resolving.precedence import Choice
-from ..runs import weights
+from ..runs import starts, weights
+from ..runs.collapse import refuse_collapsed
 from ..runs.folder import Mode, RunFolder
 from ..runs.outputs import Inputs, Output, check_outside_data, check_overwrite, inputs_of, sources_of, table
 from ..runs.resuming import check_choice, check_sources
@@ -61,6 +62,9 @@ def plan(recipe: Recipe, dry: bool = False, resumed: RunFolder | None = None) ->
             weights.move_start(resumed, recipe.settings.model)
         if not (kept := weights.resumed_start(resumed)):
             weights.check_present(resumed, recipe.settings.model)
+    else:
+        for other in starts.named_runs(recipe):
+            refuse_collapsed(other, folders=True)
     try:
         rows = load_rows(recipe)
     except Unreachable as error:

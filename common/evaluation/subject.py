@@ -13,6 +13,7 @@ from ..recipe import Recipe
 from ..resolving.yamltext import flatten
 from ..runs import weights
 from ..runs.code import code_digest
+from ..runs.collapse import refuse_collapsed
 from ..runs.folder import RunFolder, config_of
 from ..runs.outputs import Output, inputs_of, is_stream, sources_of
 from ..runs.results import Evaluation
@@ -49,6 +50,8 @@ class Subject:
     endpoint: Endpoint | None = None
     inputs: Sequence[str | Path | None] = ()
     """Files that were read besides those in the settings."""
+    step_named: bool = False
+    """Whether the user chose `checkpoint`."""
 
     def evaluate(
         self,
@@ -71,6 +74,7 @@ class Subject:
         return evaluation.summary() | ({"checkpoint": self.checkpoint.label()} if self.checkpoint else {})
 
     def predict(self, data: Sequence[str], out: Path | None = None, overwrite: bool = False) -> list[dict[str, Any]]:
+        self._refuse_collapsed()
         with self._towards(Output(out, "predict", overwrite) if out else None, data) as write:
             problems, record = load_to_predict(self.recipe, data)
             problems, outputs, kept = self._solve(problems, "predict", out)
@@ -82,8 +86,15 @@ class Subject:
         """The model, loaded, as `serve` runs it."""
         from .serving import Service
 
+        self._refuse_collapsed()
         self.recipe.check("predict")
         return Service(self.recipe, self._engine, self._located[1])
+
+    def _refuse_collapsed(self) -> None:
+        """A run's last step can always be scored. Once it has collapsed, it answers only if it is named."""
+        run = self.run or RunFolder(Path(self.model))
+        if not (self.endpoint or self.step_named) and run.exists():
+            refuse_collapsed(run, folders=self.run is None)
 
     def _answered(self, problem: Any, output: task.Output) -> dict[str, Any]:
         failure = {"unanswered": output["unanswered"]} if "unanswered" in output else {}

@@ -11,6 +11,7 @@ from ..model.locating import name_and_revision
 from ..model.tool_format import is_plain
 from ..resolving.yamltext import flatten
 from ..settings.fields import fill
+from .collapse import is_collapsed
 from .folder import RunFolder
 from .weights import Checkpoint, best_score
 
@@ -70,6 +71,7 @@ def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
         f"# {_named(base)}, trained with grpo-recipes",
         "\n".join(f"- {name}: {value}" for name, value in facts.items() if value),
         "## Scores",
+        *["**Training had collapsed by this step.**"] * is_collapsed(run, found),
         *_scores(run, found),
         *(["## Wording", "It was trained and scored under these words, with each `{slot}` filled in."] * bool(wording)),
         *(f"{_code(name)}:\n\n{_block(text)}" for name, text in wording.items()),
@@ -88,9 +90,10 @@ def _scores(run: RunFolder, found: Checkpoint) -> list[str]:
         last = {"step": found.step if found.name == "last" else None}
         return bool(evaluation and (evaluation.get("checkpoint") or last)["step"] == found.step)
 
-    tested, before = run.evaluation("after"), run.evaluation("before")
+    tested = next(filter(own, map(run.evaluation, ["after", *run.finished_evaluations()])), None)
+    before = run.evaluation("before")
     validated = next(filter(own, (run.evaluation("validation"), best_score(run))), None)
-    if tested and own(tested):
+    if tested:
         rows, columns = "test", ({"Before": before} if before else {}) | {"After": tested}
     elif validated:
         rows, columns = "validation", {"After": validated}

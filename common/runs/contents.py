@@ -51,7 +51,9 @@ def all_saved(root: Path, policies: Sequence[str], written: Sequence[str]) -> li
         found += saved_checkpoint(folder, policies)
     for folder in (root / "best", *numbered(root, "stages/*/best")):
         found += saved_best(folder, policies)
-    for folder in (root / "model", *root.glob("stages/*/model"), *numbered(root, "stages/*/good")):
+    found += [file for suffix in (".json", ".jsonl") for file in numbered(root, "evals/after", suffix)]
+    kept = (*numbered(root, "stages/*/good"), *numbered(root, "stages/finished/step"))
+    for folder in (root / "model", *root.glob("stages/*/model"), *kept):
         found += saved_model(folder, policies)
     copies = (folder for folder in root.glob(f"code/{'[0-9a-f]' * 12}") if not folder.is_symlink())
     found += [file for folder in copies for file in folder.rglob("*.py")]

@@ -45,6 +45,8 @@ class RunFolder:
         self.evals, self.rollouts = self.path / "evals", self.path / "rollouts"
         self.best, self.code = self.path / "best", self.path / "code"
         self.held_out, self.start = self.evals / "rows.jsonl", self.stages / "start" / "model"
+        self.finished = self.stages / "finished"
+        """Holds `step-N` for each step at which the run finished before it was extended."""
         self.restored = False
         """Whether a replacement has failed, and the run before it is back."""
         self._record = self.path / "run.json"
@@ -125,6 +127,10 @@ class RunFolder:
 
     def evaluation(self, name: str) -> dict[str, Any] | None:
         return upgrades.evaluation(read_json(self.evals / f"{name}.json")) if self.has_evaluation(name) else None
+
+    def finished_evaluations(self) -> list[str]:
+        """The names of what was `after` before each extension."""
+        return [file.stem for file in contents.numbered(self.evals, "after", ".json")]
 
     def history(self) -> list[dict[str, Any]]:
         return read_jsonl(self.metrics)

@@ -67,6 +67,12 @@ def shelter_children(parent: RunFolder) -> None:
             child.close(None)
 
 
+def named_runs(recipe: Recipe) -> list[RunFolder]:
+    """The runs whose last step the settings name as the start, a teacher or a judge."""
+    runs = (RunFolder(Path(path)) for path in paths_in(recipe.settings.model_dump(mode="json")))
+    return [run for run in runs if run.exists() and run.holds(run.model)]
+
+
 def other_models(recipe: Recipe) -> dict[str, str]:
     """A hash of each judge, teacher or reward model on this disk, by the setting that names it."""
     found = {}

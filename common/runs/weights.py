@@ -9,7 +9,7 @@ from typing import Any
 from ..model.locating import ADAPTER_CONFIG, base_of, is_adapter, policy_folders, trained_base
 from ..resolving import upgrades
 from ..system.errors import UserError, log
-from ..system.files import digest, file_digest, read_json, write_json
+from ..system.files import digest, file_digest, link, read_json, replacing_folder, write_json
 from .contents import MARKER as MARKER
 from .contents import VALIDATION as VALIDATION
 from .contents import numbered
@@ -31,7 +31,8 @@ def whole_checkpoints(folder: Path) -> list[Path]:
 class Checkpoint:
     path: Path
     name: str
-    """`last`, `best`, `good` for the last before a collapse, or `kept` for one that an unfinished stage holds."""
+    """`last`, `best`, `finished` for an earlier end, `good` for the last before a collapse, or `kept` for one that an
+    unfinished stage holds."""
     step: int
 
     def label(self) -> dict[str, Any]:
@@ -57,25 +58,59 @@ def _best(run: RunFolder) -> Checkpoint | None:
     return last(run) if run.has_evaluation("validation") else None  # Without RL, only the last was scored.
 
 
+def held(run: RunFolder) -> list[Checkpoint]:
+    """Every step that can be loaded."""
+
+    def models(name: str, folders: list[Path]) -> list[Checkpoint]:
+        return [Checkpoint(path, name, step_of(path)) for path in folders if run.holds(path)]
+
+    finished, best = run.finished_stages(), _best(run)
+    begun = filter(whole_checkpoints, run.checkpoints.glob("*"))
+    stages = sorted(begun, key=lambda folder: (folder.name in finished, folder.name != "rl"))
+    found = [last(run)] if run.holds(run.model) else []
+    found += models("finished", numbered(run.finished, "step"))
+    found += [best] if best else []
+    found += [Checkpoint(path, "kept", step_of(path)) for stage in stages[:1] for path in whole_checkpoints(stage)]
+    return found + models("good", numbered(run.stages, "*/good"))
+
+
 def checkpoint(run: RunFolder, wanted: int | str | None = None) -> Checkpoint:
     """The last step's weights, unless `wanted` is a step or `best`."""
     if wanted in (None, "last"):
         return last(run)
-    finished, best = run.finished_stages(), _best(run)
     if wanted == "best":
-        if best is None:
+        if (best := _best(run)) is None:
             raise UserError(f"{run.path} has no best checkpoint. Only a run with --validation-data keeps one.")
         return best
-    begun = filter(whole_checkpoints, run.checkpoints.glob("*"))
-    stages = sorted(begun, key=lambda folder: (folder.name in finished, folder.name != "rl"))
-    held = [last(run)] if run.holds(run.model) else []
-    held += [best] if best else []
-    held += [Checkpoint(path, "kept", step_of(path)) for stage in stages[:1] for path in whole_checkpoints(stage)]
-    held += [Checkpoint(path, "good", step_of(path)) for path in numbered(run.stages, "*/good") if run.holds(path)]
-    if found := next((own for own in held if str(own.step) == str(wanted)), None):
-        return found
-    choices = ", ".join(f"{own.step} ({own.name})" for own in held) or "none yet"
+    steps = held(run)
+    # A run that finished without RL went by its last supervised step, which is step 0 of the RL that was added.
+    supervised = [str(line["step"]) for line in run.history() if line["stage"] != "rl"][-1:]
+    for step in [str(wanted), *["0"] * (str(wanted) in supervised)]:
+        if found := next((one for one in steps if str(one.step) == step), None):
+            return found
+    choices = ", ".join(f"{one.step} ({one.name})" for one in steps) or "none yet"
     raise UserError(f"--checkpoint {wanted}: {run.path} does not hold it. Give `best`, or one of its steps: {choices}.")
+
+
+def keep_finished(run: RunFolder, collapsed: bool) -> None:
+    """Before a run is extended: its model and test scores stay under their step. Hard links take no room yet."""
+    record, after = run.record(), run.evaluation("after")
+    step, scored = last(run).step, (after or {}).get("checkpoint", {}).get("step")
+    if record["last_step"] is None and (scored is not None or all(line["stage"] != "rl" for line in run.history())):
+        step = 0
+    elif record["status"] != "finished" and (not after or scored not in (None, step)):
+        return  # It stopped while its last step was being scored, and that step still has its checkpoint.
+    if not run.holds(target := run.finished / f"step-{step}"):
+        if after:
+            label = Checkpoint(target, "finished", step).label()
+            link(run.evals / "after.jsonl", run.evals / f"after-{step}.jsonl")
+            write_json(run.evals / f"after-{step}.json", after | {"model": str(target), "checkpoint": label})
+        with replacing_folder(target) as folder:
+            for file in run.saved_model(run.model):
+                link(file, folder / file.relative_to(run.model))
+            anchor_adapters(folder, run, copied_from=run.model)
+    ruined = {*record.get("collapsed_steps", ()), *[step] * collapsed}
+    run.update(last_step=step, collapsed_steps=sorted(ruined))
 
 
 # The start

@@ -18,6 +18,7 @@ from ..model.loading import load_chat
 from ..recipe import Recipe
 from ..runs import starts, trust, weights
 from ..runs.code import keep_code
+from ..runs.collapse import has_collapsed
 from ..runs.folder import Mode, RunFolder, config_of
 from ..runs.provenance import provenance
 from ..runs.report.findings import review
@@ -115,6 +116,9 @@ def _reopen(recipe: Recipe, run: RunFolder, stages: list[Stage], record: dict[st
     starts.shelter_children(run)
     for name in set(run.finished_stages()) - set(found.finished_stages):
         restore_state(run, name, recipe.settings.steps_per_rollout)
+    extends = any(isinstance(stage, Reinforcement) and stage.name not in found.finished_stages for stage in stages)
+    if extends and run.holds(run.model):
+        weights.keep_finished(run, has_collapsed(run))
     if changes:
         _forget_stale(run, stages)
     stage = next((own.name for own in stages if own.name not in found.finished_stages), None)
@@ -143,11 +147,12 @@ def _score_again(recipe: Recipe, run: RunFolder, rows: RunRows, chat: Chat) -> N
     """Scores that later ones are set against must come from the same code."""
 
     def saved_outputs() -> None:
-        for name in ("base", "before"):
+        for name in ("base", "before", *run.finished_evaluations()):
             if earlier := run.evaluation(name):
                 lines = read_jsonl(run.evals / f"{name}.jsonl")
                 outputs = [{key: value for key, value in line.items() if key != "score"} for line in lines]
-                run.save_evaluation(name, Evaluation.of(recipe, earlier["model"], rows.held_out, outputs))
+                label = {"checkpoint": earlier["checkpoint"]} if "checkpoint" in earlier else {}
+                run.save_evaluation(name, Evaluation.of(recipe, earlier["model"], rows.held_out, outputs), **label)
 
     world.on_main(saved_outputs)
     if rows.validation and (best := world.on_main(lambda: weights.best_score(run))):

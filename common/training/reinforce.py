@@ -11,6 +11,7 @@ from ..evaluation.solving import evaluate
 from ..model.engines.choosing import open_engine
 from ..model.policies import Policies
 from ..runs import weights
+from ..runs.collapse import has_collapsed
 from ..runs.contents import numbered
 from ..runs.results import Evaluation
 from ..runs.transcripts import transcript
@@ -112,8 +113,7 @@ class _Evaluations(TrainerCallback):
     def finish(self) -> None:
         self._save(self.run.model)
         state = self.job.recipe.state
-        good = state.get("good") if state.get("collapsed") and self._holds(state.get("good")) else None
-        self._drop_spares(good)
+        good = state.get("good") if self._holds(state.get("good")) else None
         collapse = {"good": good} if state.get("collapsed") else None
         world.on_main(lambda: self.run.update(last_step=self.loop.total, collapse=collapse))
         drift.measure(self.job, self.loop.policies)
@@ -123,6 +123,9 @@ class _Evaluations(TrainerCallback):
             world.on_main(lambda: self.run.save_evaluation("validation", last, checkpoint=label))
         after = self._evaluate(self.rows.held_out, str(self.run.model))
         world.on_main(lambda: self.run.save_evaluation("after", after, checkpoint=label))
+        # Where the rollouts show nothing of a collapse, it says nothing for the spare that they looked well.
+        shown = good is not None and (collapse or not looks_well(state, self.loop.settings.collapse))
+        self._drop_spares(good if world.on_main(lambda: bool(shown) and has_collapsed(self.run)) else None)
 
 
 def run_reinforcement(job: Job, rows: RunRows) -> None:

@@ -156,7 +156,8 @@ def watch(
             f"the run may be collapsing: {text}. Read the latest file in rollouts/. To steady a run, lower "
             f"learning_rate, or raise {'votes' if 'majority_share' in metrics else 'problems'} or kl_weight."
         )
-    if falls or "collapse" in found:
+    began_alike = _means((first or recent)[:1]).get("same_answer", 0) >= MOSTLY  # Then training is not the cause.
+    if falls or ("collapse" in found and not began_alike):
         state["collapsed"] = True
     elif state.get("collapsed") and looks_well(state, collapse):
         state["collapsed"] = False

@@ -1,12 +1,11 @@
 """What a finished run's records say against it."""
 
-import math
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
-from typing import Any
 
+from .. import collapse
 from ..folder import RunFolder
-from ..weights import best_score
 from .display import interval
 
 LARGE_DRIFT = 0.8
@@ -16,14 +15,11 @@ STEPS_AVERAGED = 5
 
 def review(run: RunFolder) -> None:
     """Add them to the run's warnings."""
-    record = run.record()
-    warnings, collapse = list(record["warnings"]), record.get("collapse")
-    if collapse and (good := collapse["good"]):
-        warnings.append(f"The run collapsed. Its last good weights are kept: use --checkpoint {good}.")
-    for text, halved in _falls(run):
-        warnings.append(text)
-        collapse = collapse or ({"good": None} if halved else None)
-    run.update(warnings=list(dict.fromkeys([*warnings, *_large_move(run)])), collapse=collapse)
+    warnings, collapsed = [*run.record()["warnings"], *map(partial(_fell, run), collapse.falls(run))], None
+    if collapse.has_collapsed(run):
+        collapsed = {"good": next((found.step for found in collapse.good_checkpoints(run)), None)}
+        warnings.append(f"The run collapsed, so its last step is used only if you name it. {collapse.way_back(run)}")
+    run.update(warnings=list(dict.fromkeys([*warnings, *_large_move(run)])), collapse=collapsed)
 
 
 def _large_move(run: RunFolder) -> Iterator[str]:
@@ -36,33 +32,16 @@ def _large_move(run: RunFolder) -> Iterator[str]:
         )
 
 
-def _falls(run: RunFolder) -> Iterator[tuple[str, bool]]:
-    """Each clear fall of a score, and whether it lost half or more."""
-    best, slower = best_score(run), "Lower learning_rate or steps, or raise kl_weight."
-    since = best["checkpoint"]["step"] if best else 0
-    for rows, earlier, later, step, advice in (
-        ("validation", best, run.evaluation("validation"), since, "--checkpoint best has the earlier weights."),
-        ("test", run.evaluation("before"), run.evaluation("after"), 0, slower),
-    ):
-        if not (earlier and later and _clearly_fell(earlier, later)):
-            continue
-        name = later["headline"]
-        old, new = (own["metrics"][name]["value"] for own in (earlier, later))
-        halved = old > 0 and new <= old / 2
-        text = "The run collapsed: the" if halved else "The"
-        text += f" {rows} score fell from {interval(name, earlier)} at step {step} to {interval(name, later)}"
-        if (rewards := _rewards(run, step)) and rewards[1] > rewards[0]:
-            text += " while the training reward rose ({:.3g} → {:.3g})".format(*rewards)
-            advice = f"The model is overfitting, or the reward pays for what the score does not. {advice}"
-        yield f"{text}. {advice}", halved
-
-
-def _clearly_fell(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
-    """By more than the two intervals allow together."""
-    old, new = (own["metrics"].get(later["headline"]) for own in (earlier, later))
-    if not (old and new):
-        return False
-    return old["value"] - new["value"] > math.hypot(old["value"] - old["low"], new["high"] - new["value"])
+def _fell(run: RunFolder, fall: collapse.Fall) -> str:
+    name, advice = fall.later["headline"], "Lower learning_rate or steps, or raise kl_weight."
+    if label := fall.earlier.get("checkpoint"):
+        advice = f"--checkpoint {'best' if label['name'] == 'best' else fall.step} has the earlier weights."
+    text = f"The {fall.rows} score fell from {interval(name, fall.earlier)} at step {fall.step}"
+    text += f" to {interval(name, fall.later)}"
+    if (rewards := _rewards(run, fall.step)) and rewards[1] > rewards[0]:
+        text += " while the training reward rose ({:.3g} → {:.3g})".format(*rewards)
+        advice = f"The model is overfitting, or the reward pays for what the score does not. {advice}"
+    return f"{text}. {advice}"
 
 
 def _rewards(run: RunFolder, step: int) -> tuple[float, float] | None:
