@@ -87,7 +87,11 @@ Run = Annotated[Path | None, typer.Option(help="A run folder: its model and its 
 Checkpoint = Annotated[str | None, typer.Option(metavar="STEP|best", help="Default: the run's last step.")]
 BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server that serves --model.")]
 ApiKeyEnv = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The variable that holds the server's key. Default: OPENAI_API_KEY.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="The variable that holds the server's key. Default: OPENAI_API_KEY, for OpenAI or OPENAI_BASE_URL only.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ..samples import Conversation, user
-from ..system.errors import RunError, UserError, first_line, log, require
+from ..settings.teacher import DEFAULT_KEY, is_openai, key_variable
+from ..system.errors import RunError, UserError, first_line, require
 from .wire import DECLINED, ChatReply, Unreadable, read, written
 
 K = TypeVar("K")
@@ -18,6 +19,14 @@ _MAYBE_THE_QUESTION = {400, 413, 422, 500}
 NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 """Beyond OpenAI's parameters. vLLM and its like fill in a model's own values where a request gives none."""
 _OPTIONAL = (*NEUTRAL, "chat_template_kwargs", "top_p", "seed", "temperature")
+_NO_EFFECT = NEUTRAL | {"top_p": 1.0}
+"""Values that ask for no more than a server does without the parameter."""
+
+
+def _account_headers() -> list[str]:
+    """Those that the library fills from the user's environment, for their account at OpenAI."""
+    custom = (line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    return ["OpenAI-Organization", "OpenAI-Project", *(name for name in custom if name.lower() != "authorization")]
 
 
 @dataclass(frozen=True)
@@ -45,11 +54,19 @@ class Client:
     def ask(self, questions: Mapping[K, ChatRequest], keep: Callable[[K, ChatReply], None]) -> None:
         """Hands each reply to `keep` as it arrives. A failure that any question would meet is raised."""
         openai = require("openai", "teacher", "A model behind an endpoint")
-        secret = os.environ.get(self.api_key_env or "", "").strip()
+        variable = key_variable(self.base_url, self.api_key_env)
+        secret = os.environ.get(variable or "", "").strip()
+        headers = {}
+        if variable != DEFAULT_KEY and not is_openai(self.base_url):
+            headers = dict.fromkeys(_account_headers(), openai.omit) | {"Authorization": f"Bearer {secret or 'none'}"}
         client = openai.OpenAI(
-            base_url=self.base_url, api_key=secret or "none", max_retries=self.retries, timeout=self.timeout
+            base_url=self.base_url,
+            api_key=secret or "none",
+            default_headers=headers,
+            max_retries=self.retries,
+            timeout=self.timeout,
         )
-        stopped, known = threading.Event(), set(self._unknown)
+        stopped = threading.Event()
 
         def quoted(error: object) -> str:
             return first_line(Exception(str(error).replace(secret, "…") if secret else str(error)))
@@ -82,15 +99,13 @@ class Client:
                 raise self._explained(error, quoted(error)) from None  # The cause may quote the key.
             finally:
                 stopped.set()  # Requests in flight are paid for, so they finish and are kept.
-        if dropped := sorted((self._unknown - known) & {"temperature", "top_p", "chat_template_kwargs"}):
-            log.warning(f"{self.model} rejects {' and '.join(dropped)}, so its own defaults applied.")
 
     def _complete(self, client: Any, question: ChatRequest) -> ChatReply:
         """The library retries by status, with back-off and `Retry-After`. It takes any body under 200 as good."""
         body, attempt = written(question.conversation, self.image_size), 0
         while True:
             try:
-                reply = read(self._create(client, body, question.options, set(self._unknown)))
+                reply = self._create(client, body, question.options, set(self._unknown))
             except Unreadable:
                 if attempt == self.retries:
                     raise
@@ -100,7 +115,7 @@ class Client:
                 self._answered = True
                 return reply
 
-    def _create(self, client: Any, body: dict[str, Any], options: dict[str, Any], unknown: set[str]) -> str:
+    def _create(self, client: Any, body: dict[str, Any], options: dict[str, Any], unknown: set[str]) -> ChatReply:
         """Reasoning models take no sampling parameters, and know the token limit by another name only."""
         sent = {name: value for name, value in options.items() if name not in unknown}
         if "max_tokens" in unknown:
@@ -112,7 +127,9 @@ class Client:
                 raise
             return self._create(client, body, options, unknown | rejected)
         self._unknown |= unknown
-        return response.text
+        lost = (options.keys() & unknown) - {"max_tokens", "seed"}
+        ignored = sorted(name for name in lost if options[name] != _NO_EFFECT.get(name))
+        return replace(read(response.text), ignored=tuple(ignored))
 
     def _blamed(self, error: Any, sent: dict[str, Any]) -> set[str]:
         """The parameters to try without. The temperature is the last to go."""
@@ -126,7 +143,12 @@ class Client:
     def _explained(self, error: Exception, reason: str) -> Exception:
         where, status = f"{self.model} at {self.base_url}", getattr(error, "status_code", None)
         if status in (401, 403):
-            return UserError(f"{where} refused the key ({reason}). {self.advice['key']}")
+            if key_variable(self.base_url, self.api_key_env):
+                return UserError(f"{where} refused the key ({reason}). {self.advice['key']}")
+            return UserError(
+                f"{where} wants a key, and was sent none ({reason}). Unless you name it, {DEFAULT_KEY} goes only to "
+                f"OpenAI or to OPENAI_BASE_URL. {self.advice['key']}"
+            )
         if status and status < 500 and status not in (408, 409, 429):
             return UserError(f"{where} refused the request ({reason}). {self.advice['request']}")
         if isinstance(error, Unreadable) and not self._answered:

@@ -5,12 +5,12 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..model.generation import Completion, Engine, Request, Sampler, Sampling
 from ..samples import Conversation, Message, Prompt, Sample
 from ..settings import Settings
-from ..settings.teacher import DEFAULT_KEY, plain_address, variable_name
+from ..settings.teacher import AUTO, plain_address, variable_name
 from ..system.errors import UserError, log, require
 from ..system.files import digest
 from ..system.progress import counting, is_first_process
@@ -24,7 +24,7 @@ CHUNK = 256
 _FILLER = -1
 """Pads a reply to the number of tokens that the server counted."""
 _ADVICE = {
-    "key": f"Export {DEFAULT_KEY}, or name the variable that holds it with --api-key-env.",
+    "key": "Name the variable that holds the right one with --api-key-env.",
     "request": "Check --model and --base-url, which usually ends in /v1.",
     "silence": "Replies so far are kept: check that it is up, then run the same command again. "
     "For slow replies, raise eval.timeout. Under a rate limit, lower sample_rows.",
@@ -73,6 +73,13 @@ class MessageChat:
         return False
 
 
+class _Draw(NamedTuple):
+    conversation: Conversation
+    fingerprint: str
+    number: int
+    """Among the draws from that conversation, from 1."""
+
+
 class EndpointEngine(Engine):
     """Every policy is the one model. Where the server gives no reply, the sample is empty and `failures` grows."""
 
@@ -84,6 +91,8 @@ class EndpointEngine(Engine):
         self.failures: list[ChatReply] = []
         self.asked: Counter[str] = Counter()
         """How often each conversation was drawn from. That gives the seed, so a draw can be repeated unpaid."""
+        self.ignored: set[str] = set()
+        """Sampling parameters that the server rejected, so that its own values applied."""
         self._replies: dict[str, ChatReply] = {}
 
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
@@ -91,23 +100,33 @@ class EndpointEngine(Engine):
         options |= (
             {"top_p": sampling.top_p} | NEUTRAL | self.template | ({"top_k": sampling.top_k} if sampling.top_k else {})
         )
-        keys, missing = [], {}
+        draws = []
         for request in requests:
             conversation = self.chat.conversation(request.prompt.ids)
             self.asked[name := fingerprint(conversation)] += 1
-            # Greedy draws of one prompt are equal, so they are paid for once.
-            own = options | (
-                {"seed": derive(self.seed, name, self.asked[name]) % 2**31} if sampling.temperature else {}
-            )
-            keys.append(key := digest(name, own, self.client.image_size)[:32])
+            draws.append(_Draw(conversation, name, self.asked[name]))
+        replies = self._fetch(draws, options)
+        if not sampling.temperature and "temperature" in self.ignored:  # They may have been taken for greedy.
+            replies = self._fetch(draws, options)
+        self.failures += [reply for reply in replies if reply.failure]
+        return [self._completion(reply, sampling.stop) for reply in replies]
+
+    def _fetch(self, draws: list[_Draw], options: dict[str, Any]) -> list[ChatReply]:
+        """Greedy draws of one prompt are equal, so they are paid for once, unless the server samples anyway."""
+        keys, missing = [], {}
+        for conversation, name, number in draws:
+            is_random = options["temperature"] or ("temperature" in self.ignored and number > 1)
+            sent = options | ({"seed": derive(self.seed, name, number) % 2**31} if is_random else {})
+            keys.append(key := digest(name, sent, self.client.image_size)[:32])
             if reply := self._replies.get(key) or self.kept.get(key):
                 self._replies[key] = reply
             else:
-                missing[key] = ChatRequest(conversation, own)
+                missing[key] = ChatRequest(conversation, sent)
         if missing:
             self.client.ask(missing, self._keep)
-        self.failures += [reply for key in keys if (reply := self._replies[key]).failure]
-        return [self._completion(self._replies[key], sampling.stop) for key in keys]
+        replies = [self._replies[key] for key in keys]
+        self.ignored.update(*(reply.ignored for reply in replies))
+        return replies
 
     def _keep(self, key: str, reply: ChatReply) -> None:
         self._replies[key] = reply
@@ -122,7 +141,7 @@ class EndpointEngine(Engine):
 
 
 class RemoteModel:
-    """The key is in `api_key_env`: unset, `OPENAI_API_KEY` if any; empty, none. `out` is where the results will go."""
+    """The key is in `api_key_env`: unset, as under `auto`; empty, none. `out` is where the results will go."""
 
     def __init__(
         self, settings: Settings, model: str, base_url: str, api_key_env: str | None = None, out: Path | None = None
@@ -133,14 +152,14 @@ class RemoteModel:
         except ValueError as error:
             raise UserError(f"--base-url: {str(error).replace('api_key_env', '--api-key-env')}.") from None
         try:
-            if api_key_env and not os.environ.get(variable_name(api_key_env), "").strip():
+            if api_key_env and api_key_env != AUTO and not os.environ.get(variable_name(api_key_env), "").strip():
                 raise ValueError(f"{api_key_env} is not set. Export it, or name another variable")
         except ValueError as error:
             raise UserError(f"--api-key-env: {error}.") from None
         client = Client(
             model,
             base_url,
-            DEFAULT_KEY if api_key_env is None else api_key_env,
+            AUTO if api_key_env is None else api_key_env,
             min(16, settings.sample_rows),
             timeout=settings.eval.timeout,
             image_size=settings.image_size,
@@ -168,6 +187,12 @@ class RemoteModel:
                 f"{kinds.total():,} of {len(outputs):,} rows got no reply ({counts}; the first: "
                 f"{self.engine.failures[0].reason}). They are marked as unanswered, and are not scored."
             )
+        if ignored := sorted(self.engine.ignored):
+            log.warning(
+                f"{self.engine.client.model} rejects {' and '.join(ignored)}, so its own defaults applied. "
+                "The results say so under `ignored_by_server`."
+            )
+            return [output | {"ignored_by_server": ignored} for output in outputs]
         return outputs
 
     def _solve(self, task: Task, problems: Sequence[Any]) -> list[Output]:

@@ -29,7 +29,8 @@ class KeptReplies:
             stored = json.loads((self.folder / f"{key}.json").read_text(encoding="utf-8"))
         except (FileNotFoundError, ValueError):  # A power cut can leave a file empty.
             return None
-        return ChatReply(**stored | {"calls": tuple(ToolCall(**call) for call in stored["calls"])})
+        calls = tuple(ToolCall(**call) for call in stored["calls"])
+        return ChatReply(**stored | {"calls": calls, "ignored": tuple(stored.get("ignored", ()))})
 
     def add(self, key: str, reply: ChatReply) -> None:
         if not reply.failure:

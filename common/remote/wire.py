@@ -31,6 +31,8 @@ class ChatReply:
     failure: Failure | None = None
     reason: str = ""
     """The failure, in the server's words."""
+    ignored: tuple[str, ...] = ()
+    """Sampling parameters that the server rejected, so that its own values applied."""
 
 
 class Unreadable(Exception):

@@ -6,6 +6,7 @@ Each function takes what one file holds, and changes nothing that is already up 
 from typing import Any, NamedTuple
 
 from ..data.slots import escaped
+from ..settings.teacher import AUTO, DEFAULT_KEY
 from ..system.errors import UserError
 from .yamltext import merge, nested
 
@@ -72,11 +73,23 @@ def config(stored: Json, name: object) -> Json:
         stored = stored | {"checker": stored.get("checker", "math")}
     if version < 2 and ("choice_prompt" in stored or "hint_prompt" in stored):
         stored = _questions_of_1(stored)
+    if version < 3:
+        stored = _unnamed_keys(stored)
     marks = {"*", f"method={stored.get('method')}", *stored}
     for row in EARLIER_VALUES:
         if version <= row.until and row.where in marks:
             stored = merge(nested(row.setting, row.value), stored)
     return stored | {"format_version": FORMAT_VERSION}
+
+
+def _unnamed_keys(value: Any) -> Any:
+    """Formats 1 and 2 wrote the default key's variable out, which must not count as the user's naming it."""
+    if isinstance(value, list):
+        return list(map(_unnamed_keys, value))
+    if not isinstance(value, dict):
+        return value
+    section = {name: _unnamed_keys(inner) for name, inner in value.items()}
+    return section | {"api_key_env": AUTO} if section.get("api_key_env") == DEFAULT_KEY else section
 
 
 def _questions_of_1(stored: Json) -> Json:

@@ -39,11 +39,21 @@ class Evaluation:
             "method": self.recipe.name,
             "model": self.model,
             "n": sum("unanswered" not in output for output in self.outputs),
-            "settings": self.recipe.settings.model_dump(mode="json"),
+            **self._settings(),
             "headline": self.recipe.headline,
             "metrics": {name: metric.as_dict() for name, metric in self.metrics.items()},
             "amounts": [name for name, metric in self.metrics.items() if not metric.is_fraction],
         } | ({"confusion": found} if (found := self._confusion()) else {})
+
+    def _settings(self) -> dict[str, Any]:
+        """Those that the outputs were made under. Where a server put its own value in a setting's place, null."""
+        settings = self.recipe.settings.model_dump(mode="json")
+        ignored = sorted({name for output in self.outputs for name in output.get("ignored_by_server", ())})
+        for name in ignored:
+            section = settings["eval"] if name in settings["eval"] else settings
+            if name in section:
+                section[name] = None
+        return {"settings": settings} | ({"ignored_by_server": ignored} if ignored else {})
 
     def _confusion(self) -> dict[str, dict[str, int]]:
         """Where answers are labels: each right one → the labels given for it, with "" for a reply that gives none."""

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from ..recipe import Recipe
 from ..resolving.yamltext import Tree, flatten, merge, nested
 from ..settings import Settings, TrlSettings, usercode
-from ..settings.teacher import DEFAULT_KEY, JudgeSettings
+from ..settings.teacher import AUTO, DEFAULT_KEY, JudgeSettings, key_variable
 from ..settings.usercode import is_live
 from ..system.errors import UserError
 from ..system.files import cache_folder, digest, file_digest
@@ -77,8 +77,10 @@ def _addresses(value: Any, prefix: str = "") -> Iterator[tuple[dict[str, str], s
             yield {f"{prefix}vllm_server_base_url": value.vllm_server_base_url}, "VLLM_API_KEY", "VLLM_API_KEY"
     elif isinstance(value, _Endpoint) and value.base_url:
         chosen, key = {f"{prefix}base_url": value.base_url}, value.api_key_env or ""
-        if os.environ.get(key):
-            yield chosen | ({} if key == DEFAULT_KEY else {f"{prefix}api_key_env": key}), key, key
+        if key == AUTO and os.environ.get(DEFAULT_KEY):
+            yield chosen, DEFAULT_KEY, key_variable(value.base_url, key) or "rows"
+        elif key != AUTO and os.environ.get(key):
+            yield chosen | {f"{prefix}api_key_env": key}, key, key
         elif isinstance(value, JudgeSettings):  # The folder may name any of the user's files as the rubric.
             yield chosen, "", "rubric file"
     if isinstance(value, BaseModel | dict | list | tuple):

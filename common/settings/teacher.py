@@ -1,5 +1,6 @@
 """The settings of a model that is asked, not trained: a teacher or a judge."""
 
+import os
 import re
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -9,6 +10,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from .fields import Resume, Section, Source
 
 DEFAULT_KEY = "OPENAI_API_KEY"
+AUTO = "auto"
+"""In place of a variable's name: `DEFAULT_KEY` where that key belongs, and no key anywhere else."""
+_OPENAI = re.compile(r"https://([a-z0-9-]+\.)?api\.openai\.com(:443)?(/.*)?", re.IGNORECASE)
 
 
 def plain_address(url: str) -> str:
@@ -20,8 +24,20 @@ def plain_address(url: str) -> str:
     return url.rstrip("/")
 
 
+def is_openai(url: str) -> bool:
+    """Whether it is OpenAI's own address, or the one that the user has put in its place."""
+    return bool(_OPENAI.fullmatch(url)) or url.rstrip("/") == os.environ.get("OPENAI_BASE_URL", "").strip().rstrip("/")
+
+
+def key_variable(url: str, api_key_env: str | None) -> str | None:
+    """The variable whose value is sent to `url`, if any."""
+    if api_key_env == AUTO:
+        return DEFAULT_KEY if is_openai(url) else None
+    return api_key_env or None
+
+
 def variable_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+    if name != AUTO and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
         raise ValueError("give the upper-case name of an environment variable, not the key itself")
     return name
 
@@ -31,8 +47,8 @@ class TeacherSettings(Section):
     """A Hub id or a folder; with `base_url`, the endpoint's name for the model."""
     base_url: str | None = None
     """An OpenAI-compatible endpoint, such as https://api.openai.com/v1. Unset: the model runs here."""
-    api_key_env: Annotated[str | None, Resume.ALWAYS] = DEFAULT_KEY
-    """The environment variable that holds the endpoint's key; null for an endpoint that needs none."""
+    api_key_env: Annotated[str | None, Resume.ALWAYS] = AUTO
+    """The variable that holds the key; null sends none. `auto`: OPENAI_API_KEY, for OpenAI or OPENAI_BASE_URL only."""
     max_new_tokens: PositiveInt = 512
     """Longest reply."""
     temperature: NonNegativeFloat = 0.0
@@ -58,9 +74,11 @@ class TeacherSettings(Section):
 
 
 class JudgeSettings(TeacherSettings):
-    """The model that judges by a rubric."""
+    """The model that judges by a rubric, and what a trained judge compares with."""
 
     max_new_tokens: Annotated[PositiveInt, Resume.RL] = 1024
     """Longest turn."""
     turns: Annotated[int, Field(ge=1, le=2)] = 1
     """With 2, it first picks the criteria on which the replies differ, and then looks again before it scores."""
+    reference: str | None = None
+    """For `judge:RUN`: the column of replies that completions are set against. Unset: one with a usual name."""

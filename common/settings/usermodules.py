@@ -8,11 +8,12 @@ import ast
 import builtins
 import importlib
 import importlib.util
+import re
 import site
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from os import fsdecode
 from pathlib import Path
@@ -21,6 +22,7 @@ from typing import Any
 
 __path__: list[str] = []
 _DOT = "%2E"
+_IMPORTS_BY_NAME = re.compile(rb"\b(importlib|__import__|runpy)\b")
 _texts: dict[str, dict[str, bytes]] = {}
 """Package → each of its files that has been run → its text at that time."""
 
@@ -39,7 +41,7 @@ def import_file(file: Path) -> ModuleType:
 
 
 def helpers(file: Path, root: Path) -> list[Path]:
-    """The files under `root` that `file`'s import statements lead to, at any depth. Nothing is run."""
+    """The files under `root` that `file`'s imports lead to, at any depth. Nothing is run."""
     found = [file]
     for own in found:
         with suppress(SyntaxError, ValueError, OSError):
@@ -54,17 +56,29 @@ def is_library(top: str) -> bool:
 
 
 def _imported(file: Path, root: Path) -> Iterator[Path]:
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    for dotted in _named_modules(file.read_bytes()):
+        parts = dotted.lstrip(".").split(".")
+        level = len(dotted) - len(dotted.lstrip("."))
+        if level > len(file.parents) or (not level and is_library(parts[0])):
+            continue
+        place = file.parents[level - 1] if level else root
+        for part in parts:
+            place /= part
+            yield from filter(Path.is_file, (place / "__init__.py", place.with_name(f"{part}.py")))
+
+
+def _named_modules(text: bytes) -> Iterator[str]:
+    """With a leading dot for each relative level. In a file that imports by name, any string may name one."""
+    by_name = _IMPORTS_BY_NAME.search(text)
+    for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = getattr(node, "level", 0), getattr(node, "module", None)
-            for alias in node.names:
-                parts = [*(module.split(".") if module else ()), *alias.name.split(".")]
-                if level > len(file.parents) or (not level and is_library(parts[0])):
-                    continue
-                place = file.parents[level - 1] if level else root
-                for part in parts:
-                    place /= part
-                    yield from filter(Path.is_file, (place / "__init__.py", place.with_name(f"{part}.py")))
+            start = "." * getattr(node, "level", 0) + (f"{module}." if (module := getattr(node, "module", "")) else "")
+            yield from (start + alias.name for alias in node.names)
+        elif by_name and isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if re.fullmatch(r"\.*\w{1,99}(\.\w{1,99}){0,9}", node.value):
+                yield node.value
+            if re.fullmatch(r"/?(\w{1,99}/){0,9}\w{1,99}\.py", node.value):
+                yield "." + node.value.removesuffix(".py").lstrip("/").replace("/", ".")
 
 
 def _folder(package: str) -> str:
@@ -84,18 +98,53 @@ def _import(
     package: str, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
 ) -> ModuleType:
     top = name.partition(".")[0]
-    # C code, such as pickle's, passes a list, and then looks for the module under the name that it asked for.
-    if level or isinstance(fromlist, list) or not _is_beside(top, _folder(package)):
+    # C code, such as pickle's, passes an empty list, and then looks for the module under the name that it asked for.
+    if level or fromlist == []:
         return builtins.__import__(name, globals, locals, fromlist, level)
+    if not _is_beside(top, _folder(package)):
+        module = builtins.__import__(name, globals, locals, fromlist)
+        return _importlib_for(package).get(module.__name__, module) if top == "importlib" else module
     module = builtins.__import__(f"{package}.{name}", globals, locals, fromlist)
     return module if fromlist else sys.modules[f"{package}.{top}"]
 
 
+@cache
+def _importlib_for(caller: str) -> dict[str, ModuleType]:
+    """`importlib` and `importlib.util` as the files of one folder see them. They find what its statements do."""
+
+    def placed(name: str) -> str:
+        top = name.partition(".")[0]
+        return f"{caller}.{name}" if top and _is_beside(top, _folder(caller)) else name
+
+    def import_module(name: str, package: str | None = None) -> ModuleType:
+        return importlib.import_module(placed(name), package and placed(package))
+
+    def find_spec(name: str, package: str | None = None) -> ModuleSpec | None:
+        return importlib.util.find_spec(placed(name), package and placed(package))
+
+    def spec_from_file_location(name: str, location: Any = None, **options: Any) -> ModuleSpec | None:
+        if str(location).endswith(".py") and not options.get("loader"):
+            options["loader"] = _Loader(name, str(Path(location).absolute()), caller)
+        return importlib.util.spec_from_file_location(name, location, **options)
+
+    def view(module: ModuleType, **replaced: Any) -> ModuleType:
+        copy = ModuleType(module.__name__)
+        vars(copy).update(vars(module), __getattr__=partial(getattr, module), **replaced)
+        return copy
+
+    util = view(importlib.util, find_spec=find_spec, spec_from_file_location=spec_from_file_location)
+    top = view(importlib, import_module=import_module, __import__=partial(_import, caller), util=util)
+    return {"importlib": top, "importlib.util": util}
+
+
 class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, package: str) -> None:
+        super().__init__(name, path)
+        self.package = package
+
     def exec_module(self, module: ModuleType) -> None:
-        package = ".".join(self.name.split(".")[: __name__.count(".") + 2])
-        text = _texts.setdefault(package, {})[self.path] = Path(self.path).read_bytes()
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": partial(_import, package)}
+        text = _texts.setdefault(self.package, {})[self.path] = Path(self.path).read_bytes()
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": partial(_import, self.package)}
         exec(compile(text, self.path, "exec"), vars(module))
 
 
@@ -112,7 +161,8 @@ class _Finder:
         for folder in path or ():
             for file in (Path(folder, f"{last.replace(_DOT, '.')}.py"), Path(folder, last, "__init__.py")):
                 if file.is_file():
-                    return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+                    loader = _Loader(name, str(file), ".".join(name.split(".")[: __name__.count(".") + 2]))
+                    return importlib.util.spec_from_file_location(name, file, loader=loader)
         return None
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..remote.client import ChatRequest, Client
 from ..remote.wire import ChatReply, fingerprint, tidy
 from ..samples import DEFAULT_POLICY, Conversation
 from ..settings import Settings
-from ..settings.teacher import TeacherSettings
+from ..settings.teacher import TeacherSettings, key_variable
 from ..system.errors import UserError, log, require
 from ..system.files import cache_folder, write_text
 from ..system.progress import counting
@@ -38,9 +38,10 @@ def check_teacher(settings: TeacherSettings, name: str = "teacher") -> None:
             )
         return
     require("openai", "teacher", f"{name}.base_url")
-    if settings.api_key_env and not os.environ.get(settings.api_key_env, "").strip():
+    variable = key_variable(settings.base_url, settings.api_key_env)
+    if variable and not os.environ.get(variable, "").strip():
         raise UserError(
-            f"The {name}'s key is missing. Export {settings.api_key_env}, or set {name}.api_key_env to another "
+            f"The {name}'s key is missing. Export {variable}, or set {name}.api_key_env to another "
             "variable, or to null if the endpoint needs no key."
         )
 
@@ -71,7 +72,7 @@ class Teacher:
 
     def __init__(self, settings: TeacherSettings, name: str = "teacher") -> None:
         check_teacher(settings, name)
-        self.settings, self.name = settings, name
+        self.settings, self.name, self._warn = settings, name, cache(log.warning)
         files = sorted(Path(settings.model).glob("*.safetensors"))  # Replaced weights are another teacher.
         weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         key = hashlib.sha256(json.dumps([settings.model_dump(include=_SHAPES_A_REPLY), weights]).encode())
@@ -94,6 +95,10 @@ class Teacher:
 
                 def keep(key: str, reply: ChatReply) -> None:
                     replies[key] = reply
+                    if reply.ignored:
+                        self._warn(
+                            f"{self.settings.model} rejects {' and '.join(reply.ignored)}, so its own defaults applied."
+                        )
                     # A local model would only write the same again. An endpoint may do better the next time.
                     final = not self.settings.base_url or (not reply.truncated and usable(places[key], reply.text))
                     if final and not reply.failure:
@@ -110,7 +115,7 @@ class Teacher:
     @cached_property
     def _client(self) -> Client:
         advice = {
-            "key": f"Check the variable that {self.name}.api_key_env names.",
+            "key": f"Name the variable that holds the right one as {self.name}.api_key_env.",
             "request": f"Check {self.name}.model and {self.name}.base_url.",
             "silence": "Replies so far are cached: check that it is up, then run again with --resume. "
             f"Under a rate limit, lower {self.name}.concurrency.",

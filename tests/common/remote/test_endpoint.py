@@ -120,7 +120,9 @@ def test_content_in_parts_is_its_text(server):
     assert draw(server)[0].text == "ab"
 
 
-@pytest.mark.parametrize(("variable", "sent"), [(None, KEY), ("OTHER_KEY", "other"), ("", "none")])
+@pytest.mark.parametrize(
+    ("variable", "sent"), [(None, "none"), ("OPENAI_API_KEY", KEY), ("OTHER_KEY", "other"), ("", "none")]
+)
 def test_only_the_named_key_is_sent(server, monkeypatch, variable, sent):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("OTHER_KEY", "other")
