@@ -69,6 +69,10 @@ class WarmStart(StageSettings):
     """Demonstrations: conversations, or rows with answers. With them, `lora_rank` is the run's unless it is set."""
     least_steps: Annotated[NonNegativeInt, Resume.STAGE] = 0
     """Where `epochs` give fewer steps than this, further passes are made, up to eight."""
+    first: bool = True
+    """Before a method's own supervised stages, which it would otherwise undo. Off: just before RL."""
+    like_agent: bool = True
+    """With an `agent`, demonstrations get the tools and the system message that it sends."""
 
     def step_count(self, examples: int) -> int:
         floor = min(self.least_steps, math.ceil(8 * examples / self.batch_size))
@@ -214,6 +218,8 @@ class Settings(Section):
     """What to do with an unusable or over-long row. Skipped rows are named."""
     overlap: Annotated[Literal["drop", "keep"], Resume.ALWAYS] = "drop"
     """Whether training rows that are also test or validation rows are left out of training."""
+    near_copies: bool = True
+    """Rows with nearly the same words, and the same numbers and answer, count as copies when rows are split."""
     label_base: Annotated[int, Field(ge=0, le=1)] | None = None
     """Whether numbered labels count from 0 or 1. Unset: each file must show it."""
     answer_kind: Literal["letter", "text", "index"] | None = None
