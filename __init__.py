@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .api import train as train
     from .common.data.questions import Question as Question
     from .common.episodes.environments import TextEnvironment as TextEnvironment
+    from .common.episodes.episode import Unscorable as Unscorable
     from .common.grading.checkers import Checker as Checker
     from .common.grpo import GRPO as GRPO
     from .common.grpo import QuestionSettings as QuestionSettings
@@ -40,6 +41,7 @@ _NAMES = {
     "common.rows.row": ("Row",),
     "common.system.errors": ("RunError", "UserError"),
     "common.episodes.environments": ("TextEnvironment",),
+    "common.episodes.episode": ("Unscorable",),
     "common.grading.checkers": ("Checker",),
     "common.grpo": ("GRPO", "QuestionSettings", "QuestionTask"),
     "common.loss": ("Term",),

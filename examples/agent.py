@@ -10,7 +10,7 @@ from openai import OpenAI
 
 
 def draft_and_check(row: dict, base_url: str, api_key: str) -> str:
-    """Returns the final answer, which the checker scores. A number would be taken as the reward."""
+    """Returns the final answer, which the checker scores. It could return a reward instead."""
     client, messages = OpenAI(base_url=base_url, api_key=api_key), []
     for asked in (row["question"], "Check that, and give only the final number."):
         messages.append({"role": "user", "content": asked})

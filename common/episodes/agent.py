@@ -6,21 +6,25 @@ import inspect
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..samples import DEFAULT_POLICY, Message
+from ..samples import DEFAULT_POLICY, Conversation, Message, assistant
 from ..settings import usercode
 from ..system.errors import RunError, UserError, first_line
 from .desk import Desk, in_thread
-from .environments import checked_reward
 from .episode import Call, Episode, OutOfRoom
-from .tools import UNKNOWN
+from .limits import TICK_SECONDS, Work
+from .returns import WatchedRow
+from .tools import UNKNOWN, name_of
+from .watchdog import watchdog
 from .wire import Answer, Asked, Refusal, shown
 
 Agent = Callable[[dict[str, Any], str, str], Any]
+MOST_REFUSALS = 8
+"""An agent that is refused a call this often in a row will not stop asking."""
 
 
 def load_agent(spec: str) -> Agent:
@@ -54,11 +58,57 @@ def answer_of(asked: Asked, pending: Future[Call]) -> Future[Answer]:
 @dataclass
 class _Seat:
     episode: Episode
+    worded: Callable[[Conversation], Conversation]
     calls: list[Future[Answer]] = field(default_factory=list)
     active: float = field(default_factory=time.monotonic)
+    refusals: int = 0
 
-    def touch(self, *_: object) -> None:
-        self.active = time.monotonic()
+    def answered(self, answer: Future[Answer]) -> None:
+        """A refusal gives the agent no more time."""
+        if answer.exception():
+            self.refusals += 1
+        else:
+            self.active, self.refusals = time.monotonic(), 0
+
+    def is_stuck(self, seconds: float) -> bool:
+        idle = all(call.done() for call in self.calls) and time.monotonic() - self.active > seconds
+        return idle or self.refusals >= MOST_REFUSALS
+
+
+def _work(agent: Agent, row: dict[str, Any], url: str, key: str) -> Work:
+    def run() -> Any:
+        result = agent(row, url, key)
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+    return Work(run)
+
+
+def requests_of(agent: Agent, row: Mapping[str, Any], turns: int, seconds: float) -> list[Conversation]:
+    """What the agent sends for a row, with no model: each reply is empty. It ends with the first that offers tools."""
+    from .server import application, listening
+
+    sent: list[Conversation] = []
+    key, enough = secrets.token_urlsafe(24), Future[None]()
+
+    def answer(asked: Asked) -> Future[Answer]:
+        if not enough.done():
+            sent.append(asked.conversation)
+            if asked.conversation[0].tools or len(sent) == turns:
+                enough.set_result(None)
+        if enough.done():
+            raise Refusal("The episode is over.", 401, "invalid_api_key")
+        (reply := Future[Answer]()).set_result(Answer(assistant("")))
+        return reply
+
+    with (
+        listening(application(answer, lambda given, host: given == key, [DEFAULT_POLICY])) as url,
+        watchdog.watching(f"The agent {name_of(agent)}", seconds),
+    ):
+        outcome = in_thread(work := _work(agent, copy.deepcopy(dict(row)), url, key))
+        wait([outcome, enough], seconds, FIRST_COMPLETED)
+        if not wait([outcome], 1).done:
+            work.interrupt()
+    return sent
 
 
 class Agents:
@@ -82,42 +132,44 @@ class Agents:
         policy = self.policies[0] if len(self.policies) == 1 else asked.model
         if policy not in self.policies:
             raise Refusal(f"The model must be one of: {', '.join(self.policies)}.", 404, "model_not_found")
-        answer = answer_of(asked, self.desk.ask(seat.episode, asked.conversation, policy, asked.model, asked.stop))
+        conversation = seat.worded(asked.conversation)
+        answer = answer_of(asked, self.desk.ask(seat.episode, conversation, policy, asked.model, asked.stop))
         seat.calls.append(answer)
-        answer.add_done_callback(seat.touch)
+        answer.add_done_callback(seat.answered)
         return answer
 
-    def play(self, episode: Episode, row: Mapping[str, Any]) -> None:
-        """An agent that fails leaves the episode unscored, unless it was only refused a further call."""
-        key = secrets.token_urlsafe(24)
-        seat = self._seats[key] = _Seat(episode)
-
-        def run() -> Any:
-            result = self.agent(copy.deepcopy(dict(row)), self._url, key)
-            return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-        outcome = in_thread(run)
-        while not wait([outcome], min(1.0, self.seconds)).done:
-            if all(call.done() for call in seat.calls) and time.monotonic() - seat.active > self.seconds:
-                episode.failure = f"The agent did nothing for {self.seconds:g} seconds. Raise agent_seconds."
-                break
+    def play(self, episode: Episode, row: Mapping[str, Any], worded: Callable[[Conversation], Conversation]) -> None:
+        """`worded` gives each request the task's wording."""
+        key, watched = secrets.token_urlsafe(24), WatchedRow(copy.deepcopy(dict(row)))
+        seat = self._seats[key] = _Seat(episode, worded)
+        with watchdog.watching(f"The agent {name_of(self.agent)}", self.seconds):
+            outcome = in_thread(work := _work(self.agent, watched, self._url, key))
+            while not (ended := wait([outcome], 4 * TICK_SECONDS).done) and not seat.is_stuck(self.seconds):
+                pass
+            work.interrupt()
         del self._seats[key]
         _transcribe(episode)
-        if episode.failure:
-            return
-        if error := outcome.exception():
-            episode.failure = "" if episode.cut_short and episode.calls else usercode.own_traceback(error)
-        elif isinstance(result := outcome.result(), str):
-            episode.answer = result
+        episode.read_answer = watched.answer_read
+        if ended and not outcome.exception():
+            _take_result(episode, outcome.result())
+        elif episode.ran_out_of and episode.calls:
+            episode.leave_unfinished()
+        elif ended:
+            episode.fail(outcome.exception() or "")
+        elif seat.refusals:
+            episode.fail(f"The agent kept sending a request that is refused. {seat.calls[-1].exception()}")
         else:
-            if result is not None and not hasattr(result, "__float__"):
-                raise RunError(
-                    f"The agent returned {repr(result)[:80]}. Return its reward, or its final answer as text."
-                )
-            episode.reward = checked_reward(result, "The agent")
-            episode.answer = episode.calls[-1].reply.text if episode.calls else ""
-        if not episode.calls and not episode.failure:
-            episode.failure = "The agent never asked the model. Give its client the base_url and the api_key."
+            episode.fail(f"The agent did nothing for {self.seconds:g} seconds. Raise agent_seconds.")
+
+
+def _take_result(episode: Episode, result: Any) -> None:
+    if not (result is None or isinstance(result, str) or hasattr(result, "__float__")):
+        raise RunError(f"The agent returned {repr(result)[:80]}. Return its reward, or its final answer as text.")
+    if not episode.calls:
+        episode.fail("The agent never asked the model. Give its client the base_url and the api_key.")
+        return
+    episode.returned = result if result is None or isinstance(result, str | bool) else float(result)
+    episode.answer = result if isinstance(result, str) else episode.calls[-1].reply.text
 
 
 def _transcribe(episode: Episode) -> None:

@@ -1,7 +1,7 @@
 """The settings of episodes."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
@@ -30,14 +30,22 @@ class EpisodeSettings(Section):
     """Your own agent, as FILE.py:FN. It gets a row, and an endpoint's base_url and api_key."""
     turns: Annotated[PositiveInt, Resume.BEFORE_RL] = 6
     """Most model calls in an episode."""
+    agent_returns: Annotated[Literal["auto", "reward", "answer"], Resume.BEFORE_RL] = "auto"
+    """What a number is that the agent returns. `auto` tells from the first episodes, and asks where it cannot."""
+    score_failures: Annotated[bool, Resume.BEFORE_RL] = True
+    """An episode that the model breaks counts against it. Off: one that raises is left unscored."""
+    failure_reward: Annotated[float | None, Resume.BEFORE_RL] = None
+    """The reward of an episode that the model breaks. Unset: less than every finished one of its group."""
     tool_seconds: Annotated[PositiveFloat, Resume.ALWAYS] = 30.0
-    """Time limit of one call of a tool or of an environment."""
+    """Time limit of one call of a tool or of an environment, `reset` and `close` included."""
     agent_seconds: Annotated[PositiveFloat, Resume.ALWAYS] = 300.0
     """Most time that an agent may spend before, between or after its model calls."""
     result_chars: Annotated[PositiveInt, Resume.BEFORE_RL] = 2000
     """A tool's result, or an environment's answer to a reply, is cut to this many characters."""
+    result_cut: Annotated[Literal["middle", "end"], Resume.BEFORE_RL] = "middle"
+    """The part of a longer one that is dropped."""
     parallel_tools: Annotated[bool, Resume.ALWAYS] = True
-    """Off: tools that are not async run one at a time on the main thread, as in TRL, with no time limit."""
+    """Off: tools that are not async run one at a time on the main thread, as in TRL."""
     same_start: bool = True
     """Refuse an environment that cannot start a group's episodes from one state."""
 

@@ -127,9 +127,12 @@ class Desk:
             try:
                 call = request.episode.begin_call(request.conversation, chat, self.room, request.policy, request.role)
             except Exception as error:  # An agent may send what the chat template refuses.
-                request.episode.cut_short |= isinstance(error, OutOfRoom)
+                if isinstance(error, OutOfRoom):
+                    request.episode.ran_out_of = error.limit
                 request.answer.set_exception(error)
                 continue
+            if request.episode.ran_out_of == "context":  # An agent has shortened it.
+                request.episode.ran_out_of = ""
             if script := request.episode.script[len(request.episode.calls) :]:
                 request.episode.end_call(call, script[0], chat)
                 request.answer.set_result(call)

@@ -6,8 +6,9 @@ import math
 import random
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,12 +16,11 @@ import numpy as np
 
 from ..settings import usercode
 from ..system.errors import RunError, UserError
+from . import limits
 from .config import OPENENV, EpisodeSettings
-from .tools import Tool, as_text, finished
+from .tools import Tool, as_text
 
 _OURS = ("reset", "get_reward")
-START_SECONDS = 600
-"""For an `async` reset or close."""
 
 
 class TextEnvironment(ABC):
@@ -49,8 +49,8 @@ def load_environment(settings: EpisodeSettings) -> Callable[[Mapping[str, Any]],
     def make(row: Mapping[str, Any]) -> Any:
         if isinstance(found, Mapping) and row.get("environment") not in found:
             raise UserError(f"--env {settings.env}: give each row an 'environment', one of {', '.join(found)}.")
-        with blamed("Making the environment"):
-            environment = (found[row["environment"]] if isinstance(found, Mapping) else found)()
+        factory = found[row["environment"]] if isinstance(found, Mapping) else found
+        environment = _called(factory, "Making the environment", settings.tool_seconds)
         if not callable(getattr(environment, "reset", None)):
             raise UserError(f"--env {settings.env} has no reset(**row). Add one.")
         return environment
@@ -68,14 +68,29 @@ def blamed(what: str) -> Iterator[None]:
         raise RunError(f"{what} failed. Correct it.\n{usercode.own_traceback(error)}") from error
 
 
+def _called(code: Callable[[], Any], name: str, seconds: float) -> Any:
+    """On this thread, to which what an environment opens may be bound. A failure stops the run."""
+    with blamed(name):
+        try:
+            return limits.awaited(limits.on_this_thread(code, name, seconds), name, seconds)
+        except TimeoutError as error:
+            raise RunError(f"{name} timed out: {error} Correct it, or raise tool_seconds.") from error
+
+
 def _closes(environment: Any) -> bool:
     """A `close` that takes arguments, such as a door's name, is a tool."""
     return callable(close := getattr(environment, "close", None)) and not inspect.signature(close).parameters
 
 
-def close(environment: Any) -> None:
-    if _closes(environment):
-        finished(environment.close(), START_SECONDS)
+def close_all(environments: Sequence[Any], seconds: float) -> None:
+    """Each is closed, whatever the others do. Once one has failed, the rest get little time."""
+
+    def close(environment: Any, failure: type[BaseException] | None, *_: object) -> None:
+        _called(environment.close, f"{type(environment).__name__}.close", min(seconds, 1) if failure else seconds)
+
+    with ExitStack() as closing:
+        for environment in filter(_closes, environments):
+            closing.push(partial(close, environment))
 
 
 def tools_of(environment: Any) -> list[Tool]:
@@ -111,7 +126,7 @@ def _seeded(seed: int) -> Iterator[None]:
             torch.set_rng_state(kept)
 
 
-def reset(environment: Any, row: Mapping[str, Any], seed: int) -> str:
+def reset(environment: Any, row: Mapping[str, Any], seed: int, seconds: float) -> str:
     """Under one seed for Python's, NumPy's and torch's generators, the environment's own, and an argument `seed`."""
     for own in getattr(environment, "__dict__", {}).values():
         if isinstance(own, random.Random | np.random.RandomState):
@@ -122,18 +137,28 @@ def reset(environment: Any, row: Mapping[str, Any], seed: int) -> str:
     given = ({"seed": seed} if "seed" in parameters else {}) | copy.deepcopy(dict(row))
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         given = {name: value for name, value in given.items() if name in parameters}
-    with blamed(f"{type(environment).__name__}.reset"):
-        opening = finished(environment.reset(**given), START_SECONDS)
+    with blamed(name := f"{type(environment).__name__}.reset"):
+        opening = _called(partial(environment.reset, **given), name, seconds)
         return "" if opening is None else as_text(opening)
 
 
 def start(
-    make: Callable[[Mapping[str, Any]], Any], row: Mapping[str, Any], seed: int, made: list[Any]
+    make: Callable[[Mapping[str, Any]], Any], row: Mapping[str, Any], seed: int, made: list[Any], seconds: float
 ) -> tuple[Any, str]:
     """A new environment after its reset, and the text of that. It is added to `made` at once, to be closed."""
     with _seeded(seed):
         made.append(environment := make(row))
-        return environment, reset(environment, row, seed)
+        return environment, reset(environment, row, seed, seconds)
+
+
+def moves_on(
+    make: Callable[[Mapping[str, Any]], Any], row: Mapping[str, Any], seed: int, made: list[Any], seconds: float
+) -> bool:
+    """Whether resetting one instance again, under the same seed, brings another opening."""
+    environment, first = start(make, row, seed, made, seconds)
+    with suppress(RunError), _seeded(seed):  # It need not allow a second reset.
+        return reset(environment, row, seed, seconds) != first
+    return False
 
 
 def _numbers(value: Any) -> Any:

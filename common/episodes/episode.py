@@ -4,15 +4,35 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from ..model_interface import Chat
 from ..samples import DEFAULT_POLICY, Conversation, Message, Prompt, Sample
+from ..settings import usercode
 from ..system.seeds import derive
 
 
 class OutOfRoom(Exception):
     """The episode has used its turns, or its context is too long for another."""
+
+    def __init__(self, limit: Literal["turns", "context"], message: str) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class Unscorable(Exception):
+    """Raise it in a tool, an environment or an agent for a failure that is not the model's, such as an outage.
+
+    The episode is then left out of its group and of every score.
+    """
+
+
+def _is_unscorable(error: BaseException | None, depth: int = 8) -> bool:
+    """Agent frameworks wrap what their tools raise."""
+    if error is None or isinstance(error, Unscorable) or not depth:
+        return isinstance(error, Unscorable)
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__ or error.__context__]
+    return any(_is_unscorable(cause, depth - 1) for cause in inner)
 
 
 @dataclass(eq=False)
@@ -47,6 +67,7 @@ class Episode:
     """The conversation as the model is to see it while sampling."""
     script: Sequence[Sample] = ()
     """Turns that it replays, before it draws any."""
+    score_failures: bool = True
     calls: list[Call] = field(default_factory=list)
     transcript: list[dict[str, Any]] = field(default_factory=list)
     """The assistant's messages and the answers to them, in TRL's layout."""
@@ -55,24 +76,45 @@ class Episode:
     reward: float | None = None
     """What the environment or the agent gave."""
     environment: Any = None
-    cut_short: bool = False
-    failure: str = ""
-    """Why it cannot be scored."""
+    returned: str | float | bool | None = None
+    """By the agent."""
+    read_answer: bool = False
+    """Whether the agent read its row's answer."""
+    ran_out_of: Literal["", "turns", "context"] = ""
+    error: str = ""
+    """What the user's code raised, or that it hung."""
+    broken: bool = False
+    """The model's replies kept it from finishing. It has no answer and no reward of its own."""
+    unscored: bool = False
+    """It failed, and not through the model."""
+    results_cut: int = 0
     tool_calls: Counter[str] = field(default_factory=Counter)
     tool_failures: Counter[str] = field(default_factory=Counter)
     _asked: Counter[Prompt] = field(default_factory=Counter)
 
+    def fail(self, error: BaseException | str) -> None:
+        """The model is at fault once it has replied, unless the user's code says otherwise."""
+        self.error = error if isinstance(error, str) else usercode.own_traceback(error)
+        excused = not self.calls or (not isinstance(error, str) and _is_unscorable(error))
+        self.broken = self.score_failures and not excused
+        self.unscored, self.answer, self.reward = not self.broken, "", None
+
+    def leave_unfinished(self) -> None:
+        """It ran out of room, with neither an answer nor a reward."""
+        self.broken, self.answer = self.score_failures, ""
+
     def begin_call(self, conversation: Conversation, chat: Chat, room: int, policy: str, role: str) -> Call:
         """A reply that comes back in the conversation keeps the ids that were sampled for it."""
         if self._asked.total() >= self.turns:
-            raise OutOfRoom(f"the episode has made its {self.turns} model calls. Raise turns")
+            raise OutOfRoom("turns", f"the episode has made its {self.turns} model calls. Raise turns")
         if parent := self._continued(conversation, chat, policy):
             inserted = chat.next_turn(parent.sample, *conversation[len(parent.conversation) + 1 :])
             prompt = parent.sample.context(inserted)
         else:
             prompt, inserted = chat.prompt(self.hinted(conversation)), []
         if len(prompt.ids) > room:
-            raise OutOfRoom(f"the context has {len(prompt.ids):,} tokens, over {room:,}. Raise max_prompt_tokens")
+            told = f"the context has {len(prompt.ids):,} tokens, over {room:,}. Raise max_prompt_tokens"
+            raise OutOfRoom("context", told)
         self._asked[prompt] += 1
         seed = derive(self.seed, prompt.ids, self._asked[prompt])  # Calls may come side by side, in any order.
         return Call(list(conversation), prompt, seed, policy, role, parent, inserted)
@@ -111,6 +153,7 @@ class Episode:
     def sample(self, plain: Chat | None = None) -> Sample:
         """The whole attempt: its last sequence, with the final reply as its text."""
         *earlier, last = self.sequences(plain) or [Sample(Prompt(()), [], [])]
-        info: dict[str, Any] = {"messages": self.transcript} | ({"failure": self.failure} if self.failure else {})
-        truncated = self.cut_short or bool(self.calls and self.calls[-1].sample.truncated)
+        failure = self.error or (self.broken and f"It ran out of {self.ran_out_of}.")
+        info: dict[str, Any] = {"messages": self.transcript} | ({"failure": failure} if failure else {})
+        truncated = bool(self.calls and self.calls[-1].sample.truncated)
         return replace(last, text=self.answer, truncated=truncated, info=info, earlier=earlier, source=self)

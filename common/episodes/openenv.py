@@ -1,6 +1,7 @@
 """An OpenEnv server as the environment. Each episode is one session on its WebSocket."""
 
 import json
+import re
 import threading
 import time
 from contextlib import suppress
@@ -9,11 +10,18 @@ from urllib.parse import urlsplit
 
 from ..system.errors import RunError, UserError, first_line, require
 from .environments import TextEnvironment
+from .episode import Unscorable
 
 BUSY_SECONDS = 60
 """How long a full server is waited for, while none of its sessions is ours."""
 ACT = "act"
 """The tool through which the model gives an action that is more than one text."""
+_SETS_TASK = re.compile(
+    r"(\w+_)?(question|prompt|task|instruction|query|problem|objective|description|context|option|choice)s?"
+    r"(_(text|statement))?"
+)
+_GIVES_AWAY = re.compile(r"answer|solution|gold|truth|secret|target|expect|label|correct|hidden|seed|(^|_)id$")
+"""Names in an opening's `metadata`, which an environment also uses for what the model must not see."""
 
 
 class _Refused(ValueError):
@@ -69,10 +77,15 @@ class Session(TextEnvironment):
         self.field = None if self._mcp or "enum" in fields.get(self.field, {}) else self.field
 
     def _send(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        from websockets.exceptions import ConnectionClosed
+
         socket: Any = self.socket
         with suppress(Exception):  # A full server answers and hangs up before it reads.
             socket.send(json.dumps({"type": kind, "data": data}))
-        answer = json.loads(socket.recv(self.server.seconds))
+        try:
+            answer = json.loads(socket.recv(self.server.seconds))
+        except ConnectionClosed as error:
+            raise Unscorable(f"The OpenEnv server at {self.server.url} hung up ({first_line(error)}).") from error
         if answer["type"] == "error":
             raise _Refused(answer["data"])
         return answer["data"]
@@ -87,7 +100,7 @@ class Session(TextEnvironment):
                         f"{server.socket_url}/ws", open_timeout=server.seconds, max_size=None
                     ).__enter__()
                     server.open += 1
-                opening = _text(self._send("reset", row)["observation"])
+                opening = _opening(self._send("reset", row), row)
                 break
             except _Refused as error:
                 self.close(free=False)
@@ -102,6 +115,12 @@ class Session(TextEnvironment):
         elif not self.field:
             self.schemas = [_schema(ACT, server.action.get("description") or "Take an action.", server.action)]
         return opening
+
+    def moves_on(self, opening: str, row: dict[str, Any]) -> bool:
+        """Whether a second reset of this session, under the same seed, brings another opening."""
+        with suppress(_Refused):
+            return _opening(self._send("reset", row), row) != opening
+        return False
 
     def step(self, reply: str) -> tuple[str, float, bool]:
         data = self._send("step", {str(self.field): reply})
@@ -136,6 +155,22 @@ class Session(TextEnvironment):
 def _schema(name: str, about: str, parameters: dict[str, Any]) -> dict[str, Any]:
     kept = {key: parameters[key] for key in ("type", "properties", "required", "$defs") if key in parameters}
     return {"type": "function", "function": {"name": name, "description": about, "parameters": kept}}
+
+
+def _opening(data: dict[str, Any], row: dict[str, Any]) -> str:
+    """The first observation, with what sets the task in its `metadata`. No later one's is shown."""
+    observation = data["observation"]
+    text, metadata = _text(observation), data.get("metadata") or observation.get("metadata") or {}
+    safe = {name: value for name, value in metadata.items() if not _GIVES_AWAY.search(name.lower())}
+    known = [value for value in (*observation.values(), *row.values()) if isinstance(value, str)]
+    task = {
+        name: value
+        for name, value in safe.items()
+        if _SETS_TASK.fullmatch(name.lower()) and not any(str(value) in other for other in known)
+    }
+    if not (text or task or row.get("prompt")):  # The model would get nothing at all.
+        task = {name: value for name, value in safe.items() if isinstance(value, str)}
+    return "\n\n".join(filter(None, [text, _text(task)]))
 
 
 def _text(observation: dict[str, Any]) -> str:

@@ -10,13 +10,12 @@ from typing import Any
 from ..metrics import Tally
 from ..model_interface import Sampler
 from ..samples import DEFAULT_POLICY, Conversation, Sample
-from ..system.errors import RunError, UserError, log
+from ..system.errors import UserError, log
 from . import environments
 from .agent import Agent, Agents, load_agent
 from .config import OPENENV
 from .desk import Desk
 from .episode import Episode
-from .openenv import Session
 from .tools import Caller, Tool, load_tools
 from .world import World
 
@@ -33,6 +32,8 @@ class Start:
     hinted: Conversation | None = None
     """The prompt to sample under, where that is another."""
     script: Sequence[Sample] = ()
+    worded: Callable[[Conversation], Conversation] = lambda conversation: conversation
+    """An agent's request in the task's wording."""
 
 
 class Player:
@@ -42,6 +43,8 @@ class Player:
         self.settings = settings
         self._schemas: dict[Any, Any] = {}
         self._made: list[Any] | None = None
+        self._first: tuple[Start, Conversation] | None = None
+        self._seed_checked = self._told_of_cuts = False
 
     @cached_property
     def functions(self) -> list[Tool]:
@@ -78,16 +81,15 @@ class Player:
             yield made
         finally:
             self._made = None
-            with environments.blamed("Closing the environment"), ExitStack() as closing:
-                for own in made:
-                    closing.callback(own.close if isinstance(own, Session) else partial(environments.close, own))
+            environments.close_all(made, self.settings.tool_seconds)
 
     def worlds(self, start: Start, n: int, caller: Caller) -> list[World]:
         """`n` worlds in one state. Call it on the main thread, inside `keeping`."""
         if not self.settings.env:
             return [World(caller, self.functions) for _ in range(n)]
         assert self._made is not None
-        first, *others = (environments.start(self.make, start.row, start.seed, self._made) for _ in range(n))
+        seconds = self.settings.tool_seconds
+        first, *others = (environments.start(self.make, start.row, start.seed, self._made, seconds) for _ in range(n))
         same = [environments.like(first, other) if self.settings.same_start else other for other in others]
         return [World(caller, self.functions, *own) for own in (first, *same)]
 
@@ -110,7 +112,8 @@ class Player:
         """`n` episodes of each problem."""
         settings, desk = self.settings, Desk(sampler, self.settings.max_prompt_tokens)
         caller, seeds = Caller(settings, desk), iter(sampler.seeds(len(starts) * n))
-        groups = [[Episode(next(seeds), settings.turns, script=start.script) for _ in range(n)] for start in starts]
+        new = partial(Episode, turns=settings.turns, score_failures=settings.score_failures)
+        groups = [[new(next(seeds), script=start.script) for _ in range(n)] for start in starts]
         begun = {
             episode: (start, own)
             for start, group in zip(starts, groups, strict=True)
@@ -131,7 +134,7 @@ class Player:
             start, openings = begun[episode]
             if settings.agent:
                 episode.hinted = lambda conversation: _with_hint(conversation, start)
-                agents.play(episode, start.row)
+                agents.play(episode, start.row, start.worded)
             elif episode in worlds:
                 play_in(worlds[episode], episode)
             else:
@@ -146,8 +149,39 @@ class Player:
                 for start, group in zip(starts, groups, strict=True):
                     worlds.update(zip(group, self.worlds(start, n, caller), strict=True))
             desk.run(list(begun), play, settings.sample_rows)
-        check_failures(list(begun))
+            for start, group in zip(starts, groups, strict=True):
+                if settings.env and group[0].calls:
+                    self._check_seed(start, group[0].calls[0].conversation, caller)
+        self._tell_of_cuts(list(begun))
         return groups
+
+    def _check_seed(self, start: Start, prompt: Conversation, caller: Caller) -> None:
+        """Refuse an environment that deals its problems in turn, since every new instance then gives the first."""
+        self._first = self._first or (start, prompt)
+        if self._seed_checked or start.row == self._first[0].row:
+            return
+        if prompt == self._first[1] and self._moves_on(start, caller):
+            raise UserError(
+                f"--env {self.settings.env} ignores `seed`, and takes its next problem at each reset. Every episode "
+                f"starts a new instance, so all would get the first problem ({prompt[-1].text[:60]!r}). Let reset "
+                "choose the problem by its `seed`, or give --data whose columns tell reset which one to take."
+            )
+        self._seed_checked = True
+
+    def _moves_on(self, start: Start, caller: Caller) -> bool:
+        if self.settings.env.startswith(OPENENV):
+            with self.remote(start, caller, []) as world, environments.blamed("Resetting an OpenEnv session"):
+                return world.environment.moves_on(world.opening, {"seed": start.seed, **start.row})
+        with self.keeping() as made:
+            return environments.moves_on(self.make, start.row, start.seed, made, self.settings.tool_seconds)
+
+    def _tell_of_cuts(self, episodes: Sequence[Episode]) -> None:
+        if not self._told_of_cuts and (count := sum(episode.results_cut for episode in episodes)):
+            self._told_of_cuts = True
+            log.warning(
+                f"{count:,} results or observations in {len(episodes):,} episodes were cut to "
+                f"{self.settings.result_chars:,} characters. Raise result_chars if the model needs the rest."
+            )
 
 
 def _with_hint(conversation: Conversation, start: Start) -> Conversation:
@@ -165,14 +199,6 @@ def _with_hint(conversation: Conversation, start: Start) -> Conversation:
     return [replace(first, parts=(f"{added}\n\n", *first.parts)) if added else first, *rest]
 
 
-def check_failures(episodes: Sequence[Episode]) -> None:
-    if failed := [episode.failure for episode in episodes if episode.failure]:
-        told = f"{len(failed):,} of {len(episodes):,} episodes failed"
-        if 2 * len(failed) > len(episodes):
-            raise RunError(f"{told}. Correct the cause. The first:\n{failed[0]}")
-        log.warning(f"{told}, and are not scored. The first: {failed[0].splitlines()[-1][:300]}")
-
-
 def describe(episodes: Sequence[Episode], tally: Tally) -> None:
     """Log means per episode."""
     names = sum((episode.tool_calls for episode in episodes), Counter[str]())
@@ -180,7 +206,11 @@ def describe(episodes: Sequence[Episode], tally: Tally) -> None:
         tally.add("episode/turns", len(episode.calls))
         tally.add("episode/calls", episode.tool_calls.total())
         tally.add("episode/failures", episode.tool_failures.total())
-        tally.add("episode/crashed", bool(episode.failure))
+        tally.add("episode/crashed", bool(episode.error))
+        tally.add("episode/broken", episode.broken)
+        tally.add("episode/results_cut", episode.results_cut)
+        for limit in ("turns", "context"):
+            tally.add(f"episode/out_of_{limit}", episode.ran_out_of == limit)
         for name in sorted(names):
             tally.add(f"tool/{name}/calls", episode.tool_calls[name])
             tally.add(f"tool/{name}/failures", episode.tool_failures[name])

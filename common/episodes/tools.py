@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any, cast
 
 from pydantic import PydanticUserError, TypeAdapter
@@ -13,9 +14,10 @@ from pydantic import PydanticUserError, TypeAdapter
 from ..samples import Message, ToolCall
 from ..settings import usercode
 from ..system.errors import UserError, first_line
+from . import limits
 from .config import EpisodeSettings
-from .desk import Desk, in_thread
-from .episode import Episode
+from .desk import Desk
+from .episode import Episode, Unscorable
 
 Tool = Callable[..., Any]
 UNKNOWN = "unknown"
@@ -81,29 +83,30 @@ class Caller:
 
     def __call__(self, function: Tool, /, *values: Any, **named: Any) -> Any:
         """Raises what the function raises, or `TimeoutError`."""
-        seconds = self.settings.tool_seconds
-
-        def work() -> Any:
-            return function(*values, **named)
-
-        if self.settings.parallel_tools and name_of(function) not in self._on_main:
+        name, seconds = name_of(function), self.settings.tool_seconds
+        work = partial(function, *values, **named)
+        if self.settings.parallel_tools and name not in self._on_main:
             try:
-                result = _within(in_thread(work), seconds)
+                result = limits.on_new_thread(partial(_apart, work), f"The tool {name}", seconds)
             except Exception as error:
                 if not _NEEDS_MAIN.search(str(error)):
                     raise
-            else:
-                if not (
-                    isinstance(result, str | dict) and _NEEDS_MAIN.search(str(result))
-                ):  # A tool may return its errors.
-                    return finished(result, seconds)
-            self._on_main.add(name_of(function))
-        return finished(self.desk.on_main(work) if self.desk else work(), seconds)
+            else:  # A tool may return its errors.
+                if not (isinstance(result, str | dict) and _NEEDS_MAIN.search(str(result))):
+                    return limits.awaited(result, f"The tool {name}", seconds)
+            self._on_main.add(name)
+        limited = partial(limits.on_this_thread, work, f"The tool {name}", seconds)
+        return limits.awaited(self.desk.on_main(limited) if self.desk else limited(), f"The tool {name}", seconds)
 
-    def cut(self, text: str) -> str:
-        limit = self.settings.result_chars
-        text = text.encode(errors="replace").decode()
-        return text if len(text) <= limit else f"{text[:limit]}… [cut at {limit:,} of {len(text):,} characters]"
+    def cut(self, text: str, episode: Episode) -> str:
+        """Both ends stay, because a question or an error stands at one of them."""
+        limit, text = self.settings.result_chars, text.encode(errors="replace").decode()
+        if len(text) <= limit:
+            return text
+        episode.results_cut += 1
+        tail = limit // 2 if self.settings.result_cut == "middle" else 0
+        note = f"… [cut at {limit:,} of {len(text):,} characters]"
+        return text[: limit - tail] + note + (f" …{text[-tail:]}" if tail else "")
 
     def answer(self, call: ToolCall, tools: dict[str, Tool], episode: Episode) -> Message:
         """The call's result, or an error for the model to read, as TRL words both."""
@@ -117,33 +120,18 @@ class Caller:
             if not isinstance(arguments := json.loads(call.arguments), dict):
                 raise ValueError("The arguments must be an object.")
             text = as_text(self(tools[call.name], **arguments))
-        except CancelledError:
+        except (CancelledError, Unscorable):
             raise
         except (Exception, SystemExit) as error:
             episode.tool_failures[counted] += 1
             text = str({"error": str(error) or type(error).__name__})
-        return Message("tool", (self.cut(text),), name=call.name or UNKNOWN)
+        return Message("tool", (self.cut(text, episode),), name=call.name or UNKNOWN)
 
 
-def _within(outcome: Any, seconds: float) -> Any:
-    try:
-        return outcome.result(seconds)
-    except TimeoutError:
-        if outcome.done():
-            raise
-        outcome.cancel()
-        raise TimeoutError(f"No result within {seconds:g} seconds.") from None
-
-
-def finished(result: Any, seconds: float) -> Any:
-    """The value of what an `async` function returned."""
-    if not inspect.isawaitable(result):
-        return result
-
-    async def awaited() -> Any:
-        return await result
-
-    return _within(asyncio.run_coroutine_threadsafe(awaited(), usercode.event_loop()), seconds)
+def _apart(work: Callable[[], Any]) -> Any:
+    """An `async` function that only blocks stays on its thread, where it holds up no other."""
+    result = work()
+    return asyncio.run(result) if limits.never_awaits(result) else result
 
 
 def as_text(result: Any) -> str:

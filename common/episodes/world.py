@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from ..samples import Conversation, Message, offering, user
-from ..settings import usercode
 from ..system.errors import RunError, UserError
 from .desk import Desk
 from .environments import TextEnvironment, checked_reward, tools_of
@@ -57,7 +56,8 @@ class World:
         stepped, name = self.caller(environment.step, reply.text), f"{type(environment).__name__}.step"
         if not (isinstance(stepped, tuple | list) and len(stepped) == 3):
             raise RunError(f"{name} returned {repr(stepped)[:80]}. Return (observation, reward, done).")
-        observation, reward = user(self.caller.cut(as_text(stepped[0] or ""))), checked_reward(stepped[1], name)
+        observation = user(self.caller.cut("" if stepped[0] is None else as_text(stepped[0]), episode))
+        reward = checked_reward(stepped[1], name)
         if reward is not None:
             episode.reward = (episode.reward or 0.0) + reward
         episode.transcript.append(observation.as_dict() | {"reward": reward})
@@ -74,7 +74,7 @@ class World:
             episode.reward = episode.reward if last is None else (episode.reward or 0.0) + last
 
     def play(self, episode: Episode, conversation: Conversation, desk: Desk) -> None:
-        """An environment that fails leaves the episode unscored."""
+        """Where it runs out of room, an environment's reward stands, and so does a reply that called no tool."""
         try:
             over = False
             while not over:
@@ -87,7 +87,9 @@ class World:
                 answers, over = self.respond(call.reply, call.sample.truncated, episode)
                 conversation = [*conversation, call.reply, *answers]
             self.settle(episode)
+            if not over and episode.reward is None and episode.calls[-1].reply.calls:
+                episode.leave_unfinished()
         except (UserError, RunError, CancelledError):
             raise
         except (Exception, SystemExit) as error:
-            episode.failure = usercode.own_traceback(error)
+            episode.fail(error)

@@ -1,30 +1,31 @@
 """The episode task: the question task, where an attempt is an episode among tools, in an environment, or an agent's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, Self
 
 from ..data.questions import Labels, Question
+from ..episodes.agent import requests_of
 from ..episodes.config import OPENENV
 from ..episodes.episode import Episode
+from ..episodes.failures import FailureCheck, rank_last
 from ..episodes.playing import Player, Start, describe
 from ..episodes.tools import Caller
 from ..episodes.world import World
-from ..grading.rewards import Reply
 from ..method import Method
 from ..metrics import Metrics, fraction, quantity
 from ..model_interface import Chat, Sampler
 from ..rows.cells import as_json
 from ..rows.row import Row, RowError
 from ..samples import Conversation, Group, Sample, offering
-from ..system.errors import UserError
 from ..system.seeds import derive
 from ..task import Output, Purpose, Step
 from .config import NeedsAnswers
-from .task import QuestionTask
+from .episode_rewards import EpisodeRewards, finished
 
 OWN_ROWS = {"episodes/train": range(1024), "episodes/validation": range(1024, 1124), "episodes/test": range(2048, 2148)}
 """For an environment or an agent that makes its own problems: each row is only a `seed`."""
@@ -40,22 +41,20 @@ class Situation(Question):
         )
 
 
-class Episodes(QuestionTask[Any], Method[Any, Question]):
+class Episodes(EpisodeRewards, Method[Any, Question]):
     """It goes in front of a recipe on the question task, whose method then meets episodes through `draw`."""
 
     _plain: "Episodes | None" = None
     """The task without its hint, where this is a copy that `asking` made."""
     _step: Step | None = None
-    _scoring = True
 
     @cached_property
     def player(self) -> Player:
         return Player(self.settings)
 
-    @property
-    def _self_contained(self) -> bool:
-        """An environment or an agent may bring the prompt and the reward, so that a row needs neither."""
-        return bool(self.settings.env or self.settings.agent)
+    @cached_property
+    def _check_failures(self) -> FailureCheck:
+        return FailureCheck()
 
     # Data
 
@@ -99,7 +98,7 @@ class Episodes(QuestionTask[Any], Method[Any, Question]):
 
     def check(self, purpose: Purpose) -> None:
         self.player.check()
-        self._scoring = purpose != "predict"
+        self._purpose = purpose
         super().check(purpose)
 
     # Running the model
@@ -124,9 +123,38 @@ class Episodes(QuestionTask[Any], Method[Any, Question]):
                     return player.schemas(world)
             return player.schemas(player.worlds(self._start(problem), 1, caller)[0])
 
+    def agent_wording(self, conversation: Conversation, values: Mapping[str, str] | None = None) -> Conversation:
+        """An agent's request with `prompt` around its first user message, which stays the same from turn to turn."""
+        place = next((place for place, message in enumerate(conversation) if message.role == "user"), None)
+        if place is None:
+            return conversation
+        asked = conversation[place]
+        plain = Question(id="", question=asked.text, prompt_values=dict(values or {}))
+        if (text := (self._plain or self).conversation(plain)[-1].text) == asked.text:
+            return conversation
+        pictures = (part for part in asked.parts if not isinstance(part, str))
+        return [*conversation[:place], replace(asked, parts=(*pictures, text)), *conversation[place + 1 :]]
+
+    def like_agent(self, problems: Sequence[Question], conversations: Sequence[Conversation]) -> list[Conversation]:
+        """With the tools that the agent sends for a few problems, and its system message if that never varies."""
+        ask = partial(requests_of, self.player.agent, turns=self.settings.turns, seconds=self.settings.agent_seconds)
+        openings = [sent[0] for problem in problems[:2] for sent in ask(self._start(problem).row)]
+        schemas = [json.loads(tool) for opening in openings for tool in opening.tools]
+        shared = {replace(opening, tools=()) for opening in openings}
+        system = [message for message in shared if len(shared) == 1 and message.role == "system"]
+
+        def adapted(conversation: Conversation) -> Conversation:
+            first, *rest = conversation
+            if system and first.role != "system":
+                conversation = [replace(system[0], tools=first.tools), replace(first, tools=()), *rest]
+            return offering(conversation, schemas)
+
+        return list(map(adapted, conversations))
+
     def asking(self, conversation: Callable[[Question], Conversation]) -> Self:
         other = super().asking(conversation)
         other._plain, other.player = self._plain or self, self.player
+        other._numbers, other._check_failures = self._numbers, self._check_failures
         return other
 
     def _start(self, problem: Question) -> Start:
@@ -136,7 +164,8 @@ class Episodes(QuestionTask[Any], Method[Any, Question]):
         if not (isinstance(seed, int) and 0 <= seed < 2**32):
             seed = derive(problem.identity(), self._step and (self.settings.seed, self._step.number)) % 2**31
         hinted = self.conversation(problem) if self._plain else None
-        return Start(row, (self._plain or self).conversation(problem), seed, hinted)
+        worded = partial(self.agent_wording, values=problem.prompt_values)
+        return Start(row, (self._plain or self).conversation(problem), seed, hinted, worded=worded)
 
     def play(
         self, problems: Sequence[Question], sampler: Sampler, n: int, scripts: Sequence[Sequence[Sample]] = ()
@@ -146,8 +175,14 @@ class Episodes(QuestionTask[Any], Method[Any, Question]):
         for start, script in zip(starts, scripts, strict=False):
             start.script = script
         groups = self.player.play(starts, sampler, n, list(self.policies()))
+        played = [(problem, episode) for problem, group in zip(problems, groups, strict=True) for episode in group]
+        episodes = [episode for _, episode in played]
+        self._check_failures.has_worked |= bool(self._step and self._step.number)  # A resumed run has got this far.
+        untaught = self._purpose == "train" and not self._step and bool(self.settings.warm_start.data)
+        self._check_failures(episodes, may_all_fail=untaught)
+        self._read_numbers(played)
         if self._step and not self._plain:
-            describe([episode for group in groups for episode in group], self._step.tally)
+            describe(episodes, self._step.tally)
         return groups
 
     def draw(self, problems: Sequence[Question], sampler: Sampler, n: int = 1) -> list[list[Sample]]:
@@ -173,51 +208,25 @@ class Episodes(QuestionTask[Any], Method[Any, Question]):
         with self.during(step):
             groups = super().rollout(problems, sampler, step)
         for sample in (sample for group in groups for sample in group.members):
-            if isinstance(sample.source, Episode) and sample.source.failure:
+            if isinstance(sample.source, Episode) and sample.source.unscored:
                 sample.reward = None
+        rank_last(groups, self.settings.failure_reward)  # A method may give rewards of its own, such as votes.
         return groups
 
-    @property
-    def has_rewards(self) -> bool:
-        return self._self_contained or super().has_rewards
-
-    @property
-    def reward_arguments(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("environments",) if self.settings.env else ()
-
-    def reply(self, problem: Question, sample: Sample) -> Reply:
-        episode: Episode = sample.source
-        messages = [{name: value for name, value in own.items() if name != "reward"} for own in episode.transcript]
-        extras = dict.fromkeys(self.reward_arguments, episode.environment)
-        reply = replace(super().reply(problem, sample), messages=messages, extras=extras, earned=self._earned(episode))
-        if not (self.settings.env and episode.calls):
-            return reply
-        shown = episode.calls[0].conversation  # With the environment's opening.
-        return replace(reply, shown=shown, prompt=[message.as_dict() for message in shown])
-
-    def placeholder(self, problem: Question) -> Reply:
-        reply = super().placeholder(problem)
-        return replace(reply, messages=[{"role": "assistant", "content": reply.text}])
-
-    def _earned(self, episode: Episode) -> dict[str, float | None]:
-        return {} if episode.reward is None else {"agent" if self.settings.agent else "environment": episode.reward}
-
-    def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
-        """The checker gives the reward where nothing else does."""
-        whole = [replace(group, samples=_finished(group.samples)) for group in groups]
-        pairs = [(problem, own) for problem, own in zip(problems, whole, strict=True) if own.samples]
-        super().reward_groups([problem for problem, _ in pairs], [own for _, own in pairs], step)
-        for group, own in zip(groups, whole, strict=True):
-            group.answer = own.answer
-        attempts = [(problem, sample) for problem, own in pairs for sample in own.samples]
-        if self._self_contained and not self.settings.reward and all(s.source.reward is None for _, s in attempts):
-            if all(problem.answer is None and not sample.source.cut_short for problem, sample in attempts):
-                raise UserError(
-                    "Nothing rewards these episodes. Give the rows answers, add a --reward, or let the environment "
-                    "have a get_reward() or the agent return a number."
-                )
-            for problem, sample in attempts:
-                sample.reward = self.checker_reward(problem, sample.text)
+    def review(self, metrics: dict[str, float]) -> str | None:
+        """Where an environment's turns are simply its horizon, no episode is broken by them."""
+        out_of_turns = min(metrics.get("episode/out_of_turns", 0), metrics.get("episode/broken", 0))
+        if not self.settings.score_failures and not self.settings.env:
+            out_of_turns = metrics.get("episode/out_of_turns", 0)
+        told = self.state.setdefault("limits_told", [])
+        for share, limit, fix in (
+            (out_of_turns, "turns", "Raise turns, or ask for fewer calls."),
+            (metrics.get("episode/out_of_context", 0), "context", "Raise max_prompt_tokens, or lower result_chars."),
+        ):
+            if share > 0.5 and limit not in told:
+                told.append(limit)
+                return f"{share:.0%} of the episodes run out of {limit}. {fix}"
+        return super().review(metrics)
 
     # Evaluation
 
@@ -228,30 +237,33 @@ class Episodes(QuestionTask[Any], Method[Any, Question]):
         for start in range(0, len(problems), max(1, size)):
             with self.player.keeping():
                 own = super().solve(chunk := problems[start : start + size], sampler)
-                drawn = [_finished(output.pop(_SAMPLES)) for output in own]
-                if self.settings.reward and self.settings.env and self._scoring:
+                drawn = [finished(output.pop(_SAMPLES)) for output in own]
+                if self.settings.reward and self.settings.env and self._purpose != "predict":
                     own = [first | more for first, more in zip(own, self.rewarded(chunk, drawn), strict=True)]
                 outputs += own
         return outputs
 
     def output(self, samples: Sequence[Sample], sampler: Sampler) -> Output:
-        """An attempt that failed is left out, unless all did."""
-        episodes: list[Episode] = [sample.source for sample in _finished(samples) or samples]
+        """An attempt that failed, and not through the model, is left out unless all did."""
+        scored = [sample for sample in samples if not sample.source.unscored] or samples
+        episodes: list[Episode] = [sample.source for sample in scored]
         counts = [(len(own.calls), own.tool_calls.total(), own.tool_failures.total()) for own in episodes]
-        output = super().output(_finished(samples) or samples, sampler) | {
+        output = super().output(scored, sampler) | {
             "messages": [episode.transcript for episode in episodes],
             "episode": dict(zip(("turns", "calls", "failures"), map(fmean, zip(*counts, strict=True)), strict=True)),
             _SAMPLES: samples,
         }
         if any(earned := list(map(self._earned, episodes))):
             output["earned"] = earned
-        if failures := [sample.source.failure for sample in samples if sample.source.failure]:
-            output |= {"failures": failures, "failed_share": len(failures) / len(samples)}
+        if any(isinstance(episode.returned, str) for episode in episodes):
+            output["agent_answered"] = True
+        for name in ("broken", "ran_out_of"):
+            if any(values := [getattr(episode, name) for episode in episodes]):
+                output[name] = values
+        if failures := [sample.source.error for sample in samples if sample.source.error]:
+            output |= {"failures": failures, "crashed_share": len(failures) / len(samples)}
+            output["failed_share"] = fmean(sample.source.unscored for sample in samples)
         return output
-
-    def reward_metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
-        given = self.settings.reward or any("earned" in output for output in outputs)
-        return super().reward_metrics(problems, outputs) if given else {}
 
     def score(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         kept = [place for place, output in enumerate(outputs) if output.get("failed_share") != 1]
@@ -267,17 +279,18 @@ class Episodes(QuestionTask[Any], Method[Any, Question]):
             metrics.pop("parse_rate", None)
         if self.headline == "accuracy" and "mean_reward" in metrics:
             self.headline = "mean_reward"
+        elif self.headline == "mean_reward" and not self.settings.reward and any("agent_answered" in o for o in scored):
+            self.headline = "mean_reward" if "mean_reward" in metrics else "accuracy"  # At first it only failed.
         if all("episode" in output for output in scored):
             for name in ("turns", "calls", "failures"):
                 metrics[f"mean_{name}"] = quantity(output["episode"][name] for output in scored)
-        if any(failed := [output.get("failed_share", 0.0) for output in outputs]):
-            metrics["crash_rate"] = fraction(failed)
+        if any(crashed := [output.get("crashed_share", output.get("failed_share", 0.0)) for output in outputs]):
+            metrics["crash_rate"] = fraction(crashed)
+        for limit in ("turns", "context"):
+            if any(shares := [fmean(met == limit for met in output.get("ran_out_of", [""])) for output in scored]):
+                metrics[f"out_of_{limit}_rate"] = fraction(shares)
         return metrics
 
 
 _SAMPLES = "_samples"
 """In an output, until `solve` has used them."""
-
-
-def _finished(samples: Sequence[Sample]) -> list[Sample]:
-    return [sample for sample in samples if not sample.source.failure]

@@ -51,7 +51,7 @@ class EpisodeTree(Episodes, GRPO):
     def _played(
         self, problems: Sequence[Question], sampler: Sampler, step: Step, scripts: Sequence[Sequence[Sample]] = ()
     ) -> list[Group]:
-        """K whole episodes of each problem, with their rewards. One that failed has none."""
+        """K whole episodes of each problem, with their rewards. One that is unscored has none."""
         played = self.play(problems, sampler, self.settings.group_size, scripts)
         groups = [Group(p.id, [episode.sample() for episode in own]) for p, own in zip(problems, played, strict=True)]
         self.reward_groups(problems, groups, step)

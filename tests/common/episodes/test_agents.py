@@ -82,14 +82,14 @@ def test_calls_that_continue_nothing_are_samples_of_their_own_and_model_picks_th
     ]
 
 
-def test_an_agent_that_crashes_or_hangs_is_unscored_until_most_do():
+def test_without_score_failures_an_agent_that_crashes_or_hangs_is_unscored_until_most_do():
     never = threading.Event()
 
     def agent(row, base_url, api_key):
         said = with_a_tool(False)(row, base_url, api_key)
         return never.wait() if said == "hang" else 1 / int(said)
 
-    recipe = recipe_with(agent=agent, group_size=4, agent_seconds=3)
+    recipe = recipe_with(agent=agent, group_size=4, agent_seconds=3, score_failures=False)
     groups, logged, _ = roll(recipe, iter(["1", "0", "hang", "2"]))
     never.set()
     assert sorted(str(sample.reward) for sample in groups[0].samples) == ["0.5", "1.0", "None", "None"]
@@ -102,8 +102,8 @@ def test_an_agent_that_crashes_or_hangs_is_unscored_until_most_do():
 
 def test_an_agent_that_is_refused_a_further_turn_has_given_no_answer():
     (group,), logged, _ = roll(recipe_with(agent=with_a_tool(False), turns=3), in_turn(call(a=2, b=3)))
-    assert [(sample.reward, sample.truncated) for sample in group.samples] == [(0, True)] * 2
-    assert logged["episode/turns"] == 3
+    assert [(sample.reward, sample.truncated) for sample in group.samples] == [(0, False)] * 2
+    assert (logged["episode/turns"], logged["episode/out_of_turns"]) == (3, 1)
 
 
 def test_expo_hints_an_agent_and_trains_without_the_hint():

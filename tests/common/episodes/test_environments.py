@@ -112,12 +112,12 @@ def test_unequal_starts_that_no_copy_can_mend_are_refused_and_all_is_closed(monk
     assert Counter.closed == 2
 
 
-def test_an_environment_that_fails_leaves_its_episode_unscored_until_most_do():
+def test_without_score_failures_an_environment_that_fails_leaves_its_episode_unscored_until_most_do():
     class Brittle(Guess):
         def step(self, reply):
             return "", 1 / int(reply), True
 
-    recipe = recipe_with(env=Brittle, group_size=3)
+    recipe = recipe_with(env=Brittle, group_size=3, score_failures=False)
     assert [sample.reward for sample in roll(recipe, iter("102"))[0][0].samples] == [1, None, 0.5]
     with pytest.raises(RunError, match=r"(?s)2 of 3 episodes failed.*ZeroDivisionError"):
         roll(recipe, iter("100"))

@@ -93,8 +93,8 @@ def test_a_tool_that_must_stay_on_its_thread_does():
 
 
 def test_an_episode_ends_where_its_context_is_full():
-    (group,), logged, _ = roll(recipe_with(tools=[add], max_prompt_tokens=700), in_turn(call(a=2, b=3)))
-    assert all(sample.truncated for sample in group.samples) and 1 <= logged["episode/turns"] < 6
+    _, logged, _ = roll(recipe_with(tools=[add], max_prompt_tokens=700), in_turn(call(a=2, b=3)))
+    assert logged["episode/out_of_context"] == logged["episode/broken"] == 1 and 1 <= logged["episode/turns"] < 6
 
 
 def test_a_file_gives_its_public_functions(tmp_path):

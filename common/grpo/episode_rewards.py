@@ -1,0 +1,160 @@
+"""What episodes earn, in training and in a score: from an environment, an agent, the user's rewards or the checker."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..data.questions import Question
+from ..episodes.environments import checked_reward
+from ..episodes.episode import Episode
+from ..episodes.failures import floor, rank_last
+from ..episodes.returns import NumberReader, number_in
+from ..grading.rewards import Reply
+from ..metrics import Metrics
+from ..samples import Group, Sample
+from ..settings.fields import fill
+from ..system.errors import UserError
+from ..task import Output, Purpose, Step
+from .rewarding import Parts
+from .task import QuestionTask
+
+_BROKEN = "(broken)"
+"""Among a broken episode's rewards: the whole of them."""
+
+
+def finished(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if not (sample.source.broken or sample.source.unscored)]
+
+
+class EpisodeRewards(QuestionTask[Any]):
+    _purpose: Purpose = "eval"
+
+    @property
+    def _self_contained(self) -> bool:
+        """An environment or an agent may bring the prompt and the reward, so that a row needs neither."""
+        return bool(self.settings.env or self.settings.agent)
+
+    @property
+    def has_rewards(self) -> bool:
+        return self._self_contained or super().has_rewards
+
+    @property
+    def reward_arguments(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("environments",) if self.settings.env else ()
+
+    def reply(self, problem: Question, sample: Sample) -> Reply:
+        episode: Episode = sample.source
+        messages = [{name: value for name, value in turn.items() if name != "reward"} for turn in episode.transcript]
+        extras = dict.fromkeys(self.reward_arguments, episode.environment)
+        reply = replace(super().reply(problem, sample), messages=messages, extras=extras, earned=self._earned(episode))
+        if not (self.settings.env and episode.calls):
+            return reply
+        shown = episode.calls[0].conversation  # With the environment's opening.
+        return replace(reply, shown=shown, prompt=[message.as_dict() for message in shown])
+
+    def placeholder(self, problem: Question) -> Reply:
+        reply = super().placeholder(problem)
+        return replace(reply, messages=[{"role": "assistant", "content": reply.text}])
+
+    def _earned(self, episode: Episode) -> dict[str, float | None]:
+        return {} if episode.reward is None else {"agent" if self.settings.agent else "environment": episode.reward}
+
+    # What an agent returns
+
+    @cached_property
+    def _numbers(self) -> NumberReader:
+        return NumberReader(self.settings.agent_returns)
+
+    def survey(self, problems: list[Question], purpose: Purpose) -> None:
+        super().survey(problems, purpose)
+        if self.settings.agent and (answers := [number_in(p.answer) for p in problems if p.answer is not None]):
+            self._numbers.small_answers = all(answer is not None and abs(answer) <= 1 for answer in answers)
+
+    def _read_numbers(self, played: Sequence[tuple[Question, Episode]]) -> None:
+        """Each number that an agent returned becomes its episode's answer, or its reward."""
+        reader = self._numbers
+        are_answers = reader.are_answers([(episode, p.answer) for p, episode in played], self._purpose == "predict")
+        for problem, episode in played:
+            if not isinstance(number := episode.returned, float | bool):
+                continue
+            if are_answers:
+                written = str(number) if isinstance(number, bool) else f"{number:.15g}"
+                episode.answer = fill(self.checker_for(problem).template, answer=written).strip()
+            else:
+                episode.reward = checked_reward(number, "The agent")
+                episode.answer = "" if reader.gave_text else episode.answer  # It gave a number in place of one.
+
+    # Training
+
+    def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
+        """Rewards see only the episodes that finished."""
+        whole = [replace(group, samples=finished(group.samples)) for group in groups]
+        pairs = [(problem, group) for problem, group in zip(problems, whole, strict=True) if group.samples]
+        if pairs:
+            super().reward_groups([problem for problem, _ in pairs], [group for _, group in pairs], step)
+        for problem, group in zip(problems, groups, strict=True):
+            group.answer = problem.answer
+        if pairs and self._self_contained and not self.settings.reward:
+            self._reward_by_checker([(problem, sample) for problem, group in pairs for sample in group.samples])
+        rank_last(groups, self.settings.failure_reward)
+
+    def _reward_by_checker(self, attempts: Sequence[tuple[Question, Sample]]) -> None:
+        """It scores an agent's text, and every episode where nothing else gives a reward."""
+        unrewarded = all(sample.source.reward is None for _, sample in attempts)
+        if unrewarded and all(problem.answer is None and not sample.source.ran_out_of for problem, sample in attempts):
+            raise UserError(
+                "Nothing rewards these episodes. Give the rows answers, add a --reward, or let the environment "
+                "have a get_reward() or the agent return a number."
+            )
+        for problem, sample in attempts:
+            if unrewarded or isinstance(sample.source.returned, str):
+                sample.reward = self.checker_reward(problem, sample.text)
+
+    # Evaluation
+
+    def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:
+        return [
+            [False if broken else verdict for verdict, broken in zip(verdicts, _broken_in(output), strict=True)]
+            for verdicts, output in zip(super().verdicts(problems, outputs), outputs, strict=True)
+        ]
+
+    def reward_metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
+        """Absent where the checker does the scoring, since `accuracy` then says it."""
+        pairs = list(zip(problems, outputs, strict=True))
+        checked = any(output.get("agent_answered") and problem.answer is not None for problem, output in pairs)
+        broken = any("broken" in output for output in outputs)
+        expected = self.headline == "mean_reward" or all(problem.answer is None for problem in problems)
+        earned = any("earned" in output for output in outputs) or (broken and expected)
+        if not (self.settings.reward or (earned and not checked)):
+            return {}
+        metrics = super().reward_metrics(problems, self._with_broken(pairs) if broken else outputs)
+        metrics.pop(f"mean_reward/{_BROKEN}", None)
+        return metrics
+
+    def _with_broken(self, pairs: Sequence[tuple[Question, Output]]) -> list[Output]:
+        """Each row's rewards. A broken episode gets `failure_reward`, or else 0 or the lowest of any finished one."""
+        empty = {"rewards": [], "logged": {}, "rewarded_by": self._rewards_key}
+        rows = [output if output.get("rewarded_by") == self._rewards_key else empty for _, output in pairs]
+        stale = {
+            place: [reply for reply, broken in zip(self._saved(p, o), _broken_in(o), strict=True) if not broken]
+            for place, (p, o) in enumerate(pairs)
+            if rows[place] is empty and not all(_broken_in(o))
+        }
+        for place, row in zip(stale, self._rewarded(list(stale.values())) if stale else (), strict=True):
+            rows[place] = row
+        given = [parts for row in rows for parts in row["rewards"]]
+        names, total = dict.fromkeys(name for parts in given for name in parts), self.settings.failure_reward
+        worst: Parts = {name: floor(parts.get(name) for parts in given) for name in names}
+        worst[_BROKEN] = floor(map(self._total, given)) if total is None else total
+        return [
+            row | {"rewards": [*row["rewards"], *[worst] * sum(_broken_in(output))]}
+            for row, (_, output) in zip(rows, pairs, strict=True)
+        ]
+
+    def _total(self, parts: Parts) -> float | None:
+        return parts[_BROKEN] if _BROKEN in parts else super()._total(parts)
+
+
+def _broken_in(output: Output) -> list[bool]:
+    return output.get("broken") or [False] * len(output["outputs"])
