@@ -9,6 +9,7 @@ from ..runs.collapse import refuse_collapsed
 from ..runs.folder import RunFolder
 from ..settings import Settings
 from ..system.errors import UserError
+from ..system.files import new_folder
 from .opening import given
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -23,8 +24,8 @@ def export(
     found = weights.checkpoint(run, checkpoint)
     if checkpoint is None:
         refuse_collapsed(run)
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} is not empty. Give --out a new folder.")
+    if owner := run if run.owns(out.resolve()) else RunFolder.around(out):
+        raise UserError(f"--out {out} is where the run {owner.path} writes, and would be lost. Name another folder.")
     if dtype not in DTYPES:
         raise UserError(f"dtype '{dtype}': choose from {', '.join(DTYPES)}.")
     if adapter and not weights.adapters(found.path):
@@ -36,7 +37,8 @@ def export(
     trust.check(run, settings.model_dump(mode="json"), [], named)
     weights.move_start(run, settings.model)
     weights.check_base(found.path)
-    from ..runs import export as writing
+    with new_folder(out.resolve()) as folder:
+        from ..runs import export as writing
 
-    writing.export(run, found, settings, out.resolve(), dtype, adapter)
+        writing.export(run, found, settings, folder, out.resolve(), dtype, adapter)
     return found

@@ -88,9 +88,14 @@ class Training:
     out: Path
     run: RunFolder
     mode: Mode
+    resumes_replacement: bool = False
 
     def start(self) -> None:
-        train(self.plan, self.run, self.mode)
+        from ..training import pipeline
+
+        assert isinstance(self.plan.splits, RunRows)
+        work = pipeline.replace_run if self.resumes_replacement else pipeline.train
+        work(self.plan.recipe, self.plan.splits, self.run, self.mode)
 
 
 def training(
@@ -105,14 +110,17 @@ def training(
     if not dry:
         run.recover()
         run.check(mode)
-    if resume and run.exists() and run.config.exists():
-        check_choice(run, preset=choice.preset, variant=choice.variant)
-        recipe = open_run(catalog, method, run, choice, True)
+    resumed = run.replacement if resume and run.has_replacement() else run
+    if resumed is not run:
+        log.info(f"Resuming the --overwrite of {out}. To keep the earlier run instead, delete {resumed.path}.")
+    if resume and resumed.exists() and resumed.config.exists():
+        check_choice(resumed, preset=choice.preset, variant=choice.variant)
+        recipe = open_run(catalog, method, resumed, choice, True)
     else:
         recipe = open_recipe(catalog, method, choice, True)
     if resume and not run.exists():
         log.info(f"{out} holds no run to resume, so a new one starts there.")
     check_outside_data(out, sources_of(recipe))
-    if overwrite:
-        check_overwrite(run, [*inputs_of(recipe), choice.config])
-    return Training(plan(recipe, dry, run if resume else None), out, run, mode)
+    for doomed in (run, run.replacement) if overwrite else ():
+        check_overwrite(doomed, [*inputs_of(recipe), choice.config])
+    return Training(plan(recipe, dry, resumed if resume else None), out, run, mode, resumed is not run)

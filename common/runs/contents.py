@@ -10,7 +10,9 @@ MARKER = "recipe_state.json"
 """Written last: a checkpoint without it was cut short."""
 VALIDATION = "validation.json"
 """In `best/`: the evaluation that chose it."""
-PARTS = ("rollouts", "checkpoints", "stages", "model", "best", "evals", "code")
+REPLACEMENT = ".replacement"
+"""The run of an `--overwrite`, until it has finished."""
+PARTS = ("rollouts", "checkpoints", "stages", "model", "best", "evals", "code", REPLACEMENT)
 FILES = (
     *("config.yaml", "metrics.jsonl", "report.html", "evals/rows.jsonl", "evals/general.jsonl", "stages/*/pairs.jsonl"),
     *(f"evals/{name}.json{lines}" for name in ("before", "base", "after", "validation") for lines in ("", "l")),

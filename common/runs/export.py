@@ -24,7 +24,7 @@ from ..model.tool_format import is_plain
 from ..model.whole import check_finite, load_adapter
 from ..settings import Settings
 from ..system.errors import log
-from ..system.files import read_json, replacing_folder, write_json, write_text
+from ..system.files import read_json, write_json, write_text
 from .card import Contents, model_card
 from .folder import RunFolder
 from .weights import Checkpoint
@@ -33,21 +33,22 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TOO_LARGE = "They are too large for it: export with --dtype float32."
 
 
-def export(run: RunFolder, found: Checkpoint, settings: Settings, out: Path, dtype: str, adapter: bool) -> None:
-    """A run with several policies gives a subfolder for each."""
+def export(
+    run: RunFolder, found: Checkpoint, settings: Settings, folder: Path, out: Path, dtype: str, adapter: bool
+) -> None:
+    """Into `folder`, which will become `out`. A run with several policies gives a subfolder for each."""
     sources = policy_folders(str(found.path)) or {"": found.path}
     chat = load_chat(str(found.path), settings)
     template, stored = next(iter(sources.values())) / "chat_template.jinja", run.settings()
     if stored.get("tools") or (template.is_file() and is_plain(template.read_text(encoding="utf-8"))):
         chat.use_tools()
     contents = Contents(chat, dtype, list(filter(None, sources)))
-    with replacing_folder(out) as folder:
-        if adapter:
-            contents = _write_adapters(sources, run, settings, contents, folder, out)
-        else:
-            for name, source in sources.items():
-                _write_merged(str(source), settings, contents, folder / name)
-        write_text(folder / "README.md", model_card(run, found, contents))
+    if adapter:
+        contents = _write_adapters(sources, run, settings, contents, folder, out)
+    else:
+        for name, source in sources.items():
+            _write_merged(str(source), settings, contents, folder / name)
+    write_text(folder / "README.md", model_card(run, found, contents))
 
 
 def _write_merged(source: str, settings: Settings, contents: Contents, folder: Path) -> None:

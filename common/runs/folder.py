@@ -57,8 +57,8 @@ class RunFolder:
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
         """The run that `path` is, or is a part of."""
-        path = path.expanduser().resolve()
-        runs = map(cls, (path, *path.parents))
+        written, path = path.expanduser().absolute(), path.expanduser().resolve()
+        runs = map(cls, (path, *path.parents, *written.parents))
         return next((run for run in runs if run.exists() and run.owns(path)), None)
 
     def owns(self, path: Path) -> bool:
@@ -142,7 +142,7 @@ class RunFolder:
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
         if not self.exists():
-            if outer := RunFolder.around(self.path):
+            if (outer := RunFolder.around(self.path)) and self.path != outer.replacement.path:
                 raise UserError(f"{self.path} is inside the run {outer.path}, which writes there. Use another --out.")
             shown = (entry for entry in self.path.glob("*") if not entry.name.startswith("."))
             if any(entry.name not in contents.PARTS or entry.is_file() or any(entry.glob("*")) for entry in shown):
@@ -161,9 +161,7 @@ class RunFolder:
         self._began = time.monotonic() - (self.record()["seconds"] if self.exists() else 0)
 
     def begin(self, provenance: dict[str, Any]) -> None:
-        """Start a new run. One that is there is set aside until `close`."""
-        if self.exists():
-            replacing.set_aside(self.path, self.saved())
+        """Start a new run."""
         fresh = {"id": secrets.token_hex(8), "status": "running", "finished_stages": [], "seconds": 0}
         fresh |= {"code": [], "warnings": [], "changes": [], "start": None, "last_step": None, "rows_misread": False}
         fresh |= {"folder": str(self.path), "written": [], "policies": [], "models": {}}
@@ -186,20 +184,40 @@ class RunFolder:
 
     def recover(self) -> None:
         """Settle a replacement whose process was killed."""
-        if (self.path / replacing.LEDGER).exists() and not self._lock.is_locked:
+        unsettled = any((self.path / name).exists() for name in (replacing.LEDGER, contents.REPLACEMENT))
+        if unsettled and self.exists() and not self._lock.is_locked:
             with suppress(Timeout, OSError), self._lock:
                 self._settle()
 
+    # Being replaced
+
+    @property
+    def replacement(self) -> "RunFolder":
+        return RunFolder(self.path / contents.REPLACEMENT)
+
+    def has_replacement(self) -> bool:
+        """Whether an `--overwrite` has begun that `--resume` can finish."""
+        return self.replacement.exists() and self.replacement.has_learned()
+
+    def begin_replacement(self) -> None:
+        """In the place of any earlier one. This run stays as it is until `close` finds the new one finished."""
+        replacing.drop(self.path)
+        replacing.make(self.path)
+        self.restored = False
+
     def _settle(self) -> None:
-        """Of a run and its replacement, one goes: the old if the new has learned anything, and otherwise the new."""
-        if not (self.path / replacing.LEDGER).exists():
+        """A replacement that has finished takes this run's place, and one that has learned nothing goes."""
+        if (self.path / replacing.LEDGER).exists():
+            replacing.undo_in_place(self.path, self.saved())
+        if not (new := self.replacement).path.exists():
             return
-        if replacing.has_begun(self.path) and self.has_learned():
-            replacing.discard(self.path)
-        else:
-            replacing.bring_back(self.path, self.saved())
-            self.restored = True
-            log.info(f"The new run stopped before it had a checkpoint, so {self.path} holds the earlier run again.")
+        with suppress(Timeout), new._lock:
+            if new.exists() and new.record()["status"] == "finished":
+                replacing.promote(self.path, self.saved())
+            elif not self.has_replacement():
+                replacing.drop(self.path)
+                self.restored = True
+                log.info(f"The new run stopped before it had a checkpoint. {self.path} holds the earlier run again.")
 
     # Writing
 

@@ -1,6 +1,5 @@
 """The weights in a run folder: which checkpoint a name stands for, and the base that its adapters need."""
 
-import os
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from .contents import MARKER as MARKER
 from .contents import VALIDATION as VALIDATION
 from .contents import numbered
 from .folder import RunFolder
+from .replacing import set_base
 
 _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.*", "chat_template.*")
 _POINT_AGAIN = "Give --model the folder that those weights are in now."
@@ -76,6 +76,9 @@ def held(run: RunFolder) -> list[Checkpoint]:
 
 def checkpoint(run: RunFolder, wanted: int | str | None = None) -> Checkpoint:
     """The last step's weights, unless `wanted` is a step or `best`."""
+    run.recover()
+    if run.has_replacement():
+        log.info(f"Using the earlier run in {run.path}, because the one that is to replace it has not finished.")
     if wanted in (None, "last"):
         return last(run)
     if wanted == "best":
@@ -209,7 +212,7 @@ def needs_base(run: RunFolder) -> bool:
 def repoint(run: RunFolder, folder: str) -> None:
     """Its adapters find their start in `folder` from now on."""
     for adapter in _on_outside_base(run):
-        set_base(adapter, folder, run)
+        set_base(adapter, folder, run.path)
 
 
 def move_start(run: RunFolder, model: str) -> None:
@@ -248,18 +251,10 @@ def adapters(model: Path) -> list[Path]:
     return [folder for folder in policy_folders(str(model)).values() or [model] if is_adapter(folder)]
 
 
-def set_base(adapter: Path, base: str, run: RunFolder | None = None) -> None:
-    """A base in `run` is named relatively, so that the folder can move."""
-    real = adapter.resolve()  # A link to another disk does not move with the run.
-    inside = run is not None and Path(base).is_relative_to(run.path) and real.is_relative_to(run.path)
-    named = {"base_model_name_or_path": os.path.relpath(base, real) if inside else base}
-    write_json(adapter / ADAPTER_CONFIG, read_json(adapter / ADAPTER_CONFIG) | named)
-
-
 def anchor_adapters(model: Path, run: RunFolder, copied_from: Path | None = None) -> None:
     """Let the adapters in `model` find a base in `run` wherever that folder moves."""
     for adapter in adapters(model):
-        set_base(adapter, base_of((copied_from or model) / adapter.relative_to(model)), run)
+        set_base(adapter, base_of((copied_from or model) / adapter.relative_to(model)), run.path)
 
 
 def check_base(model: Path) -> None:

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
+
 from .errors import UserError
 
 CONFIGS = ("config.json", "adapter_config.json")
@@ -67,14 +69,11 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        ordinary, new = partial.stat().st_mode & 0o666, list(filter(Path.is_file, partial.rglob("*")))
-        for file in new:
-            if file.stat().st_nlink == 1:  # safetensors writes for the owner alone.
-                file.chmod(ordinary)
+        _share(partial)
         if not path.exists():
             partial.rename(path)
             return
-        targets = {file: path / file.relative_to(partial) for file in new}
+        targets = {file: path / file.relative_to(partial) for file in partial.rglob("*") if file.is_file()}
         for file, target in targets.items():
             if target.is_file() and file.stat().st_nlink == 1:
                 shutil.copymode(target, file)
@@ -88,6 +87,62 @@ def replacing_folder(path: Path) -> Iterator[Path]:
                 shutil.move(file, target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder that appears whole at `path`, or not at all. It never joins files that are there, or on their way."""
+    # A mount cannot be renamed over, and a shell would be left in a deleted folder. These are filled from inside.
+    in_place = path.is_dir() and (path.is_mount() or path == Path.cwd() or not os.access(path.parent, os.W_OK))
+    home = path if in_place else path.parent
+    partial, lock = home / f".{path.name}.partial", home / f".{path.name}.lock"
+
+    def check_empty() -> None:
+        if path.exists() and (path.is_file() or set(path.iterdir()) - {partial, lock}):
+            raise UserError(f"{path} is not empty. Give --out a new folder.")
+
+    check_empty()
+    home.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock, blocking=False).acquire()
+    except Timeout:
+        raise UserError(f"Another command is writing {path}. Wait, or name another --out.") from None
+    with held:
+        try:
+            shutil.rmtree(partial, ignore_errors=True)  # What a killed command left.
+            partial.mkdir()
+            yield partial
+            _share(partial)
+            sync_folder(partial)
+            check_empty()
+            if in_place:
+                _move_up(partial)
+            else:
+                if path.exists():
+                    shutil.copymode(path, partial)
+                partial.rename(path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            lock.unlink(missing_ok=True)
+
+
+def _move_up(folder: Path) -> None:
+    """The configuration is last, so that a part is never taken for a model."""
+    entries = sorted(folder.iterdir(), key=lambda entry: entry.name in CONFIGS)
+    try:
+        for entry in entries:
+            entry.rename(folder.parent / entry.name)
+    except BaseException:
+        for entry in (entry for entry in entries if not entry.exists()):
+            (folder.parent / entry.name).rename(entry)
+        raise
+
+
+def _share(folder: Path) -> None:
+    """safetensors writes for the owner alone. New files get the permissions that any other would."""
+    for file in folder.rglob("*"):
+        if file.is_file() and file.stat().st_nlink == 1:
+            file.chmod(folder.stat().st_mode & 0o666)
 
 
 def link(source: Path, target: Path) -> None:

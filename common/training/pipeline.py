@@ -55,6 +55,8 @@ def _own_generators() -> Iterator[None]:
 def train(recipe: Recipe, rows: RunRows, run: RunFolder, mode: Mode = "new", strict: bool = False) -> None:
     """With `strict`, a resumed run takes no change of the settings that it learns from."""
     world.start()
+    if mode == "overwrite" and world.on_main(run.exists):
+        return replace_run(recipe, rows, run, "new")
     record = provenance(recipe, rows, world.size()) | rows.hashes(recipe)
     resumes = mode == "resume" and world.on_main(run.exists)
     source = (resumes and weights.resumed_start(run)) or locate_model(recipe, recipe.settings.model)
@@ -72,18 +74,16 @@ def train(recipe: Recipe, rows: RunRows, run: RunFolder, mode: Mode = "new", str
     def open_folder() -> bool:
         """Whether anything is left to do."""
         run.take()
-        run.check(mode)
+        run.check("resume" if resumes else "new")
         if resumes:
             return _reopen(recipe, run, stages, record, check_resume(run, recipe, rows, record, strict))
-        if run.exists():
-            starts.shelter_children(run)
         run.begin(record)
         return True
 
     status = None
     try:
         if not world.on_main(open_folder):
-            return
+            return None
         status = "failed"
         if resumes and world.on_main(lambda: starts.changes(recipe, run)):
             _score_again(recipe, run, rows, chat)
@@ -100,6 +100,29 @@ def train(recipe: Recipe, rows: RunRows, run: RunFolder, mode: Mode = "new", str
         raise
     finally:
         run.close(status)
+
+
+def replace_run(recipe: Recipe, rows: RunRows, old: RunFolder, mode: Mode) -> None:
+    """Begin or resume the run that takes the place of `old` when it finishes."""
+
+    def open_folder() -> None:
+        old.take()
+        starts.shelter_children(old)
+        if mode == "new":
+            old.begin_replacement()
+
+    world.start()
+    try:
+        world.on_main(open_folder)
+        train(recipe, rows, old.replacement, mode)
+    except BaseException:
+        if world.is_main() and old.has_replacement():
+            log.info(f"{old.path} holds the earlier run until the new one has finished.")
+        raise
+    finally:
+        old.close(None)
+    world.on_main(lambda: trust.remember(recipe, old))
+    world.on_main(lambda: write_report([old.path], old.report))
 
 
 def _reopen(recipe: Recipe, run: RunFolder, stages: list[Stage], record: dict[str, Any], found: Resumption) -> bool:

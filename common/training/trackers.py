@@ -11,6 +11,7 @@ from transformers.integrations import WandbCallback, get_reporting_integration_c
 
 from ..recipe import Recipe
 from ..resolving.yamltext import flatten
+from ..runs.contents import REPLACEMENT
 from ..runs.folder import RunFolder, config_of
 
 _TRL_NAMES = {
@@ -60,7 +61,7 @@ class Trackers(TrainerCallback):
         shown, args = flatten(config_of(recipe)) | {"stage": stage}, copy.copy(trainer.args)
         for theirs, ours in _TRL_NAMES.items() if hasattr(args, "num_generations") else ():
             setattr(args, theirs, shown[ours])
-        args.run_name = args.run_name or "/".join(run.path.parts[-3:])
+        args.run_name = args.run_name or "/".join([part for part in run.path.parts if part != REPLACEMENT][-3:])
         args.to_dict = partial(dict, shown)  # What every tracker records as the configuration.
         own = cls([trainer.pop_callback(kind) for kind in kinds], args, run)
         trainer.add_callback(own)

@@ -47,7 +47,8 @@ def test_another_programs_run_json_is_not_a_run(cli, train, record):
 
 def test_the_users_files_in_a_run_outlast_extending_and_replacing(cli, train):
     cli(*train, *LORA, "--validation-data", "builtin:holdout", "--out", "run")
-    cli("export", "run", "--out", "run/model/merged")
+    cli("export", "run", "--out", "merged")
+    shutil.move("merged", "run/model/merged")
     own = files("run/model/merged") | plant(
         *("run/model/README.md", "run/best/README.md", "run/evals/mine.jsonl", "run/code/mine.py", "run/notes.md"),
         *("run/rollouts/step-one.jsonl", "run/stages/rl/state/notes.txt", "run/checkpoints/rl/checkpoint-1-keep/a"),
