@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
@@ -45,7 +45,7 @@ def application(
         except (ValueError, RecursionError) as error:
             raise Refusal(f"The request is not JSON ({error}).") from error
         coming = [asyncio.wrap_future(answer(asked)) for _ in range(int(asked.body.get("n") or 1))]
-        whole = completion(asked, await asyncio.gather(*coming))
+        whole = completion(asked, await _while_connected(request, coming))
         if asked.body.get("stream"):
             return StreamingResponse(events(asked, whole), media_type="text/event-stream")
         return Response(json.dumps(whole), media_type="application/json")
@@ -63,12 +63,30 @@ def application(
         told = {"message": str(error), "type": "invalid_request_error", "param": None, "code": error.code}
         return Response(json.dumps({"error": told}), error.status, media_type="application/json")
 
+    async def gone(request: Request, error: Exception) -> Response:
+        return Response(status_code=499)
+
     routes = [
         Route("/v1/chat/completions", chat, methods=["POST"]),
         Route("/v1/models", listed),
         Route("/{rest:path}", other, methods=["GET", "POST"]),
     ]
-    return Starlette(routes=routes, exception_handlers={Refusal: refused})
+    return Starlette(routes=routes, exception_handlers={Refusal: refused, ClientDisconnect: gone})
+
+
+async def _while_connected(request: Request, coming: Sequence[asyncio.Future[Answer]]) -> list[Answer]:
+    """The answers. If the client leaves, or one of them fails, the rest are cancelled."""
+    answers = asyncio.gather(*coming)
+    left = asyncio.ensure_future(request.receive())  # The body has been read, so only a disconnection can follow.
+    try:
+        await asyncio.wait([answers, left], return_when=asyncio.FIRST_COMPLETED)
+        if not answers.done():
+            raise ClientDisconnect
+        return answers.result()
+    finally:
+        answers.add_done_callback(lambda done: done.cancelled() or done.exception())  # Else asyncio logs it as lost.
+        for pending in (left, *coming):
+            pending.cancel()
 
 
 @contextmanager

@@ -6,8 +6,10 @@ import io
 import json
 import secrets
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from PIL import Image
@@ -15,6 +17,9 @@ from PIL import Image
 from ..samples import Conversation, Message, Picture, ToolCall, offering
 
 MOST_CHOICES = 16
+MOST_PIXELS = 25_000_000
+"""A small file can hold an image that takes gigabytes to decode."""
+_IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 Json = dict[str, Any]
 
 
@@ -48,8 +53,26 @@ def _part(part: Any) -> str | Picture:
         return (part if isinstance(part, str) else part["text"]).encode(errors="replace").decode()
     if part["type"] != "image_url" or not (url := part["image_url"]["url"]).startswith("data:"):
         raise Refusal("A message may hold text, and images as data: URLs. Nothing is fetched.")
-    image = Image.open(io.BytesIO(data := base64.b64decode(url.partition(",")[2]))).convert("RGB")
-    return Picture(hashlib.sha256(data).hexdigest(), lambda: image)
+    header = image_header(url)
+
+    @cache
+    def decoded() -> Image.Image:
+        try:
+            return header.convert("RGB")
+        except (OSError, ValueError, SyntaxError, EOFError) as error:
+            raise Refusal(f"An image cannot be read ({error}).") from error
+
+    return Picture(hashlib.sha256(base64.b64decode(url.partition(",")[2])).hexdigest(), decoded)
+
+
+def image_header(url: str) -> Image.Image:
+    """The image in a `data:` URL, of which only the size is read so far."""
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])), formats=_IMAGE_FORMATS)
+    if image.width * image.height > MOST_PIXELS:
+        told = f"An image has {image.width}×{image.height} pixels, and the limit is {MOST_PIXELS:,}. Shrink it."
+        raise Refusal(told, 413, "request_too_large")
+    return image
 
 
 def read_request(body: Any, key: str) -> Asked:

@@ -2,10 +2,12 @@
 
 import hmac
 import ipaddress
+import json
+import math
 import os
 import queue
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,9 +17,10 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from ..data.questions import Question
 from ..episodes.config import EpisodeSettings
 from ..episodes.server import application, listening
-from ..episodes.wire import Answer, Asked, Refusal, shown
+from ..episodes.wire import MOST_PIXELS, Answer, Asked, Refusal, image_header, shown
+from ..grpo.episodes import Episodes
 from ..grpo.task import QuestionTask
-from ..model.generation import Engine, Sampler, Sampling
+from ..model.generation import Completion, Engine, Request, Sampler, Sampling
 from ..recipe import Recipe
 from ..rows.row import Row, Schema
 from ..samples import Conversation, assistant
@@ -48,6 +51,50 @@ class _Job:
     conversation: Conversation = field(default_factory=list)
     tokens: int = 0
 
+    def settle(self, outcome: Answer | Refusal) -> None:
+        """`answer` is never marked as running, so that a client's leaving can cancel it at any time."""
+        with suppress(InvalidStateError):
+            if isinstance(outcome, Refusal):
+                self.answer.set_exception(outcome)
+            else:
+                self.answer.set_result(replace(outcome, message=shown(outcome.message, self.asked.stop)))
+
+
+class _WhileWanted(Engine):
+    """Makes no further call for a batch whose clients have all left."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.exact = engine, engine.exact
+        self.batch: list[_Job] = []
+
+    def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
+        self._check()
+        completions = self.engine.generate(requests, sampling, policy)
+        self._check()  # Before any tool that they call is run.
+        return completions
+
+    def _check(self) -> None:
+        if all(job.answer.cancelled() for job in self.batch):
+            raise CancelledError
+
+
+def _failed(reason: object) -> Refusal:
+    log.warning(f"A request failed: {reason}")
+    return Refusal("The request failed. The server's log says why.", 500, "failed")
+
+
+def _pixels(value: Any) -> Iterator[int]:
+    """Of each image in a request, from its header. A row's cell may hold JSON as text."""
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _pixels(inner)
+    elif isinstance(value, str) and "data:" in value:
+        with suppress(OSError, ValueError, RecursionError):  # It is only text.
+            if (text := value.strip()).startswith("data:"):
+                yield math.prod(image_header(text).size)
+            else:
+                yield from _pixels(json.loads(text))
+
 
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
@@ -65,23 +112,28 @@ def guard(host: str) -> Callable[[str, str], bool]:
 
 
 class Service:
+    """It takes the recipe over: a request gets one attempt, however many an evaluation draws."""
+
     def __init__(self, recipe: Recipe, engine: Engine, chat: Any) -> None:
+        recipe.settings.eval = recipe.settings.eval.model_copy(update={"samples": 1})
         self.recipe, self.engine, self.chat = recipe, engine, chat
         self.usual = Sampling.for_evaluation(recipe.settings)
-        self.sampler = Sampler(engine, chat, self.usual, derive(recipe.settings.seed, "evaluation", 0))
+        self._wanted = _WhileWanted(engine)
+        self.sampler = Sampler(self._wanted, chat, self.usual, derive(recipe.settings.seed, "evaluation", 0))
         self.inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
 
     def run(self, name: str, host: str, port: int, announce: Callable[[str], None]) -> None:
         """Until `stop`, or a signal."""
         policies = list(self.recipe.policies())
-        with listening(application(self._submit, guard(host), policies if policies[1:] else [name]), host, port) as url:
+        app = application(self._submit, guard(host), policies if policies[1:] else [name])
+        with self.engine.session(), listening(app, host, port) as url:
             announce(url)
             while job := self.inbox.get():
                 jobs: list[_Job | None] = [job]
                 with suppress(queue.Empty):
                     while jobs[-1] and len(jobs) < self.recipe.settings.sample_rows:
                         jobs.append(self.inbox.get(timeout=GATHER_SECONDS))
-                self._answer([own for own in jobs if own and own.answer.set_running_or_notify_cancel()])
+                self._answer([job for job in jobs if job and not job.answer.cancelled()])
                 if jobs[-1] is None:
                     break
 
@@ -98,24 +150,27 @@ class Service:
             try:
                 batches.setdefault(self._prepare(job), []).append(job)
             except Exception as error:  # A chat template may refuse any conversation.
-                job.answer.set_exception(error if isinstance(error, Refusal) else Refusal(first_line(error)))
-        with self.engine.session():
-            for (self.sampler.sampling, policy), batch in batches.items():
-                self._settle(batch, policy)
+                job.settle(error if isinstance(error, Refusal) else Refusal(first_line(error)))
+        for (self.sampler.sampling, policy), batch in batches.items():
+            self._settle(batch, policy)
 
     def _settle(self, batch: list[_Job], policy: str | None) -> None:
         """A batch that fails is tried request by request, so that one cannot spoil another."""
+        self._wanted.batch = batch = [job for job in batch if not job.answer.cancelled()]
+        if not batch:
+            return
         try:
             answers = self._solved(batch) if policy is None else self._called(batch, policy)
-        except (RunError, UserError) as error:
+        except (RunError, UserError, CancelledError) as error:
+            if all(job.answer.cancelled() for job in batch):
+                return
             if len(batch) == 1:
-                log.warning(f"A request failed: {error}")
-                batch[0].answer.set_exception(Refusal("The request failed. The server's log says why.", 500, "failed"))
+                batch[0].settle(_failed(error))
             for job in batch if batch[1:] else ():
                 self._settle([job], policy)
         else:
             for job, answer in zip(batch, answers, strict=True):
-                job.answer.set_result(replace(answer, message=shown(answer.message, job.asked.stop)))
+                job.settle(answer)
 
     def _prepare(self, job: _Job) -> tuple[Sampling, str | None]:
         """How it is to be sampled, and by which policy if it is one call."""
@@ -130,22 +185,34 @@ class Service:
             top_p=options.top_p or usual.top_p,
             max_new_tokens=min(options.max_completion_tokens or options.max_tokens or 2**31, usual.max_new_tokens),
         )
+        self._check_images(asked)
         policies, policy = list(recipe.policies()), None
         for_agent = isinstance(recipe.settings, EpisodeSettings) and recipe.settings.agent
         if asked.conversation[0].tools or for_agent:
             policy = asked.model if policies[1:] else policies[0]
             if policy not in policies:
                 raise Refusal(f"The model must be one of: {', '.join(policies)}.", 404, "model_not_found")
-            job.conversation = self._worded(asked.conversation)
+            job.conversation = self._worded(asked.conversation, options.row)
+            contexts = [job.conversation]
         else:
             job.problem = self._read(asked, options.row)
-            job.conversation = recipe.conversation(job.problem)
-        job.tokens = len(self.chat.prompt(job.conversation).ids)
+            job.conversation, contexts = recipe.conversation(job.problem), recipe.contexts(job.problem, "predict")
         limit = min(recipe.settings.max_prompt_tokens, (self.chat.positions or 2**31) - recipe.generated_tokens())
-        if job.tokens > limit:
-            told = f"The prompt has {job.tokens:,} tokens, and this server takes {limit:,} (max_prompt_tokens)."
-            raise Refusal(told, code="context_length_exceeded")
+        for context in contexts:
+            if self.chat.overflows(context, limit) or len(self.chat.prompt(context).ids) > limit:
+                told = f"The prompt is too long: this server takes {limit:,} tokens (max_prompt_tokens)."
+                raise Refusal(told, code="context_length_exceeded")
+        job.tokens = len(self.chat.prompt(job.conversation).ids)
         return sampling, policy
+
+    def _check_images(self, asked: Asked) -> None:
+        """Before any of them is decoded."""
+        total = 0
+        for pixels in _pixels([asked.body["messages"], asked.body.get("row")]):
+            if not self.chat.sees_images:
+                raise Refusal("The request has images, but the model reads text only.")
+            if (total := total + pixels) > MOST_PIXELS:
+                raise Refusal(f"The images have over {MOST_PIXELS:,} pixels in all.", 413, "request_too_large")
 
     def _read(self, asked: Asked, columns: dict[str, Any]) -> Any:
         """The request as a row that `predict` reads."""
@@ -157,7 +224,9 @@ class Service:
             raise Refusal("Images must be data: URLs.")
         return problem
 
-    def _worded(self, conversation: Conversation) -> Conversation:
+    def _worded(self, conversation: Conversation, columns: dict[str, Any]) -> Conversation:
+        if isinstance(self.recipe, Episodes) and self.recipe.settings.agent:
+            return self.recipe.agent_wording(conversation, {name: str(cell) for name, cell in columns.items()})
         users = [place for place, message in enumerate(conversation) if message.role == "user"]
         if not users or not isinstance(self.recipe, QuestionTask):
             return conversation
@@ -166,13 +235,24 @@ class Service:
         worded = replace(last, parts=(*(part for part in last.parts if not isinstance(part, str)), text))
         return [worded if message is last else message for message in conversation]
 
-    def _solved(self, batch: list[_Job]) -> list[Answer]:
-        answers = []
-        for job, output in zip(batch, self.recipe.solve([job.problem for job in batch], self.sampler), strict=True):
-            text = self.recipe.answer(job.problem, output).get("response") or output["outputs"][0]
-            cut = bool(next(iter(output.get("truncated") or ()), False))
-            answers.append(Answer(assistant(text), cut, job.tokens, len(self.chat.encode(text))))
+    def _solved(self, batch: list[_Job]) -> list[Answer | Refusal]:
+        """Tools act on the world, so an episode is played once, and never voted on or checked by a second one."""
+        recipe, problems = self.recipe, [job.problem for job in batch]
+        answers: list[Answer | Refusal] = []
+        if isinstance(recipe, Episodes):
+            for job, (episode,) in zip(batch, recipe.play(problems, self.sampler, 1), strict=True):
+                sample = episode.sample()
+                answers.append(
+                    _failed(episode.error) if episode.error else self._reply(job, sample.text, sample.truncated)
+                )
+            return answers
+        for job, output in zip(batch, recipe.solve(problems, self.sampler), strict=True):
+            text = recipe.answer(job.problem, output).get("response") or output["outputs"][0]
+            answers.append(self._reply(job, text, bool(next(iter(output.get("truncated") or ()), False))))
         return answers
+
+    def _reply(self, job: _Job, text: str, truncated: bool) -> Answer:
+        return Answer(assistant(text), truncated, job.tokens, len(self.chat.encode(text)))
 
     def _called(self, batch: list[_Job], policy: str) -> list[Answer]:
         drawn = self.sampler.sample([self.chat.prompt(job.conversation) for job in batch], 1, policy)

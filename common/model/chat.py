@@ -18,6 +18,8 @@ from . import tool_format
 from .channels import channels_of
 
 EXPANSIONS_KEPT = 1024
+_PIECE, _SEAM = 8192, 8
+"""Characters that are tokenised at once when counting, and the tokens allowed for each cut between two pieces."""
 _BREAK = "\u200b"
 _SENTINEL = "7f3a9c51"
 _WRITTEN = re.compile(r"(?i)</?(think|thinking|thought|reasoning|answer)>|\[/?THINK\]")
@@ -114,6 +116,22 @@ class Chat:
             expanded = self.processor(text=[text], images=images, add_special_tokens=False)["input_ids"][0]
             self._expanded[key] = tuple(map(int, expanded))
         return Prompt(self._expanded[key], pictures, ids)
+
+    def overflows(self, conversation: Conversation, limit: int) -> bool:
+        """Whether the prompt is certain to be over `limit` tokens. It tokenises and decodes only until it knows."""
+        if len(conversation) > limit:
+            return True
+        text, count = self._render(conversation, open_turn=False), 0
+        for start in range(0, len(text), _PIECE):
+            count += max(1, len(self.encode(text[start : start + _PIECE])) - _SEAM)
+            if count > limit:
+                return True
+        for picture in (part for message in conversation for part in message.parts if isinstance(part, Picture)):
+            shown = self.prompt([user(picture)])
+            count += sum(token in self.visual_ids for token in shown.ids) - 1  # Its placeholder was in the text.
+            if count > limit:
+                return True
+        return False
 
     def opens_thinking(self) -> bool:
         """Whether the template itself writes `<think>`, so that a reply starts inside the block."""

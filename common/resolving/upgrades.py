@@ -43,6 +43,11 @@ EARLIER_VALUES = [
     Earlier(1, "method=trimpi", "matching", "paper"),
     Earlier(1, "method=brrm", "grade_gap", 2),
     Earlier(1, "method=atgrpo", "lookahead", False),
+    Earlier(2, "tools", "score_failures", False),
+    Earlier(2, "tools", "agent_returns", "reward"),
+    Earlier(2, "tools", "result_cut", "end"),
+    Earlier(2, "warm_start", "warm_start.first", False),
+    Earlier(2, "warm_start", "warm_start.like_agent", False),
 ]
 
 
@@ -74,7 +79,7 @@ def config(stored: Json, name: object) -> Json:
     if version < 2 and ("choice_prompt" in stored or "hint_prompt" in stored):
         stored = _questions_of_1(stored)
     if version < 3:
-        stored = _unnamed_keys(stored)
+        stored = _episodes_of_2(_unnamed_keys(stored))
     marks = {"*", f"method={stored.get('method')}", *stored}
     for row in EARLIER_VALUES:
         if version <= row.until and row.where in marks:
@@ -90,6 +95,12 @@ def _unnamed_keys(value: Any) -> Any:
         return value
     section = {name: _unnamed_keys(inner) for name, inner in value.items()}
     return section | {"api_key_env": AUTO} if section.get("api_key_env") == DEFAULT_KEY else section
+
+
+def _episodes_of_2(stored: Json) -> Json:
+    """Training added no wording to an agent's requests, and tools on the main thread had no time limit."""
+    stored = stored | ({"prompt": "{question}"} if stored.get("agent") else {})
+    return stored | ({"tool_seconds": 24 * 3600} if stored.get("parallel_tools") is False else {})
 
 
 def _questions_of_1(stored: Json) -> Json:

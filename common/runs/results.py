@@ -38,7 +38,7 @@ class Evaluation:
         return {
             "method": self.recipe.name,
             "model": self.model,
-            "n": sum("unanswered" not in output for output in self.outputs),
+            "n": sum(map(_is_scored, self.outputs)),
             **self._settings(),
             "headline": self.recipe.headline,
             "metrics": {name: metric.as_dict() for name, metric in self.metrics.items()},
@@ -65,7 +65,7 @@ class Evaluation:
             if not isinstance(checker, ChoiceChecker | OptionChecker):
                 return {}
             golds = [checker.extract(gold) or gold for gold in problem.golds()]
-            for text in output["outputs"] if golds and "unanswered" not in output else ():
+            for text in output["outputs"] if golds and _is_scored(output) else ():
                 label = checker.extract(text) or ""
                 found.setdefault(label if label in golds else golds[0], Counter())[label] += 1
         return {gold: dict(given) for gold, given in found.items()}
@@ -73,11 +73,16 @@ class Evaluation:
     def records(self) -> list[Output]:
         """One line per problem, in the form that `--predictions` reads, with its headline score."""
         headline = self.metrics.get(self.recipe.headline)
-        scored = [place for place, output in enumerate(self.outputs) if "unanswered" not in output]
+        scored = [place for place, output in enumerate(self.outputs) if _is_scored(output)]
         if headline is None or len(headline.items) != len(scored):
             return self.outputs
         scores = dict(zip(scored, headline.items, strict=True))
         return [output | {"score": scores.get(place)} for place, output in enumerate(self.outputs)]
+
+
+def _is_scored(output: Output) -> bool:
+    """Not where a server gave no reply, or where every episode failed through no fault of the model."""
+    return "unanswered" not in output and output.get("failed_share") != 1
 
 
 def _unanswered(outputs: list[Output]) -> Metrics:

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from ..grading.rewards import Classifier, Reply, Reward
+from ..model import fingerprint
 from ..model.locating import model_files
 from ..settings import Settings
 from ..system.errors import RunError, UserError, first_line, log
@@ -27,6 +28,10 @@ class ModelReward(Reward):
                 model_files(source)
             except UserError as error:
                 raise UserError(f"--reward model:{source}: {error}") from error
+
+    def fingerprint(self) -> object:
+        source = self.source
+        return fingerprint.of_source(source) if isinstance(source, str) else fingerprint.of_module(source.model)
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..data.text import read_text
 from ..grading.answers import after_thinking
 from ..grading.rewards import Reply, Reward
+from ..model import fingerprint
 from ..remote.wire import ChatReply
 from ..samples import Conversation, Message, Picture, assistant, user
 from ..settings.fields import fill
@@ -19,6 +20,7 @@ from ..system.files import digest
 from ..system.seeds import rng
 from ..task import Step
 from . import Teacher
+from .position import PositionCheck
 
 TOP = 10
 GIVE_UP_AFTER = 50
@@ -59,6 +61,14 @@ class _Case:
             found[label] = float(given[-1]) / TOP
         return [found[label] for label in self.labels]
 
+    def winner(self, scores: Sequence[float]) -> set[str] | None:
+        """Where the candidate that beat all others was shown. None if none did."""
+        shown = {int(label.rpartition("-")[2]): score for label, score in zip(self.labels, scores, strict=True)}
+        best = [number for number, score in shown.items() if score == max(scores)]
+        if len(best) > 1 or len(shown) == 1:
+            return None
+        return {"first" if best == [1] else f"number {best[0]}", *["last"] * (best == [len(shown)])}
+
 
 class RubricReward(Reward):
     none_is_failure = True
@@ -72,6 +82,11 @@ class RubricReward(Reward):
         self.name, self.seed, self.calls_per_group = name, seed, settings.turns
         self.judge = Teacher(settings, "judge")
         self._failed_in_a_row, self._warn = 0, cache(log.warning)
+        self._positions = PositionCheck(f"The judge of the reward {name}", "Choose another judge.model.")
+
+    def fingerprint(self) -> object:
+        settings = self.judge.settings
+        return [self.judge.folder.name, settings.turns, settings.base_url or fingerprint.of_source(settings.model)]
 
     def score(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[float | None]:
         cases = [self._case(group, step.number) for group in groups]
@@ -82,6 +97,8 @@ class RubricReward(Reward):
             self._failed_in_a_row = 0 if found else self._failed_in_a_row + 1
             if found is None:
                 self._report(verdict)
+            elif winner := case.winner(found):
+                self._positions.add([winner])
             scores += found or [None] * len(case.labels)
         return scores
 

@@ -55,9 +55,9 @@ class BRRM(JudgingTask, Recipe[BrrmSettings, Comparison]):
             "Raise max_new_tokens if `truncated` is high; else raise warm_start.steps or set strict=false."
         )
 
-    def as_reward(self, model: str | Path) -> Callable[..., list[float | None]]:
+    def as_reward(self, model: str | Path, reference: str | None = None) -> Callable[..., list[float | None]]:
         """The trained judge in the folder `model`, as a reward function for `--reward judge:RUN`."""
-        return run_reward(type(self)(self.settings.model_copy(update={"engine": "local"})), str(model))
+        return run_reward(type(self)(self.settings.model_copy(update={"engine": "local"})), str(model), reference)
 
 
 RECIPE = BRRM

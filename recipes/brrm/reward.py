@@ -1,6 +1,6 @@
 """A trained judge as a reward function: for `--reward judge:RUN`, and for TRL's `GRPOTrainer`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import groupby, permutations
 from pathlib import Path
@@ -13,6 +13,7 @@ from ...common.resolving.precedence import Choice, resolve
 from ...common.runs.folder import RunFolder
 from ...common.system.errors import UserError, log
 from ...common.system.seeds import derive
+from ...common.teacher.position import PositionCheck
 from .data import Comparison
 from .evaluate import readings, win_shares
 from .protocol import Case, read_trace
@@ -22,13 +23,44 @@ Text = str | list[dict[str, str]]
 Entry = tuple[str, str, str | None]
 """A prompt, a completion, and the reference that the completion is set against."""
 REFERENCES = ("reference", "reference_answer", "chosen", "completion", "solution", "answer")
-"""The columns that `judge:RUN` takes a reference reply from, best first."""
+"""The columns that `judge:RUN` takes a reference reply from, best first, unless `judge.reference` names one."""
 BASELINE = "I am not sure how to answer that."
 """The reference of a row that has none."""
+ONE_POSITION = 0.95
+"""A judge that gave this share of its verdicts to one position in its evaluation is refused."""
+_POSITIONS = {1: "first", 2: "second"}
+_TRAIN_LONGER = "Train the judge for longer or from a larger model, until `eval brrm` shows order_consistency rise."
 
 
 def _text(value: Text) -> str:
     return value if isinstance(value, str) else flatten(value)
+
+
+def _position_check(model: str) -> PositionCheck:
+    """Refuses a judge whose own evaluation shows that it goes by position. The result watches it on other replies."""
+    run = RunFolder.around(Path(model))
+    scored = run.evaluation("after") if run and Path(model).resolve() == run.model.resolve() else None
+    metrics = {name: metric["value"] for name, metric in scored["metrics"].items()} if scored else {}
+    if run and (valid := 1 - metrics.get("format_failure_rate", 1)) > 0:
+        first = metrics["picks_first_rate"] / valid
+        if max(first, 1 - first) >= ONE_POSITION:
+            raise UserError(
+                f"The judge {run.path} picked the reply shown {_POSITIONS[1 if first > 0.5 else 2]} in "
+                f"{max(first, 1 - first):.0%} of its verdicts (order_consistency {metrics['order_consistency']:.0%}), "
+                f"so every reply would get the same reward. {_TRAIN_LONGER}"
+            )
+    return PositionCheck(f"The judge {run.path if run else model}", _TRAIN_LONGER)
+
+
+def _positions(verdicts: Mapping[Case, int | None]) -> list[set[str]]:
+    """Of the winners, where two different responses were judged in both orders."""
+    return [
+        {_POSITIONS[verdict]}
+        for case, verdict in verdicts.items()
+        if verdict
+        and case.response_1 != case.response_2
+        and verdicts.get(Case(case.request, case.response_2, case.response_1))
+    ]
 
 
 def contests(entries: Sequence[Entry]) -> list[tuple[Comparison, list[int]]]:
@@ -63,6 +95,7 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
     choice, run = Choice(flags={"engine": "local", **settings, "bad_rows": "error"}), RunFolder(Path(judge))
     recipe = for_run(RECIPE, run, choice) if run.exists() else resolve(RECIPE, Choice("gpu", flags=choice.flags))
     model = solving.locate_model(recipe, str(judge))
+    position_check = _position_check(model)
     world.start()
     chat = load_chat(model, recipe.settings)
     engine = solving.load_engine(recipe, model, chat)
@@ -76,17 +109,21 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
         found = contests([entry for share in shares for entry in share])
         problems = solving.fitting(recipe, chat, [problem for problem, _ in found], "predict")
         rewards: dict[int, float] = {}
+        verdicts: dict[Case, int | None] = {}
         for (problem, places), output in zip(found, solving.solve(recipe, problems, engine, chat), strict=True):
-            rewards.update(zip(places, win_shares(problem, readings(problem, output, recipe.settings)), strict=False))
+            read = readings(problem, output, recipe.settings)
+            rewards.update(zip(places, win_shares(problem, read), strict=False))
+            verdicts |= {problem.case(order): r.verdict for order, r in zip(problem.orders(), read, strict=True)}
+        position_check.add(_positions(verdicts))
         start = sum(map(len, shares[: world.rank()]))
         return [rewards[start + i] for i in range(len(prompts))]
 
     return brrm_judge
 
 
-def reference_of(columns: dict[str, Any], place: int) -> str:
-    named = {name.casefold(): values for name, values in columns.items()}
-    for value in (named[name][place] for name in REFERENCES if name in named):
+def reference_of(columns: dict[str, Any], place: int, column: str | None = None) -> str:
+    named = columns if column else {name.casefold(): values for name, values in columns.items()}
+    for value in (named[name][place] for name in ([column] if column else REFERENCES) if name in named):
         if isinstance(value, list) and value and all(isinstance(m, dict) and "content" in m for m in value):
             return value[-1]["content"]
         if isinstance(value, str | int | float) and str(value).strip():
@@ -104,7 +141,7 @@ def group_contests(entries: Sequence[Entry]) -> dict[Case, list[tuple[int | None
     return cases
 
 
-def run_reward(recipe: Recipe, model: str) -> Callable[..., list[float | None]]:
+def run_reward(recipe: Recipe, model: str, reference: str | None = None) -> Callable[..., list[float | None]]:
     """A reward in [0, 1]: the share of its valid judgements, over both orders, that a completion wins.
 
     It meets the row's reference and the adjacent completions of the same prompt, so one alone has a score too.
@@ -115,7 +152,7 @@ def run_reward(recipe: Recipe, model: str) -> Callable[..., list[float | None]]:
     from ...common.model.loading import load_chat
 
     settings = recipe.settings
-    warn = cache(log.warning)
+    warn, position_check = cache(log.warning), _position_check(model)
 
     @cache
     def loaded() -> tuple[Any, Any]:
@@ -127,7 +164,9 @@ def run_reward(recipe: Recipe, model: str) -> Callable[..., list[float | None]]:
         return len(loaded()[1].prompt(recipe.contexts(pair, "predict")[0]).ids) <= settings.max_prompt_tokens
 
     def brrm_judge(prompts: list[Text], completions: list[Text], **columns: Any) -> list[float | None]:
-        references = [reference_of(columns, place) for place in range(len(prompts))]
+        if reference and reference not in columns:
+            raise UserError(f"Setting judge.reference: the rows have no column '{reference}'. Name one that they have.")
+        references = [reference_of(columns, place, reference) for place in range(len(prompts))]
         entries = list(zip(map(_text, prompts), map(_text, completions), references, strict=True))
         found = group_contests(entries)
         cases = list(filter(fits, found))
@@ -138,9 +177,14 @@ def run_reward(recipe: Recipe, model: str) -> Callable[..., list[float | None]]:
             )
         engine, chat = loaded()
         sampler = Sampler(engine, chat, Sampling.for_evaluation(settings), derive(settings.seed, "judge", entries))
+        verdicts = {
+            case: read_trace(trace.replies, trace.sample.truncated, settings).verdict
+            for case, (trace,) in zip(cases, trace_cases(cases, 1, sampler, settings, training=False), strict=True)
+        }
+        position_check.add(_positions(verdicts))
         results: dict[int | None, list[bool]] = {}
-        for case, (trace,) in zip(cases, trace_cases(cases, 1, sampler, settings, training=False), strict=True):
-            if verdict := read_trace(trace.replies, trace.sample.truncated, settings).verdict:
+        for case, verdict in verdicts.items():
+            if verdict:
                 for places in found[case]:
                     for side, place in enumerate(places, 1):
                         results.setdefault(place, []).append(side == verdict)
