@@ -20,6 +20,7 @@ from transformers import (
 from ..settings import Settings
 from ..system import world
 from ..system.errors import UserError, first_line, log
+from ..system.files import FOUR_BITS, link
 from .chat import Chat
 from .locating import (
     base_mark,
@@ -31,7 +32,16 @@ from .locating import (
     trained_base,
     unknown_model,
 )
-from .quantizing import dequantized, four_bits, is_quantized, settle
+from .quantizing import (
+    dequantized,
+    four_bits,
+    frozen_updates,
+    is_quantized,
+    restore_four_bits,
+    save_four_bits,
+    settle,
+    with_adapter,
+)
 from .vision import vision_parameters
 from .whole import check_finite, load_adapter, load_whole
 
@@ -127,6 +137,8 @@ def load_model(source: str, settings: Settings, frozen: bool = False, host: bool
         model = load_whole(loader, source, trust_remote_code=trusted, **options)
         if is_quantized(model):
             settle(model, dtype)
+            if (Path(source) / FOUR_BITS).is_file():
+                restore_four_bits(model, Path(source) / FOUR_BITS)
         model = model if frozen else dequantized(model)  # One that was published in 4 bits.
     for parameter in () if settings.train_vision else vision_parameters(model):
         parameter.requires_grad_(False)
@@ -214,6 +226,24 @@ def lora_config(model: Any, rank: int, alpha: float | None, experts: bool = Fals
         task_type="CAUSAL_LM",
         revision=getattr(model, "hub_revision", None),
     )
+
+
+def save_for_next_stage(source: str, settings: Settings, chat: Chat, folder: Path) -> None:
+    """Write `source` as merged weights. With `quantize`, an adapter goes onto the 4 bits, and is kept beside them."""
+    if not (settings.quantize and is_adapter(source)):
+        save_merged(load_model(source, settings, host=True), chat, folder)
+        if (Path(source) / FOUR_BITS).is_file():
+            link(Path(source) / FOUR_BITS, folder / FOUR_BITS)
+        return
+    base = load_base(source, settings.model_copy(update={"dtype": "float32"}))
+    updates = frozen_updates(base)
+    adapted = load_adapter(dequantized(base), source)
+    updates = with_adapter(updates, adapted)
+    model = adapted.merge_and_unload()
+    check_finite(model, f"Merged with its base, the adapter {source}")
+    save_merged(model, chat, folder)
+    if updates:
+        save_four_bits(model, updates, folder / FOUR_BITS)
 
 
 def save_merged(model: Any, chat: Chat, folder: Path) -> None:

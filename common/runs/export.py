@@ -23,10 +23,11 @@ from ..model.quantizing import dequantized
 from ..model.tool_format import is_plain
 from ..model.whole import check_finite, load_adapter
 from ..settings import Settings
-from ..system.errors import log
-from ..system.files import read_json, write_json, write_text
+from ..system.errors import UserError, log
+from ..system.files import FOUR_BITS, read_json, write_json, write_text
 from .card import Contents, model_card
 from .folder import RunFolder
+from .rounding import Update, check_export
 from .weights import Checkpoint
 
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -47,6 +48,7 @@ def export(
         contents = _write_adapters(sources, run, settings, contents, folder, out)
     else:
         for name, source in sources.items():
+            check_export(run, source, settings, dtype)
             _write_merged(str(source), settings, contents, folder / name)
     write_text(folder / "README.md", model_card(run, found, contents))
 
@@ -86,9 +88,14 @@ def _write_adapters(
         tensors = load_file(adapter / _ADAPTER_WEIGHTS)
         cast = {key: tensor.to(getattr(torch, contents.dtype)) for key, tensor in tensors.items()}
         check_finite(cast.items(), f"In {contents.dtype}, {adapter}", _TOO_LARGE)
+        learned = {key: tensor.float() for key, tensor in tensors.items() if "lora_B" in key}  # They began at zero.
+        if loss := Update(dict.fromkeys(learned, torch.zeros(())), learned).lost_in(cast):
+            raise UserError(f"Rounding to {contents.dtype} {loss} in {adapter}. Export with --dtype float32.")
         save_file(cast, target / _ADAPTER_WEIGHTS, {"format": "pt"})
         contents.chat.processor.save_pretrained(target)
-    return replace(contents, base=arguments, four_bits="quantize" in base_mark(first))
+    # A base with that file already holds the values that were trained on, and others must not round it again.
+    four_bits = "quantize" in base_mark(first) and not (Path(base) / FOUR_BITS).exists()
+    return replace(contents, base=arguments, four_bits=four_bits)
 
 
 def _public_name(base: str) -> tuple[str, str | None]:

@@ -20,7 +20,7 @@ from .outputs import paths_in
 def _link_model(source: Path, target: Path) -> None:
     """With the code of a model that brings its own."""
     for file in source.iterdir():
-        ours = file.suffix in (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+        ours = file.suffix in (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".tensors")
         if file.name == "additional_chat_templates" or (ours and file.is_file() and file.name != VALIDATION):
             link(file, target / file.name)
 
@@ -42,6 +42,13 @@ def keep_start(run: RunFolder, source: str, tiny: bool, merge: Callable[[Path, P
     if not run.record()["start"]:
         weights.record_start(run, source)
     return weights.kept_start(run) or source
+
+
+def parent_model(run: RunFolder) -> tuple[RunFolder, Path] | None:
+    """The other run and its model that `run` started from, if they still hold those weights."""
+    source = Path(run.record()["start"]["model"])
+    parent = RunFolder.around(source) if source.is_dir() else None
+    return (parent, source) if parent and weights.identity(str(source)) == weights.start_identity(run) else None
 
 
 def shelter_children(parent: RunFolder) -> None:

@@ -15,10 +15,12 @@ from .errors import UserError
 
 CONFIGS = ("config.json", "adapter_config.json")
 """A folder with one of these is a model."""
+FOUR_BITS = "four_bits.tensors"
+"""Beside merged weights: the 4-bit layers and the adapters that they add up from. vLLM would read `*.safetensors`."""
 MODEL_NAMES = (
     *CONFIGS,
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "generation_config.json"),
-    *("adapter_model.safetensors", "adapter_base.json"),
+    *("adapter_model.safetensors", "adapter_base.json", FOUR_BITS),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tekken.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "*processor_config.json"),

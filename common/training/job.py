@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, TrainerCallback
 
 from ..model.chat import Chat
-from ..model.loading import load_model, restore, save_merged, uses_bfloat16
+from ..model.loading import restore, save_for_next_stage, uses_bfloat16
 from ..recipe import Recipe
 from ..runs.folder import RunFolder
 from ..runs.weights import step_of
@@ -89,7 +89,7 @@ class Job:
             self.merge(source, folder)
 
     def merge(self, source: str | Path, folder: Path) -> None:
-        save_merged(load_model(str(source), self.recipe.settings, host=True), self.chat, folder)
+        save_for_next_stage(str(source), self.recipe.settings, self.chat, folder)
 
     def train(self, trainer: Any, period: int = 1) -> None:
         """Run the trainer to its last step, from the latest whole checkpoint if there is one."""

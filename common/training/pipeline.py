@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from ..evaluation.solving import evaluate_model, fitting, locate_model
 from ..model.chat import Chat
 from ..model.engines.choosing import expecting
 from ..model.loading import load_chat
+from ..model.locating import policy_folders
 from ..recipe import Recipe
-from ..runs import starts, trust, weights
+from ..runs import rounding, starts, trust, weights
 from ..runs.code import keep_code
 from ..runs.collapse import has_collapsed
 from ..runs.folder import Mode, RunFolder, config_of
@@ -194,6 +196,7 @@ def _describe(recipe: Recipe, run: RunFolder, rows: RunRows) -> None:
 
 def _run_stages(job: Job, stages: list[Stage], rows: RunRows) -> None:
     run, reference = job.run, None
+    previous: Supervised | Preference | None = None
     reinforces = any(isinstance(stage, Reinforcement) for stage in stages)
 
     def measure(name: str, problems: list[Any], model: str, **more: Any) -> None:
@@ -212,12 +215,13 @@ def _run_stages(job: Job, stages: list[Stage], rows: RunRows) -> None:
         if isinstance(stage, Preference):
             reference = reference or job.start
         if stage.name not in world.on_main(run.finished_stages):
+            world.on_main(partial(_check_rounding, job, stage, previous))
             world.on_main(lambda: folder.mkdir(parents=True, exist_ok=True))  # noqa: B023
             _run_stage(job, stage, rows, folder, reference or job.start)
             world.on_main(lambda: run.finish_stage(job.name))
         world.on_main(lambda: tidy(run, job.name, isinstance(stage, Reinforcement)))  # noqa: B023
         if isinstance(stage, Supervised | Preference):
-            job.start = str(folder / "model")
+            job.start, previous = str(folder / "model"), stage
     if not reinforces:
         world.on_main(lambda: job.store_model(job.start, run.model))
         label = world.on_main(lambda: weights.last(run).label())
@@ -227,6 +231,20 @@ def _run_stages(job: Job, stages: list[Stage], rows: RunRows) -> None:
     world.on_main(lambda: review(run))
     if job.trackers:
         job.trackers.end(last=True)
+
+
+def _check_rounding(job: Job, stage: Stage, previous: Supervised | Preference | None) -> None:
+    """Frozen weights under adapters may be held in 4 or 16 bits. They must still hold what was learned before."""
+    settings = job.recipe.settings
+    if isinstance(stage, Preparation) or not rounding.rounds_frozen(settings) or steps_taken(job.run, stage.name):
+        return
+    if not (settings if isinstance(stage, Reinforcement) else stage.settings).lora_rank or policy_folders(job.start):
+        return
+    if previous:
+        if previous.settings.lora_rank or settings.quantize:  # Otherwise its own passes rounded it in the same way.
+            rounding.check_frozen(job.run, Path(job.start), job.start, settings)
+    elif parent := starts.parent_model(job.run):
+        rounding.check_frozen(*parent, job.start, settings)
 
 
 def _prepare(run: RunFolder, stage: Preparation, folder: Path) -> None:
