@@ -31,9 +31,9 @@ class Fall:
 
     @property
     def is_clear(self) -> bool:
-        """Whether the score fell by more than the two intervals allow together."""
+        """Whether the score fell by more than the two intervals allow together. One row's amount has no interval."""
         old, new = self._headlines
-        if not (old and new):
+        if not (old and new) or (self.later["n"] < 2 and self.later["headline"] in self.later["amounts"]):
             return False
         return old["value"] - new["value"] > math.hypot(old["value"] - old["low"], new["high"] - new["value"])
 
