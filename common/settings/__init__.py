@@ -254,8 +254,8 @@ class Settings(Section):
     lora_alpha: Annotated[PositiveFloat | None, Resume.BEFORE_RL] = None
     """Unset: twice the rank."""
     lora_experts: bool = False
-    """In a mixture of experts, give the routed experts adapters too. Needs `engine=local`."""
-    quantize: Literal["4bit"] | None = None
+    """In a mixture of experts, give the routed experts adapters too. Needs `engine=local` or `graphs`."""
+    quantize: Annotated[Literal["4bit"] | None, Resume.BEFORE_RL] = None
     """Hold the frozen weights under LoRA in 4 bits. Needs the `quantize` extra, and samples without vLLM."""
     train_vision: bool = False
     """Also train the vision tower when all weights are trained."""
@@ -298,9 +298,9 @@ class Settings(Section):
     tile_size: Annotated[int, Field(gt=0, multiple_of=64)] | None = None
     """SmolVLM and Idefics3: read an image as one tile of this side, and sample without vLLM. Unset: the model's."""
 
-    engine: Annotated[Literal["auto", "local", "vllm"], Resume.BEFORE_RL] = "auto"
-    """The sampler. `auto` takes vLLM when it and a GPU are present."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    engine: Annotated[Literal["auto", "local", "graphs", "vllm"], Resume.BEFORE_RL] = "auto"
+    """The sampler. `graphs` is the local one under CUDA graphs. `auto` takes vLLM when it and a GPU are present."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Resume.BEFORE_RL] = "auto"
     """Arithmetic. `auto` is bfloat16 on a GPU that has it, else float32."""
     fast: bool = True
     """Share each prompt between its samples. Off: the plain padded path."""
