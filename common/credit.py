@@ -1,5 +1,7 @@
 """Rewards → advantages, within one group."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .samples import Group, Sample, is_constant
@@ -34,13 +36,25 @@ def estimate(rewards: np.ndarray, kind: str, epsilon: float = 1e-4) -> np.ndarra
     return {"centered": centered, "leave_one_out": leave_one_out}[kind](rewards)
 
 
+def _attempt(sample: Sample) -> object:
+    return sample if sample.episode is None else sample.episode
+
+
 def assign(group: Group, kind: str, epsilon: float = 1e-4) -> None:
     """Plain GRPO: every generated token gets its attempt's advantage, and each attempt counts once."""
-
-    def attempt(sample: Sample) -> object:
-        return sample if sample.episode is None else sample.episode
-
-    rewards = {attempt(sample): sample.reward for sample in group.members if sample.reward is not None}
+    rewards = {_attempt(sample): sample.reward for sample in group.members if sample.reward is not None}
     advantages = dict(zip(rewards, estimate(np.array([*rewards.values()], dtype=float), kind, epsilon), strict=True))
     for sample in group.members:
-        sample.advantages = np.full(sample.length, advantages.get(attempt(sample), 0.0))
+        sample.advantages = np.full(sample.length, advantages.get(_attempt(sample), 0.0))
+
+
+def penalise_truncated(samples: Sequence[Sample], share: float) -> None:
+    """Among samples that are compared, an attempt that was cut off loses a share of its reward's size.
+
+    A reward of 0 stays, so that a wrong reply gains nothing by being short, unless others are negative.
+    """
+    lowest = min((sample.reward for sample in samples if sample.reward is not None), default=0.0)
+    cut = {_attempt(sample) for sample in samples if sample.truncated}
+    for sample in samples:
+        if share and sample.reward is not None and _attempt(sample) in cut:
+            sample.reward -= share * (abs(sample.reward) or -lowest)

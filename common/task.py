@@ -24,6 +24,15 @@ Ability = Literal["known answers", "answers that can be compared"]
 """What a method may need of a task."""
 
 
+@dataclass(frozen=True)
+class Wording:
+    """What near copies are found by. They have nearly the same `text`, and are equal in the other fields."""
+
+    text: str
+    answer: str | None
+    rest: str = ""
+
+
 @dataclass(kw_only=True)
 class Problem:
     """One row of data. Its fields are the canonical JSONL that `prepare` writes."""
@@ -44,6 +53,10 @@ class Problem:
     def parts(self) -> list[str]:
         """An evaluation row overlaps with training if any of these is also a training row's."""
         return [self.identity()]
+
+    def wording(self) -> Wording | None:
+        """None for a problem that has no near copies, such as a board."""
+        return None
 
 
 S = TypeVar("S", bound=Settings)
@@ -142,6 +155,10 @@ class Task(ABC, Generic[S, P]):
         """Every prompt that a problem leads to, for checking lengths. Generated turns are left empty."""
         return [self.conversation(problem)]
 
+    def shortest_reply(self, problem: P) -> str | None:
+        """The least that a right reply holds, for checking that one can fit. None where that is not known."""
+        return None
+
     def generated_tokens(self) -> int:
         """The most generated tokens that one context can come to hold."""
         return max(self.settings.max_new_tokens, self.settings.eval.max_new_tokens or 0)
@@ -201,6 +218,10 @@ class Task(ABC, Generic[S, P]):
     @abstractmethod
     def score(self, problems: Sequence[P], outputs: Sequence[Output]) -> Metrics:
         """Metrics that include `headline`, wherever labels allow it."""
+
+    def lacks_headline(self, problems: Sequence[P]) -> str | None:
+        """Why a transductive task's rows will give no `headline`. None if they will."""
+        return None
 
     def answer(self, problem: P, output: Output) -> dict[str, Any]:
         """What `predict` adds to a row."""

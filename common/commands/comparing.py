@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..recipe import Recipe
 from ..resolving.precedence import Choice
 from ..runs import starts, weights
 from ..runs.compare.summary import summarise, tokens_of
@@ -15,7 +16,7 @@ from ..runs.compare.tables import comparison_tables, doubts, markdown
 from ..runs.outputs import COMPARISON_FILES, Output, check_outside_data, inputs_of, sources_of
 from ..runs.report.page import write_report
 from ..runs.resuming import check_resume
-from ..system.errors import RunError, log
+from ..system.errors import RunError, UserError, log
 from ..system.progress import is_first_process
 from ..training.plan import active_stages
 from ..training.validation import HELD_OUT, load_rows
@@ -63,6 +64,19 @@ def _match_tokens(contest: Contest) -> None:
             contest.steps[name] = steps
 
 
+def _check_scorable(recipe: Recipe) -> None:
+    """A method that trains without labels still needs them to be compared."""
+    if not recipe.transductive:
+        return
+    rows = load_rows(recipe)
+    for flag, problems in (("--eval-data", rows.held_out), ("--validation-data", rows.validation)):
+        if problems and (reason := recipe.lacks_headline(problems)):
+            raise UserError(
+                f"compare goes by {recipe.headline} on the rows that are scored, and {reason}. "
+                f"Name some labelled rows with {flag}. To adapt without any, use train."
+            )
+
+
 def compare(contest: Contest, overwrite: bool = False) -> dict[str, Any]:
     """Train what is not finished yet, then write the comparison into its folder."""
     out = contest.out
@@ -72,6 +86,7 @@ def compare(contest: Contest, overwrite: bool = False) -> dict[str, Any]:
         file.check([*inputs_of(contest.first), contest.choice.config])
     for trial in [*contest.sweep_trials(), *contest.final_trials(contest.sweep_trials())]:
         starts.check_comparable(trial.recipe, trial.run)
+    _check_scorable(contest.first)
     if contest.matched:
         _match_tokens(contest)
     tried = contest.sweep_trials()

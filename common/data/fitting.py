@@ -1,4 +1,4 @@
-"""The checker that fits the answers in a user's sources."""
+"""The checker that fits a user's sources: by their answers, or else by their questions."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from ..grading.answers import final_answer, set_apart
-from ..grading.fitting import fitting_checker, is_json, is_numbering, settle_labels
+from ..grading.fitting import checker_for_questions, fitting_checker, is_json, is_numbering, settle_labels
 from ..grading.objects import json_in
 from ..rows.cells import Named
 from ..rows.row import Row, RowError, Schema
@@ -16,6 +16,7 @@ from .folders import files_of
 from .golds import listed, written_gold
 from .questions import QUESTION_FIELDS, options_of
 from .sources import read_rows
+from .turns import turns_of
 
 ROWS_SEEN = 1000
 """Of each source. They tell math, JSON and words apart. To tell labels from free text, every row is read."""
@@ -42,9 +43,31 @@ def _golds(row: Row) -> list[str]:
 
 
 @lru_cache(maxsize=16)
-def _fit(
+def _by_questions(sources: tuple[str, ...], columns: tuple[tuple[str, str], ...], split: str, *_: object) -> str | None:
+    """The checker, or None where the questions leave it open. No answer is read."""
+    questions, with_options = [], False
+    for source in sources:
+        enough = len(questions) + ROWS_SEEN
+        for row in read_rows(source, Schema(QUESTION_FIELDS, dict(columns)), split):
+            with suppress(RowError):
+                if isinstance(row, Row) and options_of(row):
+                    with_options = True
+                elif isinstance(row, Row):
+                    questions.append(turns_of(row).question)
+            if len(questions) >= enough:
+                break
+    checker = checker_for_questions(questions) if questions else "choice" if with_options else None
+    if checker:
+        shown = f"questions such as '{questions[0][:40]}'" if questions else "rows with options"
+        log.info(f"checker={checker} fits {shown}. --set checker= names another.")
+    return checker
+
+
+@lru_cache(maxsize=16)
+def _by_answers(
     sources: tuple[str, ...], columns: tuple[tuple[str, str], ...], split: str, *_: object
-) -> tuple[str, list[str]]:
+) -> tuple[str | None, list[str]]:
+    """The checker, or None without any answer, and the answers if they are labels."""
     labelled = True
 
     def read(source: str) -> Iterator[list[str]]:
@@ -59,8 +82,10 @@ def _fit(
 
     readers = [read(source) for source in sources]
     rows = [golds for reader in readers for golds in islice(reader, ROWS_SEEN) if golds]
-    checker = fitting_checker([golds[0] for golds in rows]) if rows else "math"
-    if checker in ("choice", "text") or (checker == "math" and labelled and rows):
+    if not rows:
+        return None, []
+    checker = fitting_checker([golds[0] for golds in rows])
+    if checker in ("choice", "text") or (checker == "math" and labelled):
         rows += filter(None, chain(*readers))
         firsts = [golds[0] for golds in rows]
         checker = "choice" if labelled and is_numbering(firsts) else fitting_checker(firsts)
@@ -70,13 +95,21 @@ def _fit(
     return checker, list(chain(*rows)) if checker == "choice" else []
 
 
-def checker_settings(sources: Sequence[str], columns: Mapping[str, str], training: bool) -> dict[str, object]:
-    """The settings that the answers call for. Empty where the sources cannot be read: loading them will say why."""
+def checker_settings(
+    sources: Sequence[str], columns: Mapping[str, str], training: bool, reads_labels: bool = True
+) -> dict[str, object]:
+    """The settings that the rows call for. Empty where they do not show it, or cannot be read: loading will say so.
+
+    For a method that never `reads_labels`, the answers have no say in training, so that a run is the same without them.
+    """
     try:
-        stamps = ((file, file.stat().st_mtime_ns, file.stat().st_size) for own in sources for file in files_of(own))
-        checker, answers = _fit(tuple(sources), tuple(columns.items()), "train" if training else "test", *stamps)
+        stamps = [(file, file.stat().st_mtime_ns, file.stat().st_size) for name in sources for file in files_of(name)]
+        key = (tuple(sources), tuple(columns.items()), "train" if training else "test", *stamps)
+        checker, answers = _by_answers(*key) if reads_labels else (None, [])
+        if checker is None and (checker := _by_questions(*key)) is None and not training:
+            checker, answers = _by_answers(*key)
         # `predict` reads no answers, and so could not find the labels.
         labels = {"labels": settle_labels([], answers, False)} if answers and not training else {}
     except (UserError, OSError):
         return {}
-    return {} if checker == "math" else {"checker": checker, **labels}
+    return {"checker": checker, **labels} if checker else {}

@@ -7,7 +7,7 @@ from ..grading.answers import set_apart, tagged
 from ..grading.fitting import looks_like_math
 from ..grading.grader import math_grader
 from ..grading.objects import json_in, json_value
-from ..rows.cells import Named, is_blank, json_text
+from ..rows.cells import Named, is_blank, json_text, with_names
 from ..rows.messages import is_chat
 from ..rows.row import Row
 from .choices import PLURAL, gold_letter
@@ -24,7 +24,7 @@ def _as_written(row: Row, name: str) -> str | None:
     value = row.get(name)
     if name == "reply" and is_chat(row.nested(name)):
         return None
-    return json_text(value) if isinstance(value, dict | list) else row.text(name, "") or None
+    return json_text(with_names(value)) if isinstance(value, dict | list) else row.text(name, "") or None
 
 
 def written_gold(row: Row) -> str | None:
@@ -34,7 +34,7 @@ def written_gold(row: Row) -> str | None:
 
 def listed(row: Row, name: str = "answer") -> list[str] | None:
     """The answers in a cell that lists some. None for any other cell."""
-    value: Any = row.nested(name)
+    value: Any = with_names(row.nested(name))
     if isinstance(raw := row.get(name), str) and not re.search("[\"']", raw):  # `[0, 1]` is an interval.
         return None
     if isinstance(value, dict):

@@ -10,12 +10,14 @@ from typing import Any
 
 from ..recipe import Recipe
 from ..rows.row import Row, RowError, Schema
+from ..settings import Settings
 from ..system.errors import UserError, log, some, suggest
 from ..system.files import replacing
 from ..system.seeds import derive, rng
 from ..task import Problem, Purpose
 from .conventions import SETTINGS
 from .intake import Intake
+from .near_copies import near_copies
 from .questions import Question
 from .sources import BUILTIN, Unreachable, as_rows, embedded, numbered, read_rows
 
@@ -122,9 +124,28 @@ def subset(problems: list[Any], limit: int | None) -> list[Any]:
     return [problems[i] for i in sorted(rng("subset").sample(range(len(problems)), limit))]
 
 
-def hold_out(problems: list[Any], share: float) -> Splits:
-    """Split by family, so that copies of a problem stay together. The run's seed plays no part."""
-    keys = [derive(problem.family()) for problem in problems]
+def seeks_near_copies(settings: Settings) -> bool:
+    """Built-in sets fill templates, and come with splits of their own."""
+    sources = [*settings.data, *settings.eval_data, *settings.validation_data]
+    return settings.near_copies and not all(source.startswith(BUILTIN) for source in sources)
+
+
+def _with_near_copies(problems: list[Any], families: list[str]) -> list[str]:
+    """Families that near copies connect become one."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    joined = DisjointSet(families)
+    for first, *others in near_copies(problems):
+        for other in others:
+            joined.merge(families[first], families[other])
+    names = {family: name for members in joined.subsets() for name in [min(members)] for family in members}
+    return [names[family] for family in families]
+
+
+def hold_out(problems: list[Any], share: float, near: bool = True) -> Splits:
+    """Split by family, so that copies of a problem, and `near` ones, stay together. The run's seed plays no part."""
+    families = [problem.family() for problem in problems]
+    keys = list(map(derive, _with_near_copies(problems, families) if near else families))
     if len(set(keys)) < 2:  # One family, such as one prompt with many comparisons, can still be split.
         keys = [derive(problem.identity()) for problem in problems]
     distinct = sorted(set(keys))
@@ -139,25 +160,34 @@ def hold_out(problems: list[Any], share: float) -> Splits:
 
 def load_splits(recipe: Recipe) -> Splits:
     settings = recipe.settings
-    train = load(recipe, settings.data, "train")
+    train, near = load(recipe, settings.data, "train"), seeks_near_copies(settings)
     if settings.eval_data or recipe.transductive:
         splits = Splits(train, load(recipe, settings.eval_data or settings.data, "eval"))
     else:
-        splits = hold_out(train, settings.eval.holdout)
+        splits = hold_out(train, settings.eval.holdout, near)
         log.info(f"Holding out {len(splits.held_out):,} of {len(train):,} rows for evaluation.")
     if not recipe.transductive:
-        splits.train = apart_from(splits.held_out, "test", splits.train, recipe)
+        splits.train = apart_from(splits.held_out, "test", splits.train, recipe, near and bool(settings.eval_data))
     splits.held_out, splits.rewarded = subset(splits.held_out, settings.eval.limit), recipe.gives_columns
     return splits
 
 
-def apart_from(scored: list[Any], kind: str, train: list[Any], recipe: Recipe) -> list[Any]:
-    """The training rows that are not also among the rows that are scored."""
+def near_any(scored: list[Any], others: list[Any]) -> set[int]:
+    """The places of those `others` that are near copies of a scored row."""
+    sets = (places for places in near_copies([*others, *scored]) if max(places) >= len(others))
+    return {place for places in sets for place in places if place < len(others)}
+
+
+def apart_from(scored: list[Any], kind: str, train: list[Any], recipe: Recipe, near: bool) -> list[Any]:
+    """The training rows that are not also among the rows that are scored, nor `near` copies of them."""
     parts = {derive(part) for problem in scored for part in problem.parts()}
     shared = [not parts.isdisjoint(map(derive, problem.parts())) for problem in train]
+    nearly = {place for place in near_any(scored, train) if not shared[place]} if near else set()
+    shared = [exact or place in nearly for place, exact in enumerate(shared)]
     if not (ids := [problem.id for problem in compress(train, shared)]):
         return train
-    found = f"{len(ids):,} of {len(train):,} training rows are also {kind} rows (ids {some(ids)})"
+    what = f"also {kind} rows" + " or near copies of them" * bool(nearly)
+    found = f"{len(ids):,} of {len(train):,} training rows are {what} (ids {some(ids)})"
     if recipe.settings.overlap == "keep":
         log.warning(f"{found}. With overlap=keep they are trained on, so the scores flatter.")
         return train
@@ -168,6 +198,28 @@ def apart_from(scored: list[Any], kind: str, train: list[Any], recipe: Recipe) -
         )
     log.warning(f"{found}, and are left out of training.")
     return [problem for problem, own in zip(train, shared, strict=True) if not own]
+
+
+def with_room_for_answers(
+    recipe: Recipe, problems: list[Any], purpose: Purpose, count_tokens: Callable[[list[str]], list[int]]
+) -> list[Any]:
+    """The problems whose shortest right reply, with its end token, is within the limit on generated tokens."""
+    settings, name = recipe.settings, "max_new_tokens"
+    if getattr(settings, "long_answers", "keep") == "keep" or purpose == "predict":
+        return problems
+    limit = settings.max_new_tokens
+    if purpose == "eval" and settings.eval.max_new_tokens:
+        name, limit = "eval.max_new_tokens", settings.eval.max_new_tokens
+    replies = [recipe.shortest_reply(problem) or "" for problem in problems]
+    distinct = list(set(replies))
+    lengths = {reply: count + 1 for reply, count in zip(distinct, count_tokens(distinct), strict=True)}
+    needed = [lengths[reply] for reply in replies]
+    if over := [f"id {problem.id} ({n:,})" for problem, n in zip(problems, needed, strict=True) if n > limit]:
+        found = f"{len(over):,} {purpose} rows have answers that cannot fit in {name}={limit}: {some(over)}."
+        if settings.bad_rows == "error" or len(over) == len(problems):
+            raise UserError(f"{found} Set {name} to {max(needed)} or more, or leave them out with --set bad_rows=skip.")
+        log.warning(f"{found} They are skipped.")
+    return [problem for problem, n in zip(problems, needed, strict=True) if n <= limit]
 
 
 def write_problems(path: Path, problems: Iterable[Problem]) -> int:

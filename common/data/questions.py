@@ -3,13 +3,15 @@
 import re
 import unicodedata
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from string import ascii_uppercase
 from typing import Any, Literal
 
+from ..grading.labels import label_key
 from ..rows.cells import as_json, normal
 from ..rows.messages import Turn
 from ..rows.row import Row
-from ..task import Problem
+from ..task import Problem, Wording
 from .choices import CHOICE_FIELDS, choices_of
 from .golds import golds_of
 from .images import image_references
@@ -81,6 +83,18 @@ class Question(Problem):
 
     def parts(self) -> list[str]:
         return [unicodedata.normalize("NFC", self.identity())]
+
+    def wording(self) -> Wording:
+        turns = [str(turn.get("content") or "") for turn in self.history if turn["role"] != "system"]
+        answer = dict(zip(ascii_uppercase, self.choices, strict=False)).get(self.answer or "", self.answer)
+        system = [turn for turn in self.history if turn["role"] == "system"]
+        rest = replace(self, question="", history=system, choices=[]).identity()
+        return Wording(" ".join([*turns, self.question, *self.choices]), answer and answer_key(answer), rest)
+
+
+def answer_key(answer: str) -> str:
+    """Equal for `1,200` and `1200.0`, and for `Card arrival` and `card_arrival`."""
+    return label_key(re.sub(r"(?<=\d),(?=\d{3})", "", answer))
 
 
 def read_question(

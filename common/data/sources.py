@@ -166,13 +166,29 @@ def _as_typed(value: Any, kind: Any) -> Any:
     return value
 
 
+def _named(value: Any, feature: Any) -> Any:
+    """A value whose `ClassLabel` numbers, at any depth, know their names. `feature` is as `datasets` stores it."""
+    if isinstance(feature, list):
+        feature = {"feature": feature[0]}
+    if not isinstance(feature, dict):
+        return value
+    if isinstance(value, list):
+        return [_named(item, feature.get("feature", feature)) for item in value]
+    if isinstance(feature.get("names"), list):
+        return Named.among(value, feature["names"])
+    if isinstance(value, dict):  # Older files hold a sequence of objects as an object of lists.
+        fields = feature.get("feature", {}) if "_type" in feature else feature
+        return {name: _named(item, fields.get(name)) for name, item in value.items()}
+    return value
+
+
 def _arrow_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
     narrow = [own for own in schema if "float" in str(own.type)]
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    classes = {name: own["names"] for name, own in features.items() if "names" in own and name in schema.names}
+    classes = {name: kind for name, kind in features.items() if '"names"' in json.dumps(kind) and name in schema.names}
     for row in rows:
         typed = {own.name: _as_typed(row.get(own.name), own.type) for own in narrow}
-        yield row | typed | {name: Named.among(row.get(name), names) for name, names in classes.items()}
+        yield row | typed | {name: _named(row.get(name), kind) for name, kind in classes.items()}
 
 
 def _parquet(path: Path) -> Iterator[dict[str, Any]]:

@@ -3,9 +3,9 @@
 import re
 from typing import Literal
 
-AnswerFormat = Literal["boxed", "marked", "any"]
+AnswerFormat = Literal["boxed", "marked", "plain", "any"]
 """`boxed`: the last box only. `marked`: else `<answer>`, or what follows the last `####`, `A:` or "answer is".
-`any`: else the last number."""
+`plain`: else the one answer that the reply states, as `prose` reads it. `any`: else the last number."""
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BARE_BOX, _BRACE = re.compile(r"[^\s$]+"), re.compile(r"\\.|[{}]")

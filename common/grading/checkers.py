@@ -19,6 +19,7 @@ from .grader import math_grader
 from .labels import TAKES_BACK, WAVERS, LabelFinder, label_key, plain_text
 from .objects import field_verdicts, json_in, json_value
 from .options import chosen_letter
+from .prose import numbers_in, offers_two_boxes, stated_letter, stated_number, states_text
 
 _RETRACTS = re.compile(rf"{WAVERS.pattern}|\b(?:no|not|but|wrong|incorrect)\b|n['\u2019]t\b")
 _PIECE = re.compile(r".+?(?:[.!?](?=\s)|\n|\Z)\s*", re.DOTALL)
@@ -72,11 +73,16 @@ class MathChecker(Checker):
         "without mentioning this note, then give the final answer in \\boxed{}."
     )
 
-    def __init__(self, answer_format: AnswerFormat = "marked") -> None:
-        self.answer_format = answer_format
+    def __init__(self, answer_format: AnswerFormat = "marked", question: str = "") -> None:
+        self.answer_format, self.question = answer_format, question
 
     def extract(self, text: str) -> str | None:
-        return final_answer(text, self.answer_format)
+        marked = final_answer(text, self.answer_format)
+        if self.answer_format != "plain":
+            return marked
+        if marked or "\\boxed" in after_thinking(text):
+            return None if offers_two_boxes(text) else marked
+        return stated_number(text, numbers_in(self.question))
 
     def equal(self, gold: str, answer: str) -> bool | None:
         return math_grader().equal(gold, answer)
@@ -93,6 +99,9 @@ class TextChecker(Checker):
     instruction = "End your reply with 'Answer:' and the answer alone."
     template = "\nAnswer: {answer}"
 
+    def __init__(self, answer_format: AnswerFormat = "marked") -> None:
+        self.answer_format = answer_format
+
     def extract(self, text: str) -> str | None:
         """After a marker, the answer ends with its paragraph."""
         answer = set_apart(text)
@@ -106,7 +115,9 @@ class TextChecker(Checker):
         first, *rest = re.split(r"(?<=[.!]) (?=[A-Z])|\n", answer, maxsplit=1)
         remark = "".join(rest).strip()
         remarked = " " in remark and remark.endswith((".", "!")) and not _RETRACTS.search(remark)
-        return plain_text(gold) in (plain_text(answer), plain_text(first) if remarked else None)
+        if plain_text(gold) in (plain_text(answer), plain_text(first) if remarked else None):
+            return True
+        return self.answer_format == "plain" and states_text(answer, gold)
 
     def right(self, gold: str, text: str) -> bool | None:
         return super().right(gold, text) or plain_text(gold) == plain_text(set_apart(text) or "")
@@ -138,14 +149,16 @@ class OptionChecker(Checker):
     instruction = "Reply with the letter of the right option."
     template = "\nAnswer: {answer}"
 
-    def __init__(self, options: Sequence[str]) -> None:
-        self.options = options
+    def __init__(self, options: Sequence[str], answer_format: AnswerFormat = "marked") -> None:
+        self.options, self.answer_format = options, answer_format
 
     def extract(self, text: str) -> str | None:
-        return chosen_letter(text, self.options)
+        letter = chosen_letter(text, self.options)
+        return stated_letter(text, self.options) if letter is None and self.answer_format == "plain" else letter
 
     def states(self, gold: str, sentence: str) -> bool:
-        return self.extract(sentence) is not None
+        """A reason may well name an option's text."""
+        return chosen_letter(sentence, self.options) is not None
 
 
 class JsonChecker(Checker):
@@ -246,10 +259,14 @@ def _named(name: str) -> str:
 CheckerName = Annotated[str, AfterValidator(_named)]
 
 
-def make_checker(name: str, answer_format: AnswerFormat = "marked", labels: Sequence[str] = ()) -> Checker:
+def make_checker(
+    name: str, answer_format: AnswerFormat = "marked", labels: Sequence[str] = (), question: str = ""
+) -> Checker:
     """The checker that the setting names. The user's own is loaded here."""
     if name == "math":
-        return MathChecker(answer_format)
+        return MathChecker(answer_format, question)
+    if name == "text":
+        return TextChecker(answer_format)
     if name == "choice":
         return _choice_checker(tuple(labels))
     return BUILT_IN[name]() if name in BUILT_IN else OwnChecker(name)

@@ -10,6 +10,19 @@ from .objects import json_value
 MAX_LABELS = 500
 _DATE_OR_CODE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?([./])\d\d?\1\d{4}|[A-Z]\d{2,}(\.\d+)?|[A-Z]+-\d{3,}")
 
+_NUMBER_WORD = re.compile(r"(?i)\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|hundred)s?\b")
+_CALCULATION = re.compile(
+    r"(?is)\\[a-z]{2,}|\$[^$\s][^$]{0,200}(?<!\s)\$|[\d)] ?[+*×÷^=] ?[\d(]|\d [-/x] \d|^[\d\s+*/().=?-]+$"
+    r"|\bhow (?:many|much)\b|\A(?=.*\d).*\b(?:how (?:long|far|old|fast|tall|high)|calculate|compute|solve|simplify"
+    r"|evaluate|find|sum|total|product|average|plus|minus|times|divided?|multiply|add|subtract|halve|half|double|twice"
+    r"|percent\w*|probability|remainder|area|perimeter|root|squared?|digits?)\b|\bwhat\b[^.?]{0,80}\d[^.?]{1,80} \d"
+)
+_ASKS_FOR_A_FACT = re.compile(
+    r"(?i)(?:^|[.,:\n] ?)(?:(?:in|on|at|of|by|from) )?(?:who|whom|whose|what|which|where|when|name)\b"
+    r"(?![^?]{0,200}\b(?:i|my|me)\b)[^\n?]{0,300}\??$"
+)
+"""A question about the asker's own affairs is more likely a message to be sorted."""
+
 
 def looks_like_math(answer: str) -> bool:
     """A number, a formula or a short symbol, with at most a unit beside it."""
@@ -51,6 +64,18 @@ def fitting_checker(answers: Sequence[str]) -> str:
     if not letters and 2 * sum(map(looks_like_math, answers)) >= len(answers):
         return "math"
     return "choice" if _are_labels(answers) else "text"
+
+
+def checker_for_questions(questions: Sequence[str]) -> str | None:
+    """`math` or `text`, where the questions alone show it."""
+    endings = [_NUMBER_WORD.sub("9", question[-2000:].strip()) for question in questions]
+
+    def share(pattern: re.Pattern[str]) -> float:
+        return sum(bool(pattern.search(ending)) for ending in endings) / len(endings)
+
+    if (calculating := share(_CALCULATION)) >= 0.6:
+        return "math"
+    return "text" if calculating <= 0.25 and share(_ASKS_FOR_A_FACT) >= 0.8 else None
 
 
 def check_golds(checker_name: str, verdicts: Sequence[tuple[str, str, bool]], strict: bool) -> None:

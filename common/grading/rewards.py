@@ -62,6 +62,10 @@ class Reward(ABC):
     def score(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[float | None]:
         """One number or None for each reply. A group holds the attempts at one problem."""
 
+    def fingerprint(self) -> object:
+        """What its scores depend on besides its name and its files, such as a model's weights. Any JSON."""
+        return None
+
     def try_on(self, replies: Sequence[Reply], more: Sequence[str], call: bool) -> None:  # noqa: B027
         """Refuse rows that it could not score. `more` names arguments that only a real attempt has."""
 

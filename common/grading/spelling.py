@@ -6,10 +6,10 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
+DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _EXPONENT = re.compile(r"(?<![\w.\\])(\d+\.?\d*|\.\d+)[eE]([+-]?\d{1,3})(?!\.?\d|[\^_])")
 _PLAIN = re.compile(
-    rf"(?P<sign>[+-]?) ?(?P<currency>\\?\$|[€£¥₹])? ?(?P<digits>[+-]?(?:{_DIGITS}))"
+    rf"(?P<sign>[+-]?) ?(?P<currency>\\?\$|[€£¥₹])? ?(?P<digits>[+-]?(?:{DIGITS}))"
     r"(?: ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{ ?(?P<power>[+-]?\d{1,3}) ?\}|\(?(?P<bare>[+-]?\d{1,3})\)?))?"
 )
 _GROUPED = re.compile(r"(?<![\d.,^_{a-z])[1-9]\d{0,2}(?:(?: |'|\\, ?|\\ |\{,\}|,\\! ?)\d{3})+(?!\d)")
@@ -29,7 +29,7 @@ _STYLE = r"\\(?:text|mbox|mathrm|textrm|textbf|mathbf|operatorname) ?\{([^{}]*)\
 _SPACE = r"(?:\s|~|\\[ ,;:!])"
 _TEXT_UNIT = re.compile(rf"(?P<head>.*?[\d}})a-z]){_SPACE}*(?P<unit>(?:{_STYLE}(?:\^\{{?-?\d\}}?)?(?:{_SPACE}|/)*)+)")
 _WORD_UNIT = re.compile(r"[^\W\d_]+(?:\.|\^\{?-?\d\}?)?(?:[ /-][^\W\d_]+(?:\.|\^\{?-?\d\}?)?)*")
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 QUALIFIES = re.compile(
     r"(?i)n't\b|\b(or|nor|not|no|never|cannot|either|between|maybe|perhaps|possibly|might|least|most|than|except"
     r"|wrong|incorrect|false|pi|hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|half|halves|thirds?|twice"
@@ -43,7 +43,7 @@ _SPELLINGS = (
     "l liter litre, gal gallon, $ dollar usd, cent, € euro eur, ¥ yen yuan, ₹ rupee, degree deg, radian rad, "
     "% percent percentage pct, 2 square sq squared, 3 cubic cu cubed"
 )
-_MEASURES = {name: own[0] for own in map(str.split, _SPELLINGS.split(",")) for name in own}
+MEASURES = {name: own[0] for own in map(str.split, _SPELLINGS.split(",")) for name in own}
 _SAME_NOUN = {"people": "person", "children": "child", "men": "man", "women": "woman"}
 
 
@@ -97,7 +97,7 @@ def _is_unit(words: str) -> bool:
     first = re.split(r"[ /^.-]", words)[0]
     return (
         bool(_WORD_UNIT.fullmatch(words))
-        and (len(first) > 2 or first.casefold() in _MEASURES)
+        and (len(first) > 2 or first.casefold() in MEASURES)
         and not QUALIFIES.search(re.sub(r"(?<=[a-z]) (squared|cubed)$", "", words))
         and not re.search(r"\band\b", words)
     )
@@ -117,7 +117,7 @@ def quantity(text: str) -> Quantity:
         head, unit = match[1], match[2] or match[3]
     number = _PLAIN.fullmatch(head)
     scale, _, rest = unit.partition(" ")
-    factor = _SCALES.get(scale, 1) if number else 1
+    factor = SCALES.get(scale, 1) if number else 1
     unit = rest if factor > 1 else unit
     if unit and not (unit in "%€£" or _is_unit(unit)):
         return Quantity(text, None)
@@ -137,9 +137,9 @@ def _unit_words(unit: str) -> tuple[list[str], set[str]]:
     """The measures in order, with their powers first, and the other words."""
     spelled = re.sub(r"\bk[mp]+h\b", "km h", unit.casefold().replace("mph", "mi h") if "kmph" not in unit else unit)
     spelled = spelled.replace("per cent", "%")
-    words = [w if w in _MEASURES else w.removesuffix("s") for w in re.findall(r"[^\W\d_]+|[\d$€£¥₹%]", spelled)]
-    measures = list(dict.fromkeys(_MEASURES[word] for word in words if word in _MEASURES))
-    nouns = {_SAME_NOUN.get(word, word)[:4].rstrip("eiy") for word in words if word not in _MEASURES and len(word) > 2}
+    words = [w if w in MEASURES else w.removesuffix("s") for w in re.findall(r"[^\W\d_]+|[\d$€£¥₹%]", spelled)]
+    measures = list(dict.fromkeys(MEASURES[word] for word in words if word in MEASURES))
+    nouns = {_SAME_NOUN.get(word, word)[:4].rstrip("eiy") for word in words if word not in MEASURES and len(word) > 2}
     return sorted(measures, key=lambda name: not name.isdigit()), nouns - {"unit", "per", "th", "each", "tota"}
 
 
@@ -164,8 +164,8 @@ def stated_value(sentence: str) -> str | None:
     if len(formulas) == 1 and not re.search(r"\d", re.sub(r"\$[^$]+\$|\\\(.+?\\\)", "", claim)):
         return "".join(formulas[0])
     plain = without_exponents(tidy(claim))
-    found = re.findall(rf"(?<![^\s(*])(-?(?:\\?\$|[€£¥₹])?(?:{_DIGITS})(?:/\d+|\\?%)?)(?![^\s.,;!)*])( [a-z]+)?", plain)
+    found = re.findall(rf"(?<![^\s(*])(-?(?:\\?\$|[€£¥₹])?(?:{DIGITS})(?:/\d+|\\?%)?)(?![^\s.,;!)*])( [a-z]+)?", plain)
     if len(found) != 1 or len(re.findall(r"\d[\d,./]*", plain)) != 1 or re.search(r"[=<>^+]|\\[a-zA-Z]", plain):
         return None
     value, word = found[0]
-    return value + word if word.strip() in _MEASURES or (word.endswith("s") and len(word) > 4) else value
+    return value + word if word.strip() in MEASURES or (word.endswith("s") and len(word) > 4) else value

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..data.text import read_text
 from ..episodes.config import EpisodeSettings
@@ -58,7 +58,16 @@ class NeedsAnswers(Section):
     """Among the bases of a method's settings: it reads the rows' answers, whichever rewards are given."""
 
 
-class QuestionSettings(EpisodeSettings, Settings):
+class TruncationSettings(Section):
+    """Among the bases of the settings of a task whose reward does not itself ask for a finished reply."""
+
+    truncation_penalty: Annotated[float, Field(ge=0, le=1), Resume.RL] = 0.5
+    """The share of its reward that a reply loses in training when it is cut off at `max_new_tokens`."""
+    long_answers: Annotated[Literal["refuse", "keep"], Resume.ALWAYS] = "refuse"
+    """Whether a row whose answer cannot fit in `max_new_tokens` is a bad row."""
+
+
+class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
     math_prompt: ClassVar[str] = around("math", BUILT_IN["math"].instruction)
 
     checker: CheckerName = "math"
@@ -71,8 +80,8 @@ class QuestionSettings(EpisodeSettings, Settings):
     """A JSON Schema, or its file, from which `json_fields` is written."""
     partial_credit: Annotated[bool, Resume.BEFORE_RL] = True
     """Reward a reply that `json` or your own checker finds partly right."""
-    answer_format: AnswerFormat = "marked"
-    """What `math` takes as the final answer: a box; also `####` or "answer is"; or also the last number."""
+    answer_format: AnswerFormat = "plain"
+    """What counts as the answer: a box; also `####` or "answer is"; also one plainly stated; or the last number."""
     reward: Annotated[Strings, AfterValidator(_anchored), Resume.BEFORE_RL] = []
     """Rewards in place of the checker's: FILE.py:FN, MODULE:FN, rubric:FILE, model:NAME, judge:RUN, or `checker`."""
     reward_weights: Annotated[

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, TypeVar
 
+from ..credit import penalise_truncated
 from ..data.questions import Question
 from ..grading import rewards
 from ..grading.reward_functions import PLACEHOLDER, FunctionReward
@@ -18,6 +19,7 @@ from ..model_interface import Sampler
 from ..samples import Group, Sample
 from ..settings import usercode
 from ..system.errors import UserError, log
+from ..system.files import digest
 from ..task import Output, Step, Task
 from .config import QuestionSettings
 
@@ -106,19 +108,21 @@ class Rewarding(Task[Q, Question]):
 
     # Training
 
-    def reward(self, problem: Question, sample: Sample) -> float | None:
-        return self.checker_reward(problem, sample.text)
-
     def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
-        if not self.has_rewards:
-            return super().reward_groups(problems, groups, step)
+        if self.has_rewards:
+            self._reward_by_judges(problems, groups, step)
+        else:
+            super().reward_groups(problems, groups, step)
+        for group in groups:
+            penalise_truncated(group.samples, self.settings.truncation_penalty)
+
+    def _reward_by_judges(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
         judged = self._judged(self._replies(problems, [group.samples for group in groups]), step)
         for group, row in zip(groups, judged, strict=True):
             for sample, parts in zip(group.samples, row, strict=True):
                 sample.reward, sample.info["rewards"] = self._total(parts), parts
                 for name, value in parts.items():
                     step.tally.add(f"reward/{name}", value or 0, value is not None)
-        return None
 
     # Evaluation
 
@@ -138,7 +142,8 @@ class Rewarding(Task[Q, Question]):
 
     @cached_property
     def _rewards_key(self) -> str:
-        return rewards.key_of(self.settings.reward)
+        key, models = rewards.key_of(self.settings.reward), [judge.fingerprint() for judge in self.judges.values()]
+        return digest(key, models)[:16] if any(models) else key
 
     def reward_metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         """Rewards that an output carries are reused, unless they were given by other code."""

@@ -1,8 +1,10 @@
 """The question task: a question or a conversation, judged by a checker, by the user's rewards, or by both."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain, repeat
 from statistics import fmean
 from string import ascii_uppercase
 from typing import Any, TypeVar
@@ -11,17 +13,19 @@ from ..data.images import picture
 from ..data.problems import subset
 from ..data.questions import QUESTION_FIELDS, Labels, Question, read_question
 from ..data.slots import filled, slots_in
+from ..data.sources import BUILTIN
 from ..data.turns import conversation_of
 from ..grading import rewards
+from ..grading.answers import final_answer
 from ..grading.checkers import BUILT_IN, Checker, OptionChecker, make_checker
-from ..grading.fitting import check_golds, settle_labels, warn_unless_math
+from ..grading.fitting import check_golds, checker_for_questions, settle_labels, warn_unless_math
 from ..grading.objects import MAX_FIELDS, described, field_scores, json_value, schema_of
 from ..grading.options import lettered
 from ..metrics import Metrics, fraction
 from ..rows.row import Row
-from ..samples import Conversation, Group, user
+from ..samples import Conversation, Group, Sample, user
 from ..settings.fields import fill
-from ..system.errors import RunError
+from ..system.errors import RunError, UserError
 from ..task import Ability, Known, Output, Purpose, Step, truncation_rate
 from .config import NeedsAnswers, QuestionSettings, around
 from .rewarding import KEPT_FOR_REWARDS, Rewarding
@@ -72,16 +76,21 @@ class QuestionTask(Rewarding[Q]):
         checker, labels = settings.checker if settings.uses_checker else "", self.labels_for(purpose)
         slots = slots_in(settings.prompt) + slots_in(settings.choice_prompt)
         slots += slots_in(getattr(settings, "hint_prompt", None), "answer") if labels != "hidden" else ()
+        self._has_users_rows |= not row.source.startswith(BUILTIN)
         yield read_question(row, labels, checker, settings.image_folder, slots, self.makes_calls)
 
     def survey(self, problems: list[Question], purpose: Purpose) -> None:
         settings, free = self.settings, [problem for problem in problems if not problem.choices]
         answers = [gold for problem in free for gold in problem.golds()[: 1 if settings.labels else None]]
-        if settings.checker == "choice" and free and (answers or purpose != "train" or not self.transductive):
+        if not answers and (self.transductive or purpose == "predict"):
+            self._need_a_checker(free)
+        if settings.checker == "choice" and free:
+            if self.transductive and not settings.labels:
+                raise UserError(f"{self.name} reads no labels, so checker=choice needs them: --set labels=[a,b].")
             settings.labels = settle_labels(settings.labels, answers, training=purpose == "train")
         if not (answers and settings.uses_checker):
             return
-        if settings.checker == "json" and settings.json_fields is None:
+        if settings.checker == "json" and settings.json_fields is None and not self.transductive:
             settings.tell_fields(described(schema_of(list(map(json_value, answers)))))
         if not self._surveyed:
             self._surveyed = True
@@ -90,6 +99,19 @@ class QuestionTask(Rewarding[Q]):
             tried = subset([problem for problem in free if problem.answer is not None], GOLDS_TRIED)
             verdicts = [(problem.id, problem.answer or "", self._takes_its_gold(problem)) for problem in tried]
             check_golds(settings.checker, verdicts, strict=settings.checker in BUILT_IN)
+
+    def _need_a_checker(self, problems: list[Question]) -> None:
+        """Resolving sets the checker wherever the rows show which one fits. If it is still unset, they do not."""
+        settings = self.settings
+        unset = "checker" not in settings.model_fields_set and settings.uses_checker
+        if not (unset and self._has_users_rows) or settings.env or settings.agent:
+            return
+        if problems and checker_for_questions([problem.question for problem in problems]) is None:
+            raise UserError(
+                f"The questions, such as '{problems[0].question[:60]}', do not show what kind of answer they have"
+                f"{f', and {self.name} reads no labels' * self.transductive}. List the classes to choose from with "
+                "--set labels=[a,b], or add --set checker=math, checker=text or checker=json."
+            )
 
     def _takes_its_gold(self, problem: Question) -> bool:
         checker, gold = self.checker_for(problem), problem.answer or ""
@@ -100,6 +122,7 @@ class QuestionTask(Rewarding[Q]):
         return False
 
     _surveyed = False
+    _has_users_rows = False
 
     def user_code(self) -> list[str]:
         own_checker = [self.settings.checker] * (self.settings.checker not in BUILT_IN)
@@ -119,8 +142,27 @@ class QuestionTask(Rewarding[Q]):
         if settings.checker not in BUILT_IN:
             return self._own_checker
         if problem.choices:
-            return OptionChecker(problem.choices)
-        return make_checker(settings.checker, settings.answer_format, settings.labels)
+            return OptionChecker(problem.choices, settings.answer_format)
+        return make_checker(settings.checker, settings.answer_format, settings.labels, problem.question)
+
+    def gradable(self, problem: Question, text: str, truncated: bool) -> str:
+        """Empty for a reply that was cut off before it marked a number: the last that it names is an operand."""
+        by_prose = self.settings.checker == "math" and self.settings.answer_format == "plain" and not problem.choices
+        return "" if truncated and by_prose and final_answer(text) is None else text
+
+    def _gradable(self, problem: Question, output: Output) -> list[str]:
+        flags = chain(output.get("truncated") or (), repeat(False))
+        return [self.gradable(problem, text, cut) for text, cut in zip(output["outputs"], flags, strict=False)]
+
+    def shortest_reply(self, problem: Question) -> str | None:
+        """The user's own checker, environment or agent may make the answer out of less."""
+        settings = self.settings
+        if not settings.uses_checker or settings.checker not in BUILT_IN or settings.env or settings.agent:
+            return None
+        gold = min(problem.golds(), key=len, default=None)
+        if gold and settings.checker == "json" and not problem.choices:
+            return json.dumps(json_value(gold), ensure_ascii=False, separators=(",", ":"))
+        return gold
 
     @cached_property
     def _own_checker(self) -> Checker:
@@ -153,6 +195,9 @@ class QuestionTask(Rewarding[Q]):
 
     # Rewards
 
+    def reward(self, problem: Question, sample: Sample) -> float | None:
+        return self.checker_reward(problem, self.gradable(problem, sample.text, sample.truncated))
+
     def checker_reward(self, problem: Question, text: str) -> float | None:
         credit = self._credit(problem, text)
         return credit if credit is None or self.settings.partial_credit else float(credit == 1)
@@ -168,14 +213,15 @@ class QuestionTask(Rewarding[Q]):
             group.answer = problem.answer
             group.info |= {} if problem.answer is None else {"answer": problem.answer}
         for problem, sample in pairs if self.settings.uses_checker else ():
-            sample.answer = self.checker_for(problem).extract(sample.text)
+            sample.answer = self.checker_for(problem).extract(self.gradable(problem, sample.text, sample.truncated))
             step.tally.add("parse_rate", sample.answer is not None)
         super().reward_groups(problems, groups, step)
 
     # Evaluation and use
 
     def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:
-        return [[self.is_right(p, text) for text in o["outputs"]] for p, o in zip(problems, outputs, strict=True)]
+        pairs = zip(problems, outputs, strict=True)
+        return [[self.is_right(problem, text) for text in self._gradable(problem, output)] for problem, output in pairs]
 
     def score(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         metrics: Metrics = {}
@@ -184,7 +230,7 @@ class QuestionTask(Rewarding[Q]):
             if shares := [own.count(True) / len(own) for problem, own in pairs if problem.answer is not None]:
                 metrics["accuracy"] = fraction(shares)
             metrics["parse_rate"] = fraction(
-                fmean(self.checker_for(problem).extract(text) is not None for text in output["outputs"])
+                fmean(self.checker_for(problem).extract(text) is not None for text in self._gradable(problem, output))
                 for problem, output in zip(problems, outputs, strict=True)
             )
         partly = self._partly_right(problems, outputs) if self.settings.checker not in _ALL_OR_NOTHING else {}
@@ -207,7 +253,9 @@ class QuestionTask(Rewarding[Q]):
 
     def answer(self, problem: Question, output: Output) -> dict[str, Any]:
         text = output["outputs"][0]
-        answer = self.checker_for(problem).extract(text) if self.settings.uses_checker else text
+        answer: str | None = text
+        if self.settings.uses_checker:
+            answer = self.checker_for(problem).extract(self._gradable(problem, output)[0])
         shown = {name: value for name, value in output.items() if name not in KEPT_FOR_REWARDS}
         return {"answer": answer, **option_named(problem, answer), **shown}
 

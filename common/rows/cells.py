@@ -79,6 +79,15 @@ class Named(int):
         return named
 
 
+def with_names(value: Any) -> Any:
+    """A cell with the name of each `ClassLabel` in place of its number."""
+    if isinstance(value, dict):
+        return {name: with_names(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_names, value))
+    return value.name if isinstance(value, Named) else value
+
+
 def json_text(value: Any) -> str:
     return json.dumps(as_json(value), ensure_ascii=False).encode(errors="replace").decode()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..data.problems import with_room_for_answers
 from ..data.sources import Unreachable
 from ..model.engines.placement import placement
 from ..model.locating import model_files, prompt_limit, token_counter
@@ -60,6 +61,8 @@ def preflight(recipe: Recipe, splits: RunRows | None, dry: bool = False, model: 
     prompt, evaluated = settings.max_prompt_tokens, settings.eval.limit or 256
     if splits:
         evaluated = max(len(splits.held_out), len(splits.validation))
+        if (folder or model == "tiny") and (dry or settings.bad_rows == "error"):  # A run names skipped rows later.
+            _check_answers(recipe, splits, model, folder)
         prompt = _longest_prompt(recipe, splits, model, folder, exact=dry) if folder or model == "tiny" else prompt
     if not (shape := tiny_shape(recipe.tiny_model()) if model == "tiny" else known_shape(model, folder)):
         return {"memory_gb": "unknown"}
@@ -153,10 +156,10 @@ def _check_lag(recipe: Recipe, machine: Machine) -> None:
 
 
 def _check_engine(settings: Settings, machine: Machine, dry: bool) -> str:
-    """What will sample: `local`, `colocate` or `server`."""
+    """What will sample: `local`, `graphs`, `colocate` or `server`."""
     trl, where = settings.trl, placement(settings, machine.gpu)
-    if settings.engine == "local" or settings.quantize:
-        return "local"
+    if settings.engine in ("local", "graphs") or settings.quantize:
+        return where
     if settings.lora_experts:
         raise UserError("vLLM is not given adapters on experts. With lora_experts=true, also set engine=local.")
     if where == "server":
@@ -177,6 +180,22 @@ def _check_engine(settings: Settings, machine: Machine, dry: bool) -> str:
         log.warning("trl.vllm_server_base_url is not used without trl.vllm_mode=server.")
     described = dry and settings.hardware.gpu_gb  # Then the vLLM that counts is that machine's.
     return "colocate" if described else where
+
+
+def _check_answers(recipe: Recipe, splits: RunRows, model: str, folder: Path | None) -> None:
+    settings = recipe.settings
+    limit = min(settings.max_new_tokens, settings.eval.max_new_tokens or settings.max_new_tokens)
+
+    def count_tokens(texts: list[str]) -> list[int]:
+        sizes = [len(text.encode()) for text in texts]
+        if max(sizes, default=0) < limit:  # No text has more tokens than bytes.
+            return sizes
+        if counter := folder and token_counter(folder):
+            return counter[0](texts)
+        return list(map(len, map(_chat(recipe, model).encode, texts)))
+
+    with_room_for_answers(recipe, splits.train, "train", count_tokens)
+    with_room_for_answers(recipe, splits.held_out + splits.validation, "eval", count_tokens)
 
 
 def _longest_prompt(recipe: Recipe, splits: RunRows, model: str, folder: Path | None, exact: bool) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..data.problems import Splits, apart_from, hold_out, load, load_splits, subset
+from ..data.problems import Splits, apart_from, hold_out, load, load_splits, near_any, seeks_near_copies, subset
 from ..recipe import Recipe
 from ..system.errors import UserError, log
 
@@ -24,31 +24,34 @@ class RunRows(Splits):
 
 def load_rows(recipe: Recipe) -> RunRows:
     settings, rows = recipe.settings, RunRows(**vars(load_splits(recipe)))
+    near = seeks_near_copies(settings)
     if settings.validation_data == [HELD_OUT]:
         if recipe.transductive:
             raise UserError(
                 f"{recipe.name} learns without labels, so those of its own rows must not choose for it. "
                 "To let other labelled rows choose, name them with --validation-data."
             )
-        parts = hold_out(rows.train, settings.eval.holdout)
+        parts = hold_out(rows.train, settings.eval.holdout, near)
         log.info(f"Holding out {len(parts.held_out):,} of {len(rows.train):,} training rows for validation.")
-        rows.train, rows.validation = parts.train, _apart(parts.held_out, rows)
+        rows.train, rows.validation = parts.train, _apart(parts.held_out, rows, near)
     elif settings.validation_data:
-        rows.validation = _apart(load(recipe, settings.validation_data, "eval"), rows)
+        rows.validation = _apart(load(recipe, settings.validation_data, "eval"), rows, near)
     if rows.validation:
-        rows.train = apart_from(rows.validation, "validation", rows.train, recipe)
+        rows.train = apart_from(rows.validation, "validation", rows.train, recipe, near and not recipe.transductive)
     rows.validation = subset(rows.validation, settings.eval.limit)
     return rows
 
 
-def _apart(validation: list[Any], rows: RunRows) -> list[Any]:
+def _apart(validation: list[Any], rows: RunRows, near: bool) -> list[Any]:
     tested = {problem.identity() for problem in rows.held_out}
-    kept = [problem for problem in validation if problem.identity() not in tested]
+    nearly = near_any(rows.held_out, validation) if near else set()
+    kept = [row for place, row in enumerate(validation) if row.identity() not in tested and place not in nearly]
     if not kept:
         raise UserError(
             "Every validation row is also a test row, and test rows never choose anything. Give --validation-data "
             "other rows, or name the split, as SOURCE@validation."
         )
     if len(kept) < len(validation):
-        log.warning(f"{len(validation) - len(kept):,} validation rows are also test rows, and are left out of it.")
+        count = len(validation) - len(kept)
+        log.warning(f"{count:,} validation rows are also test rows or near copies of them, and are left out of it.")
     return kept

@@ -10,8 +10,9 @@ from pydantic import (
     model_validator,
 )
 
+from ...common.grading.answers import AnswerFormat
 from ...common.grading.checkers import CheckerName
-from ...common.grpo.config import LabelList
+from ...common.grpo.config import LabelList, TruncationSettings
 from ...common.sandbox import SandboxSettings
 from ...common.settings import Settings
 from ...common.settings.fields import Fraction, Resume, Section, Strings
@@ -69,13 +70,15 @@ class InstanceSettings(Section):
     """Rows of `builtin:generated/test`."""
 
 
-class AtgrpoSettings(Settings):
+class AtgrpoSettings(TruncationSettings, Settings):
     env: Code = "plan-path"
     """plan-path, sokoban, sudoku, code, question (also called math), or your own as FILE.py:CLASS."""
     checker: CheckerName = "math"
     """Questions: how answers are found and compared. math, choice, text, json, or your own as FILE.py:NAME."""
     labels: LabelList = []
     """The labels of `checker=choice`. Empty: the training rows' distinct answers, which the run then keeps."""
+    answer_format: AnswerFormat = "plain"
+    """Questions: a box counts as the answer; also a marked one; also one plainly stated; or the last number."""
     programs: bool | None = None
     """Questions: the tool agent prints its answer from Python, or else just replies. Unset: under `checker=math`."""
     turns: PositiveInt = 4

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...common.system.errors import UserError, log
 from ...common.system.seeds import derive, rng
-from ...common.task import Problem
+from ...common.task import Problem, Wording
 from .envs import Environment, Task
 
 SPLITS = ("train", "train", "validation", "test")
@@ -27,6 +27,13 @@ class Instance(Problem):
 
     def identity(self) -> str:
         return json.dumps(self.public, sort_keys=True)
+
+    def wording(self) -> Wording | None:
+        if not isinstance(question := self.task.get("question"), str):
+            return None
+        rest = {name: value for name, value in self.public.items() if name != "question"}
+        answer = self.task.get("answer")
+        return Wording(question, None if answer is None else str(answer), json.dumps(rest, sort_keys=True))
 
 
 def instance(env: Environment, task: Task, name: str = "") -> Instance:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...common.credit import penalise_truncated
 from ...common.metrics import Tally
 from ...common.model_interface import Sampler
 from ...common.samples import Group, Sample, is_constant
@@ -124,6 +125,7 @@ def _advance(team: Team, role: str, replies: Replies, tried: Tried, tally: Tally
             sample.info = {"valid": valid, "team": round(reward.team, 6), "local": round(reward.local, 6)}
             tally.add(f"{role}/reward", sample.reward)
             tally.add(f"{role}/invalid", not valid)
+        penalise_truncated(samples, settings.truncation_penalty)
         chosen = samples[best([s.reward or 0.0 for s in samples]) if settings.continuation == "best" else 0]
         chosen.label = CHOSEN
         episode.state, _, reward = tried[episode, chosen.text]
@@ -160,4 +162,6 @@ def _by_return(team: Team, episodes: list[Episode]) -> list[Group]:
             sample.reward = mixed_reward(_return(team, episode, action.role), team.settings.team_weight)
             sample.label, sample.episode = f"episode {number}, turn {action.turn}", number
             groups[action.role].samples.append(sample)
+    for group in groups.values():
+        penalise_truncated(group.samples, team.settings.truncation_penalty)
     return [group for group in groups.values() if group.samples]

@@ -10,7 +10,7 @@ from ...common.rows.row import Row
 from ...common.samples import Conversation, user
 from ...common.settings.fields import fill
 from ...common.system.errors import UserError, log, some
-from ...common.task import Problem, Purpose
+from ...common.task import Problem, Purpose, Wording
 from . import redial
 from .catalog import Catalog
 from .config import ConvRecSettings
@@ -49,6 +49,9 @@ class Dialogue(Problem):
 
     def identity(self) -> str:
         return self.thread or " ".join(self.dialogue.casefold().split())
+
+    def wording(self) -> Wording:
+        return Wording(self.dialogue, repr(sorted(map(repr, self.targets))))
 
 
 def recommending(problem: Dialogue, settings: ConvRecSettings) -> Conversation:

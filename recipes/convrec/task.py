@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from ...common.data.problems import hold_out, load
+from ...common.data.problems import hold_out, load, seeks_near_copies
 from ...common.metrics import Metrics
 from ...common.recipe import Recipe
 from ...common.rows.row import Row
@@ -91,7 +91,9 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
             return []
         try:
             rows = load(reader, settings.data, "prepare")
-            return rows if settings.eval_data else hold_out(rows, settings.eval.holdout).train
+            return (
+                rows if settings.eval_data else hold_out(rows, settings.eval.holdout, seeks_near_copies(settings)).train
+            )
         except UserError as error:
             log.info(f"No popularity baseline, as the training rows cannot be read: {error}")
             return []

@@ -59,6 +59,9 @@ class Voting(Method[SpineSettings, Question]):
         own = super().score(problems, outputs)  # type: ignore[safe-super]
         return voted | {name: metric for name, metric in own.items() if name not in (*voted, "accuracy")}
 
+    def lacks_headline(self, problems: Sequence[Question]) -> str | None:
+        return None if any(problem.answer is not None for problem in problems) else "none of them has an answer"
+
     def answer(self, problem: Question, output: Output) -> dict[str, Any]:
         return evaluate.prediction(problem, output, self)
 

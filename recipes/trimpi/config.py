@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from ...common.grading.checkers import CheckerName
+from ...common.grpo.config import TruncationSettings
 from ...common.settings import Settings, StageSettings
 from ...common.settings.fields import Resume, Section, Source, template
 from ...common.system.errors import suggest
@@ -102,7 +103,7 @@ class PolicySettings(Section):
     """The long instruction that half of each group sees: a Markdown file, with or without images."""
 
 
-class TrimpiSettings(Settings):
+class TrimpiSettings(TruncationSettings, Settings):
     policy: Source = ""
     """Your own policy: a Markdown file, with or without images. Empty: ClevrPolicy or GTAPolicy, by the rows."""
     policy_rollout: Annotated[bool, Resume.RL] = True

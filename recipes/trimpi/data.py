@@ -13,7 +13,7 @@ from ...common.grading.answers import tagged
 from ...common.rows.row import Row
 from ...common.system.errors import suggest
 from ...common.system.seeds import derive
-from ...common.task import Problem, Purpose
+from ...common.task import Problem, Purpose, Wording
 from . import gta, scenes, trees
 from .calls import Call, parse_call
 from .config import TrimpiSettings
@@ -58,6 +58,9 @@ class Query(Problem):
         if self.objects:
             return json.dumps(self.objects)
         return self.dialogue or repr((" ".join(self.query.casefold().split()), self.images, self.choices))
+
+    def wording(self) -> Wording | None:
+        return Wording(self.query, self.answer, repr(self.images)) if self.kind == "own" else None
 
 
 def read(row: Row, purpose: Purpose, settings: TrimpiSettings) -> Iterator[Query]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...common.credit import penalise_truncated
 from ...common.metrics import Tally
 from ...common.model_interface import Sampler
 from ...common.samples import Group, Sample
@@ -47,6 +48,7 @@ def policy_rollout(queries: Sequence[Query], sampler: Sampler, prompts: Prompts,
             half = WITH if sample.sampled_under else WITHOUT
             tally.add(f"accuracy/{half.replace(' ', '_')}", score)
             best[half] = max(best[half], score)
+        penalise_truncated(samples, settings.truncation_penalty)
         if settings.policy_rollout:
             tally.add("rescued_groups", best[WITH] > best[WITHOUT])
         groups.append(Group(query.id, samples, info={"answer": query.answer}))

@@ -91,6 +91,9 @@ class PolicyTask(Task[TrimpiSettings, Query]):
         longest = prompts.with_policy(problem) if shown else prompts.context(problem)
         return [longest, *([prompts.with_policy(problem, changed=True)] if changed else [])]
 
+    def shortest_reply(self, problem: Query) -> str | None:
+        return problem.answer and f"\\boxed{{{problem.answer}}}"
+
     def lacks(self, ability: Ability) -> str | None:
         return None if ability == "known answers" else super().lacks(ability)
 

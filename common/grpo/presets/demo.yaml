@@ -11,6 +11,7 @@ max_new_tokens: 128
 pack_tokens: 1024
 eval: {limit: 200}
 own_data:
+  truncation_penalty: 0
   prompt: "{question} Show the calculation in one line."
   answer_format: any
   max_new_tokens: 32

@@ -12,3 +12,6 @@ max_new_tokens: 1024
 pack_tokens: 8192
 sample_rows: 256
 trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true, warmup_steps: 10}
+by_checker:
+  choice:
+    choice_prompt: "{question}\n\n{choices}\n\nReason step by step, and end with the letter of your choice in \\boxed{}."

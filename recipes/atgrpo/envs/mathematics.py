@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ....common.data.questions import QUESTION_FIELDS, Question
-from ....common.grading.answers import after_thinking
+from ....common.grading.answers import after_thinking, final_answer
 from ....common.grading.checkers import Checker, MathChecker
 from ....common.grpo.config import QuestionSettings, around
 from ....common.grpo.task import QuestionTask
@@ -26,7 +26,9 @@ class _Questions(QuestionTask[QuestionSettings]):
     transductive = False
 
     def __init__(self, settings: AtgrpoSettings) -> None:
-        self.settings = QuestionSettings(checker=settings.checker, labels=settings.labels, language="")
+        self.settings = QuestionSettings(
+            checker=settings.checker, labels=settings.labels, answer_format=settings.answer_format, language=""
+        )
 
 
 @dataclass
@@ -115,7 +117,7 @@ class Mathematics(Environment):
         printed = run.stdout.strip() if run.ok else ""
         if isinstance(checker, MathChecker):
             printed = last_line(printed)
-            answer = as_latex(checker.extract(printed) or printed) or None
+            answer = as_latex(final_answer(printed) or printed) or None
         else:
             answer = checker.extract(printed) if printed else None
         state.builds = bool(program) and not run.failure.startswith(("SyntaxError", "IndentationError", "TabError"))

@@ -13,7 +13,10 @@ max_prompt_tokens: 2048
 max_new_tokens: 1024
 pack_tokens: 8192
 sample_rows: 256
-answer_format: boxed
 eval_votes: 16
 trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true, warmup_steps: 10}
 sft: {learning_rate: 1.0e-4, lora_rank: 32}
+own_data: {answer_format: boxed}
+by_checker:
+  choice:
+    choice_prompt: "{question}\n\n{choices}\n\nReason step by step, and end with the letter of your choice in \\boxed{}."

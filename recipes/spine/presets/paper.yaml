@@ -21,3 +21,6 @@ sample_rows: 256  # ours
 eval_votes: 8  # ours
 eval: {temperature: 0}  # paper: greedy pass@1
 trl: {lr_scheduler_type: cosine, gradient_checkpointing: true, vllm_enable_sleep_mode: true}  # ours
+by_checker:
+  choice:
+    choice_prompt: "{question}\n\n{choices}\n\nReason step by step, and end with the letter of your choice in \\boxed{}."  # ours

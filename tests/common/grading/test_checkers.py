@@ -167,7 +167,7 @@ def test_an_explanation_ends_where_it_gives_the_label_and_a_missing_one_leaves_t
 
 
 def test_spine_votes_on_labels_and_not_on_ticket_numbers(tmp_path):
-    recipe, (problem, *_) = loaded(tmp_path, "spine", checker="choice", votes=4, group_size=4)
+    recipe, (problem, *_) = loaded(tmp_path, "spine", labels=["late_parcel", "refund"], votes=4, group_size=4)
     replies = ["Ticket 7: refund", "Refund.", "Ticket 7 is a late parcel", "7"]
     (group,) = recipe.rollout([problem], kit.scripted(iter(replies)), Step())
     assert problem.answer is None and group.info["votes"] == {"refund": 2, "late_parcel": 1}
@@ -188,7 +188,7 @@ def test_a_conversation_keeps_its_turns_options_and_columns(tmp_path, method):
 
 
 def test_a_run_keeps_its_labels_for_new_rows(cli, models):
-    data, small = kit.write_jsonl("a.jsonl", TICKETS), kit.sets(checker="choice", max_new_tokens=2, problems=2)
+    data, small = kit.write_jsonl("a.jsonl", TICKETS), kit.sets(checker="choice", max_new_tokens=12, problems=2)
     cli("train", "expo", "--model", models(), "--data", data, "--steps", 1, "--out", "run", *small)
     assert yaml.safe_load(Path("run/config.yaml").read_text())["labels"] == ["late_parcel", "refund"]
     new = kit.write_jsonl("new.jsonl", [{"question": "Where is it?"}])

@@ -10,3 +10,4 @@ group_size: 2
 kl_weight: 0.01
 trl: {weight_decay: 0.1}  # A random model earns no reward, so this is what moves its weights in RL.
 max_new_tokens: 6
+long_answers: keep
