@@ -33,7 +33,7 @@ class EpisodeSettings(Section):
     agent_returns: Annotated[Literal["auto", "reward", "answer"], Resume.BEFORE_RL] = "auto"
     """What a number is that the agent returns. `auto` tells from the first episodes, and asks where it cannot."""
     score_failures: Annotated[bool, Resume.BEFORE_RL] = True
-    """An episode that the model breaks counts against it. Off: one that raises is left unscored."""
+    """An episode that the model breaks counts against it. Off, with no `failure_reward`: it is left unscored."""
     failure_reward: Annotated[float | None, Resume.BEFORE_RL] = None
     """The reward of an episode that the model breaks. Unset: less than every finished one of its group."""
     tool_seconds: Annotated[PositiveFloat, Resume.ALWAYS] = 30.0

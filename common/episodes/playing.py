@@ -112,7 +112,8 @@ class Player:
         """`n` episodes of each problem."""
         settings, desk = self.settings, Desk(sampler, self.settings.max_prompt_tokens)
         caller, seeds = Caller(settings, desk), iter(sampler.seeds(len(starts) * n))
-        new = partial(Episode, turns=settings.turns, score_failures=settings.score_failures)
+        score_failures = settings.score_failures or settings.failure_reward is not None
+        new = partial(Episode, turns=settings.turns, score_failures=score_failures)
         groups = [[new(next(seeds), script=start.script) for _ in range(n)] for start in starts]
         begun = {
             episode: (start, own)

@@ -93,8 +93,8 @@ def _listen(parent: int) -> None:
             with suppress(OSError):
                 print(
                     f"\n{' or '.join(names)} ran past its time limit and cannot be interrupted, so the process is "
-                    "ended. Let it refuse such input, or do the work in a subprocess. Then --resume goes on from the "
-                    "last checkpoint.",
+                    "ended. Let it refuse such input, do the work in a subprocess, or raise tool_seconds (for an "
+                    "agent, agent_seconds). Then --resume goes on from the last checkpoint.",
                     file=sys.stderr,
                     flush=True,
                 )

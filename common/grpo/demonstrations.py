@@ -1,4 +1,4 @@
-"""`--demonstrations`: a supervised stage before any method's RL, on conversations or on rows with answers."""
+"""`--demonstrations`: a supervised stage before any method's own, on conversations or on rows with answers."""
 
 import copy
 import hashlib
@@ -69,10 +69,17 @@ class Demonstrating(Method[Any, Any]):
 
     def stages(self, problems: list[Any]) -> list[Stage]:
         others = [stage for stage in super().stages(problems) if stage.name != WARM_START]
-        place = next((i for i, own in enumerate(others) if isinstance(own, Reinforcement | Preference)), 0)
-        examples = self._examples(problems) if problems else []
-        own = Supervised(WARM_START, self.settings.warm_start, len(examples), lambda folder: examples)
-        return [*others[:place], own, *others[place:]]
+        settings, examples = self.settings.warm_start, self._examples(problems) if problems else []
+        last = (place for place, stage in enumerate(others) if isinstance(stage, Reinforcement | Preference))
+        place = 0 if settings.first else next(last, 0)
+
+        def taught(folder: Path) -> list[Conversation]:
+            """Only running an agent shows its tools, so that waits until the stage begins."""
+            if isinstance(self, Episodes) and self.settings.agent and settings.like_agent:
+                return self.like_agent(problems, examples)
+            return examples
+
+        return [*others[:place], Supervised(WARM_START, settings, len(examples), taught), *others[place:]]
 
     _kept: list[Conversation] | None = None
 

@@ -119,9 +119,13 @@ def test_a_test_row_s_words_about_another_image_may_be_demonstrated(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["expo", "spine", "brrm", "convrec", "trimpi", "atgrpo"])
-def test_every_method_takes_demonstrations_just_before_rl(cli, models, method):
+def test_every_method_takes_demonstrations_before_its_own_stages(cli, models, method):
     config, kind = kit.small_config(method)
     chat = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
     shown = ("--demonstrations", kit.write_jsonl("shown.jsonl", [{"messages": chat}]))
-    plan = cli("train", method, "--config", config, "--model", models(kind), *shown, "--dry-run").out
-    assert list(yaml.safe_load(plan)["plan"]["stages"])[-2:] == ["warm_start", "rl"]
+    words = ("train", method, "--config", config, "--model", models(kind), *shown, "--dry-run")
+    stages = list(yaml.safe_load(cli(*words).out)["plan"]["stages"])
+    assert (stages[0], stages[-1], stages.count("warm_start")) == ("warm_start", "rl", 1)
+    if method == "trimpi":
+        stored = list(yaml.safe_load(cli(*words, *kit.sets(warm_start__first=False)).out)["plan"]["stages"])
+        assert stored == [*stages[1:-1], "warm_start", "rl"] and "sft" in stored

@@ -127,7 +127,7 @@ async def awaits_and_blocks(seconds: float):
 
 @pytest.mark.parametrize("tool", [only_blocks, awaits_and_blocks])
 def test_an_async_tool_that_blocks_times_out_only_itself(tool):
-    replies = [call(tool.__name__, seconds=seconds) for seconds in (1.5, 0.2, 0.2, 0.2, 0, 0)] + ["Done."] * 6
+    replies = [call(tool.__name__, seconds=seconds) for seconds in (1.5, 0.2, 0.2, 0.2, 0.2, 0.2)] + ["Done."] * 6
     (group,), _, _ = roll(recipe_with(tools=[tool], tool_seconds=0.5, group_size=6), iter(replies))
     assert "within 0.5" in results_of(group)[0][0] and results_of(group)[1:] == [["ok"]] * 5
 
