@@ -173,6 +173,9 @@ def _preset(method: type[Recipe], name: str, asked: Tree) -> Tree:
     plays = issubclass(method, grpo.QuestionTask) and any(asked.get(way) for way in WAYS_IN)
     is_own, episodes = is_own and not plays, tree.pop("with_episodes", {})
     other = merge(other, episodes) if plays else other
+    for setting, values in tree.pop("unless_set", {}).items():
+        if is_own or asked.get(setting, values[setting]) == values[setting]:
+            tree = merge(tree, values)
     source = "".join(map(str, _listed(asked.get("data", tree.get("data", [])))[:1]))
     own = merge(own, tree.pop("by_task", {}).get(source.removeprefix(BUILTIN).partition("/")[0], {}))
     tree = merge(merge(tree, own if is_own else other), by_checker.get(str(asked.get("checker")), {}))

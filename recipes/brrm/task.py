@@ -37,6 +37,9 @@ class JudgingTask(Task[BrrmSettings, Comparison]):
         four = any(source.startswith("builtin:faults/") for source in self.settings.data)
         if self.settings.criteria == list(rubric.FAULTS) and not four:
             return rubric.model(self.settings)
+        if not four and "{format}" in self.settings.prompts.branch:
+            conversation = partial(tiny.format_conversation, settings=self.settings)
+            return TinyModel(conversation, steps=300, batch_size=4, hidden=64, layers=2, vocabulary=800)
         conversation = partial(tiny.warm_up_conversation, settings=self.settings)
         return TinyModel(conversation, steps=750, learning_rate=2e-3, hidden=64, vocabulary=800)
 

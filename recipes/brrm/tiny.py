@@ -6,12 +6,13 @@ it finds nothing. What is left for RL is the branching: picking the criterion th
 
 import random
 from collections.abc import Collection
+from string import ascii_lowercase
 from typing import Any
 
 from ...common.samples import Conversation
 from ...common.system.seeds import derive, rng
 from .config import BrrmSettings, Procedure
-from .protocol import Case, demonstration
+from .protocol import Case, demonstration, templated_trace
 
 SIZES = {"faults/train": 1000, "faults/validation": 1000, "faults/test": 1000}
 TOPICS = ("tides", "taxes", "bread", "chess", "bees", "sleep")
@@ -71,3 +72,10 @@ def warm_up_conversation(number: int, settings: BrrmSettings) -> Conversation:
         bodies[f"notes_{side}"] = finding if procedure == "branch_only" else f"{criterion}?"
     own = settings.model_copy(update={"procedure": procedure})
     return demonstration(Case(draw.choice(TOPICS), *responses), bodies, own, between=" ")
+
+
+def format_conversation(number: int, settings: BrrmSettings) -> Conversation:
+    """For a user's pairs: the format under their wording, on texts of many lengths, with a random verdict."""
+    draw = rng("format warm-up", number)
+    texts = (" ".join("".join(draw.sample(ascii_lowercase, 4)) for _ in range(draw.randint(1, 12))) for _ in range(3))
+    return templated_trace(Case(*texts), draw, settings.model_copy(update={"procedure": _MIX[number % len(_MIX)]}))

@@ -2,9 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:films/train
 eval_data: builtin:films/long-test
-catalog: builtin:films
 list_length: 5
-prompt: "{dialogue}\nList {count} {things}."
 teacher: {model: HuggingFaceTB/SmolLM2-135M-Instruct, max_new_tokens: 256, concurrency: 48}
 demonstrations:
   embedder: builtin:ngrams
@@ -14,7 +12,6 @@ demonstrations:
   weight_penalty: 10
   bias_penalty: 10
 sft: {batch_size: 4, learning_rate: 1.5e-3, lora_rank: 16}
-steps: 4
 problems: 3
 group_size: 4
 learning_rate: 1.0e-4
@@ -22,6 +19,7 @@ lora_rank: 16
 pack_tokens: 1024
 own_data:
   catalog: builtin:films/titles
+  prompt: "{dialogue}\nList {count} {things}."
   things: films
   matching: films
   demonstrations: {limit: 96}

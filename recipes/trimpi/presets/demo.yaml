@@ -6,7 +6,6 @@ clevr: {policies: 2, objects: [2, 4], grid: 2, side: 512, drawn_train: 8, drawn_
 image_size: 512
 pretrain: {epochs: 1, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
 sft: {epochs: 1, batch_size: 1, learning_rate: 1.0e-3, lora_rank: 16}
-steps: 3
 problems: 2
 group_size: 4
 learning_rate: 1.0e-4
@@ -19,6 +18,7 @@ own_data:
   traces: {rows: 16}
   pretrain: {steps: 4}
   sft: {steps: 16}
+  steps: 3
   max_new_tokens: 56
   eval: {limit: 16}
 by_task:

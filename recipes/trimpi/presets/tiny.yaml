@@ -13,9 +13,6 @@ clevr:
   balanced: true
   drawn_train: 1200
   drawn_test: 1000
-prompt: "{query}"
-direct_prompt: "{query}"
-own_data: {traces: {rows: 48}}
 pretrain: {steps: 6, batch_size: 16, micro_batch_size: 16, learning_rate: 1.0e-4}
 sft: {steps: 14, batch_size: 16, micro_batch_size: 16, learning_rate: 3.0e-4, lora_rank: 0}
 steps: 160
@@ -24,7 +21,11 @@ group_size: 4
 equal_samples: true
 learning_rate: 1.5e-4
 clip_high: 0.3
-max_new_tokens: 14
 sample_rows: 512
 pack_tokens: 4096
-checks: {blank_images: true}
+own_data:
+  prompt: "{query}"
+  direct_prompt: "{query}"
+  traces: {rows: 48}
+  max_new_tokens: 14
+  checks: {blank_images: true}
