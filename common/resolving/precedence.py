@@ -115,23 +115,26 @@ def resolve(method: type[Recipe], choice: Choice) -> Recipe:
         tree = merge(tree, layer)
     settings = validate(method.settings_type, tree)
     unnamed = not stored and "checker" not in tree
-    if unnamed and (found := _fitting(settings, asked, _theirs(method, preset, asked), choice)):
-        if not any(asked.get(name) for name in WAYS_IN):  # A preset's `by_checker` is for replies of one turn.
+    if unnamed and (found := _fitting(method, settings, asked, _theirs(method, preset, asked), choice)):
+        # A preset's `by_checker` is for replies of one turn. A team's `env` is no episode of that kind.
+        if not (issubclass(method, grpo.QuestionTask) and any(asked.get(name) for name in WAYS_IN)):
             return resolve(method, replace(choice, flags=choice.flags | found))
         settings = validate(method.settings_type, tree | found)
     return fitted(method, settings)(settings, preset, variant)
 
 
-def _fitting(settings: Settings, given: Tree, theirs: bool, choice: Choice) -> Tree:
-    """The checker, where none is named: by the other settings, or else by the answers in the user's own data."""
+def _fitting(method: type[Recipe], settings: Settings, given: Tree, theirs: bool, choice: Choice) -> Tree:
+    """The checker, where none is named: by the other settings, or else by the user's own rows."""
     if getattr(settings, "checker", None) != "math" or not getattr(settings, "uses_checker", False):
         return {}
     if given.get("labels") or given.get("json_schema") or given.get("json_fields"):
         return {"checker": "choice" if given.get("labels") else "json"}
-    if not theirs or "answer_format" in given:
+    if "answer_format" in given:
+        return {"checker": "math"}
+    if not theirs:
         return {}
     sources = [source for source in choice.rows or settings.data if not source.startswith(BUILTIN)]
-    return checker_settings(sources, settings.columns, training=not choice.rows)
+    return checker_settings(sources, settings.columns, not choice.rows, reads_labels=not method.transductive)
 
 
 def _theirs(method: type[Recipe], preset: str, asked: Tree) -> bool:

@@ -48,6 +48,13 @@ EARLIER_VALUES = [
     Earlier(2, "tools", "result_cut", "end"),
     Earlier(2, "warm_start", "warm_start.first", False),
     Earlier(2, "warm_start", "warm_start.like_agent", False),
+    Earlier(2, "*", "near_copies", False),
+    Earlier(2, "team_weight", "answer_format", "marked"),
+    *(
+        Earlier(2, where, setting, value)
+        for where in ("answer_format", "team_weight", "policy_rollout")  # Questions, AT-GRPO and TriMPI.
+        for setting, value in (("truncation_penalty", 0.0), ("long_answers", "keep"))
+    ),
 ]
 
 

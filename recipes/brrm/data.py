@@ -13,7 +13,7 @@ from ...common.data.text import Broken
 from ...common.data.turns import earlier_turns, flatten
 from ...common.rows.messages import is_chat
 from ...common.rows.row import Row, RowError, Schema
-from ...common.task import Problem, Purpose
+from ...common.task import Problem, Purpose, Wording
 from . import benchmarks, labels
 from .config import BrrmSettings
 from .protocol import Case
@@ -82,6 +82,12 @@ class Comparison(Problem):
 
     def parts(self) -> list[str]:
         return [repr((self.prompt, sorted(self.responses[number - 1] for number in pair))) for pair in self.pairs()]
+
+    def wording(self) -> Wording:
+        """A reworded prompt with the same responses."""
+        preferred = sorted(" ".join(self.responses[number - 1].casefold().split()) for number in self.preferred)
+        others = [text for number, text in enumerate(self.responses, 1) if number not in self.preferred]
+        return Wording(self.prompt, repr(preferred), repr(sorted(" ".join(text.casefold().split()) for text in others)))
 
     def pairs(self) -> list[Order]:
         """Each preferred response with each of the rest, or without a label, every two responses."""

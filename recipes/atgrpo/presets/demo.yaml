@@ -13,6 +13,8 @@ max_new_tokens: 128
 pack_tokens: 1024
 eval: {limit: 200}
 own_data:
+  truncation_penalty: 0
+  answer_format: marked
   game: {size: 4, view: brief, moves_per_turn: 1, loose_moves: true}
   system: You give directions. Reply briefly.
   turns: 3

@@ -35,3 +35,5 @@ trl:
   weight_decay: 0.01  # paper
   gradient_checkpointing: true  # ours
   vllm_enable_sleep_mode: true  # ours
+truncation_penalty: 0  # paper: it names none
+answer_format: marked  # ours

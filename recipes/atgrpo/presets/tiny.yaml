@@ -13,6 +13,8 @@ learning_rate: 1.0e-3
 sample_rows: 1024
 pack_tokens: 4096
 own_data:
+  truncation_penalty: 0
+  answer_format: marked
   game: {size: 5, view: symbols, moves_per_turn: 1}  # The model reads only this view.
   turns: 8
   max_new_tokens: 2

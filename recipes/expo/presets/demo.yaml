@@ -15,6 +15,7 @@ pack_tokens: 1024
 dpo: {learning_rate: 1.0e-4}
 eval: {limit: 200}
 own_data:
+  truncation_penalty: 0
   prompt: "{question} Show the calculation in one line."
   hint_prompt: "{question} Show the calculation in one line. It equals {answer}."
   filter_explanations: true  # Unfiltered, a model this small learns to state a result with no working.

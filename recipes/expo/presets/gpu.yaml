@@ -15,3 +15,6 @@ sample_rows: 256
 dpo: {learning_rate: 5.0e-6}
 eval: {samples: 4, temperature: 0.7}
 trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true, warmup_steps: 10}
+by_checker:
+  choice:
+    choice_prompt: "{question}\n\n{choices}\n\nReason step by step, and end with the letter of your choice in \\boxed{}."

@@ -20,3 +20,7 @@ eval:
   samples: 4  # paper: pass@4
   temperature: 0.7  # paper
 trl: {lr_scheduler_type: cosine, gradient_checkpointing: true, vllm_enable_sleep_mode: true}  # ours
+truncation_penalty: 0  # paper: it names none
+by_checker:
+  choice:
+    choice_prompt: "{question}\n\n{choices}\n\nReason step by step, and end with the letter of your choice in \\boxed{}."  # ours

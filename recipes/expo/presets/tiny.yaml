@@ -14,6 +14,8 @@ dpo: {learning_rate: 5.0e-5}
 eval: {samples: 4, temperature: 0.7}
 trl: {lr_scheduler_type: linear}  # At a constant rate, a run that has solved the task can diverge later.
 own_data:
+  truncation_penalty: 0
+  answer_format: marked
   max_new_tokens: 19
   prompt: "{question}"
   hint_prompt: "{question}={answer}"

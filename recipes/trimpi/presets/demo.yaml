@@ -15,6 +15,7 @@ temperature: 0.8
 max_prompt_tokens: 2048
 pack_tokens: 1024
 own_data:
+  truncation_penalty: 0
   traces: {rows: 16}
   pretrain: {steps: 4}
   sft: {steps: 16}

@@ -43,3 +43,4 @@ sample_rows: 256  # ours
 checks: {override: true}  # paper
 eval: {limit: 2000}  # paper
 trl: {gradient_checkpointing: true, vllm_enable_sleep_mode: true}  # ours
+truncation_penalty: 0  # paper: it names none

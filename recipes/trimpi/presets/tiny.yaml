@@ -24,6 +24,7 @@ clip_high: 0.3
 sample_rows: 512
 pack_tokens: 4096
 own_data:
+  truncation_penalty: 0
   prompt: "{query}"
   direct_prompt: "{query}"
   traces: {rows: 48}
