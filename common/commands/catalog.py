@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ..grading import rewards
-from ..grading.reward_functions import FunctionReward
 from ..recipe import Recipe
 from ..resolving.parts import outside, subclass, with_parts
 from ..resolving.precedence import Choice, parts_in, resolve, stored_and_named
 from ..runs.folder import RunFolder
 from ..runs.weights import check_base
-from ..settings import Settings, usercode
+from ..settings import usercode
 from ..system.errors import UserError
 from ..teacher.reward_model import ModelReward
 from ..teacher.rubric import RubricReward
+from ..teacher.trained_judge import TrainedJudge
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Catalog:
             method, openers={rewards.JUDGE: self._judge, rewards.RUBRIC: _rubric, rewards.MODEL: ModelReward}
         )
 
-    def _judge(self, name: str, folder: str, settings: Settings) -> rewards.Reward:
+    def _judge(self, name: str, folder: str, settings: Any) -> rewards.Reward:
         """`--reward judge:RUN`. Only its weights and wording are used, and none of the code that it may name."""
         named = RunFolder(Path(folder))
         run = RunFolder.around(named.path) or named
@@ -53,7 +53,7 @@ class Catalog:
         choice = Choice(config=run.config, flags={"trl": {"trust_remote_code": False}})
         judge: Any = resolve(self.select(kind.name, choice), choice)
         check_base(model)
-        return FunctionReward(name, judge.as_reward(model), loads_a_model=True)
+        return TrainedJudge(name, judge, model, settings.judge.reference)
 
 
 def _rubric(name: str, file: str, settings: Any) -> rewards.Reward:

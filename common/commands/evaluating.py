@@ -34,6 +34,8 @@ def subject(
     if run is None:
         assert method is not None
         recipe = open_recipe(catalog, method, choice)
+        if not choice.rows and "eval_data" in given(recipe.settings_type, choice):  # They count as `--data` does.
+            recipe = open_recipe(catalog, method, replace(choice, rows=recipe.settings.eval_data))
         name = model if endpoint and model else recipe.settings.model
         return Subject(recipe, name, endpoint=endpoint, inputs=[choice.config])
     folder = RunFolder(run)

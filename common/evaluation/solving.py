@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..data.problems import with_room_for_answers
 from ..model.chat import Chat
 from ..model.engines.choosing import load_engine
 from ..model.generation import Engine, Sampler, Sampling
@@ -38,6 +39,7 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
     if not problems:
         return []
     settings = recipe.settings
+    problems = with_room_for_answers(recipe, problems, purpose, lambda texts: [len(chat.encode(t)) for t in texts])
     limit, fix = prompt_limit(recipe, chat.positions)
 
     def longest(problem: Any) -> int:

@@ -15,6 +15,7 @@ from ..runs import weights
 from ..runs.code import code_digest
 from ..runs.collapse import refuse_collapsed
 from ..runs.folder import RunFolder, config_of
+from ..runs.models import other_models
 from ..runs.outputs import Output, inputs_of, is_stream, sources_of
 from ..runs.results import Evaluation
 from ..settings.fields import Resume, marked
@@ -134,7 +135,7 @@ class Subject:
         harmless = tuple(f"{name}." for name in marked(type(recipe.settings), Resume.ALWAYS))
         settings = {k: value for k, value in flatten(config_of(recipe)).items() if not f"{k}.".startswith(harmless)}
         rows = Splits([], problems, recipe.gives_columns).fingerprint(recipe.side_files())
-        return Journal(out.resolve(), digest(settings, code_digest(recipe), rows, model), rank)
+        return Journal(out.resolve(), digest(settings, code_digest(recipe), other_models(recipe), rows, model), rank)
 
     def _solve(
         self, problems: list[Any], purpose: task.Purpose, out: Path | None

@@ -7,13 +7,13 @@ from shutil import copytree
 
 from ..model.locating import base_of, is_adapter, pinned, policy_folders
 from ..recipe import Recipe
-from ..resolving.yamltext import flatten
 from ..system.errors import UserError, first_line, log, some
 from ..system.files import link, replacing_folder
 from . import weights
 from .code import code_changes
 from .contents import VALIDATION
 from .folder import RunFolder
+from .models import other_models
 from .outputs import paths_in
 
 
@@ -78,17 +78,6 @@ def named_runs(recipe: Recipe) -> list[RunFolder]:
     """The runs whose last step the settings name as the start, a teacher or a judge."""
     runs = (RunFolder(Path(path)) for path in paths_in(recipe.settings.model_dump(mode="json")))
     return [run for run in runs if run.exists() and run.holds(run.model)]
-
-
-def other_models(recipe: Recipe) -> dict[str, str]:
-    """A hash of each judge, teacher or reward model on this disk, by the setting that names it."""
-    found = {}
-    for name, value in flatten(recipe.settings.model_dump(mode="json", exclude={"model"})).items():
-        folders = [RunFolder(Path(path)) for path in paths_in({name: value})]
-        models = [str(run.model if run.exists() else run.path) for run in folders]
-        if held := [model for model in models if weights.is_model(model)]:
-            found[name] = " ".join(map(weights.identity, held))
-    return found
 
 
 def changes(recipe: Recipe, run: RunFolder) -> list[str]:

@@ -22,6 +22,7 @@ from ..runs import rounding, starts, trust, weights
 from ..runs.code import keep_code
 from ..runs.collapse import has_collapsed
 from ..runs.folder import Mode, RunFolder, config_of
+from ..runs.models import other_models
 from ..runs.provenance import provenance
 from ..runs.report.findings import review
 from ..runs.report.page import write_report
@@ -188,7 +189,7 @@ def _score_again(recipe: Recipe, run: RunFolder, rows: RunRows, chat: Chat) -> N
 def _describe(recipe: Recipe, run: RunFolder, rows: RunRows) -> None:
     run.save_config(config_of(recipe))
     run.update(recipe=recipe.origin or recipe.name, validation_rows=len(rows.validation), rows_misread=False)
-    run.update(folder=str(run.path), policies=list(recipe.policies()), models=starts.other_models(recipe))
+    run.update(folder=str(run.path), policies=list(recipe.policies()), models=other_models(recipe))
     trust.remember(recipe, run)
     keep_code(recipe, run)
     write_problems(run.held_out, rows.held_out)
