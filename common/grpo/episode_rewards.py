@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ..credit import penalise_truncated
 from ..data.questions import Question
 from ..episodes.environments import checked_reward
 from ..episodes.episode import Episode
@@ -109,7 +110,8 @@ class EpisodeRewards(QuestionTask[Any]):
             )
         for problem, sample in attempts:
             if unrewarded or isinstance(sample.source.returned, str):
-                sample.reward = self.checker_reward(problem, sample.text)
+                sample.reward = self.reward(problem, sample)
+                penalise_truncated([sample], self.settings.truncation_penalty)
 
     # Evaluation
 
@@ -134,7 +136,7 @@ class EpisodeRewards(QuestionTask[Any]):
 
     def _with_broken(self, pairs: Sequence[tuple[Question, Output]]) -> list[Output]:
         """Each row's rewards. A broken episode gets `failure_reward`, or else 0 or the lowest of any finished one."""
-        empty = {"rewards": [], "logged": {}, "rewarded_by": self._rewards_key}
+        empty: Output = {"rewards": [], "logged": {}, "rewarded_by": self._rewards_key}
         rows = [output if output.get("rewarded_by") == self._rewards_key else empty for _, output in pairs]
         stale = {
             place: [reply for reply, broken in zip(self._saved(p, o), _broken_in(o), strict=True) if not broken]

@@ -284,7 +284,7 @@ class Episodes(EpisodeRewards, Method[Any, Question]):
         if all("episode" in output for output in scored):
             for name in ("turns", "calls", "failures"):
                 metrics[f"mean_{name}"] = quantity(output["episode"][name] for output in scored)
-        if any(crashed := [output.get("crashed_share", output.get("failed_share", 0.0)) for output in outputs]):
+        if any(crashed := [output.get("crashed_share") or output.get("failed_share", 0.0) for output in outputs]):
             metrics["crash_rate"] = fraction(crashed)
         for limit in ("turns", "context"):
             if any(shares := [fmean(met == limit for met in output.get("ran_out_of", [""])) for output in scored]):

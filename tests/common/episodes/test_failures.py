@@ -178,3 +178,11 @@ def test_a_reward_stays_one_and_an_unclear_number_is_asked_about():
         rewards(recipe_with(agent=counting), ["abc", "abcde"])
     assert rewards(recipe_with(agent=counting, agent_returns="reward"), ["abc", "abcde"]) == [3, 5]
     assert rewards(recipe_with(agent=counting, agent_returns="answer"), ["abc", "abcde"]) == [0, 1]
+
+
+def test_an_agent_s_answer_from_a_reply_that_was_cut_off_earns_less():
+    replies = iter([r"\boxed{5}", r"\boxed{5}" + " and so on" * 20])
+    sampler = kit.scripted(replies, max_new_tokens=30)
+    (group,) = recipe_with(agent=ask).rollout([SUM], sampler, grpo_recipes.Step())
+    whole, cut = sorted(group.samples, key=lambda sample: sample.truncated)
+    assert cut.truncated and cut.reward < whole.reward == 1
