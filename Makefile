@@ -3,13 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 VLLM_VENV := .venv-vllm
+TRITON := $(abspath .venv-triton)
 OUT ?= bench.json
 PRESET ?= tiny
 SEEDS ?= 5
 METHODS := $(patsubst recipes/%/config.py,%,$(wildcard recipes/*/config.py))
 STUDIES := $(patsubst studies/results/%.json,%,$(wildcard studies/results/*.json))
 
-.PHONY: install demo test test-slow test-gpu gpu-check test-vllm check bench reproduce
+.PHONY: install demo test test-slow test-gpu test-graphs gpu-check test-vllm check bench reproduce
 
 install: $(INSTALLED)
 
@@ -28,7 +29,15 @@ test-slow: install
 	$(BIN)/pytest -q -m slow
 
 test-gpu: install
-	$(BIN)/pytest -q -m gpu
+	$(BIN)/pytest -q -m "gpu or graphs"
+
+# Triton stands apart, so that the other tests run without it, as a CPU's users do.
+$(TRITON)/.installed: constraints.txt | $(INSTALLED)
+	$(BIN)/pip install -q --no-deps --upgrade -c constraints.txt --target $(TRITON) triton
+	touch $@
+
+test-graphs: install $(TRITON)/.installed
+	TRITON_INTERPRET=1 PYTHONPATH=$(TRITON) $(BIN)/pytest -q -n 2 -m graphs tests/common/model/test_graphs.py
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check --out gpu-check.json

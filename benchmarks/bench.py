@@ -15,12 +15,13 @@ from statistics import median
 from typing import Any
 
 import torch
-from grpo_recipes.benchmarks.shapes import RECURRENT, SLIDING, Shape, shapes
-from grpo_recipes.benchmarks.worker import MARK
 from grpo_recipes.common.model.kernels.matmul import product
 from grpo_recipes.common.resolving.yamltext import merge
 from grpo_recipes.common.runs.provenance import hardware, versions
 from grpo_recipes.common.system.files import write_json
+
+from .shapes import RECURRENT, SLIDING, Shape, shapes
+from .worker import MARK
 
 ROOT = Path(__file__).parents[1]
 GROUP_SIZES = (8, 24, 80)
@@ -196,7 +197,7 @@ def main(argv: list[str] | None = None) -> None:
     def located(name: str, **changes: Any) -> Shape:
         model = known[name].model
         if arguments.random_weights or model in (SLIDING, RECURRENT):
-            from grpo_recipes.benchmarks.weights import random_model
+            from .weights import random_model
 
             model = random_model(model)
         return replace(known[name], model=str(Path(model).resolve()) if Path(model).exists() else model, **changes)
@@ -245,7 +246,7 @@ def main(argv: list[str] | None = None) -> None:
         report["bfloat16"] = {"short": entry}
         note_speed("short in bfloat16", entry)
     if {"llama.cpp", "reasoning"} <= set(only) and arguments.llama_cpp and not gpu:
-        from grpo_recipes.benchmarks.llama_cpp import time_rollout
+        from .llama_cpp import time_rollout
 
         entry = report["shapes"]["reasoning"]
         entry["llama_cpp_rollouts"] = peer = time_rollout(arguments.llama_cpp, located("reasoning"))

@@ -7,7 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -16,13 +19,24 @@ import torch
 from grpo_recipes.common.runs.provenance import hardware, versions
 from grpo_recipes.common.system.files import read_json, write_json
 
+from . import bench
+from .shapes import LORA_RANK, RECURRENT, SLIDING, Shape, shapes
+from .weights import random_model
+
 ROOT = Path(__file__).parents[1]
 GRACE_SECONDS = 10
 SECONDS = 550
-"""For everything. Each part may take an equal share of what is left."""
-CHECKS = "not every_recipe"
-"""Of the GPU tests: the fast path against the plain one and against stock TRL, without the whole runs."""
-SHAPES = ("reasoning", "agent")
+CHECKS = {
+    "graphs": ["tests/common/model/test_graphs.py", "-m", "gpu or graphs"],
+    "families": ["tests/common/model/test_families.py", "-m", "gpu"],
+    "tree": ["tests/common/model/test_gpu.py", "-m", "gpu", "-k", "not every_recipe"],
+}
+"""Draws, scores and gradients against the plain path and stock TRL. `families` has windows, sinks and recurrence."""
+CHECK_SHARE = 1 / 5
+"""Of the time, the most that one of them may take."""
+SHAPES = ("reasoning", "reasoning-lora", "agent", "long", "agent-lora", "long-lora", "sliding", "recurrent")
+OURS, STOCK = ("graphs", "local"), ("generate", "continuous_batching")
+"""The samplers. Each is timed in whole steps of its trainer."""
 SMALL_MODEL, LARGE_GB = "HuggingFaceTB/SmolLM2-135M-Instruct", 70
 """Whose dimensions are timed on a card that is too small for stock to train the benchmark's own model."""
 Result = dict[str, Any]
@@ -30,10 +44,9 @@ Result = dict[str, Any]
 
 def run(arguments: list[str], limit: float) -> str | None:
     """Why Python with these arguments failed, if it did."""
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=ROOT, env=offline, stdout=log, stderr=log, start_new_session=True
+            [sys.executable, *arguments], cwd=ROOT, stdout=log, stderr=log, start_new_session=True
         )
         try:
             code = process.wait(limit)
@@ -50,12 +63,12 @@ def run(arguments: list[str], limit: float) -> str | None:
         return _private(log.read()[-3000:]) if code else None
 
 
-def check(selection: str, scratch: Path, limit: float) -> Result:
-    file = scratch / "checks.xml"
-    tests = ["tests/common/model/test_gpu.py", "-m", "gpu", "-k", selection]
-    failure = run(["-m", "pytest", "-q", "--tb=short", f"--junitxml={file}", *tests], limit)
-    cases = list(ElementTree.parse(file).iter("testcase")) if file.exists() else []
-    failed = {case.get("name"): own.text for case in cases for own in case if own.tag in ("failure", "error")}
+def check(tests: list[str], limit: float) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "checks.xml")
+        failure = run(["-m", "pytest", "-q", "--tb=short", f"--junitxml={file}", *tests], limit)
+        cases = list(ElementTree.parse(file).iter("testcase")) if file.exists() else []
+    failed = {case.get("name"): part.text for case in cases for part in case if part.tag in ("failure", "error")}
     skipped = sum(case.find("skipped") is not None for case in cases)
     passed = len(cases) - len(failed) - skipped
     result: Result = {"passed": passed, "skipped": skipped}
@@ -63,46 +76,95 @@ def check(selection: str, scratch: Path, limit: float) -> Result:
     return result | {"failure": f"{len(failed)} failed" if failed else failure or (None if passed else "none ran")}
 
 
-def timed(shape: str, model: list[str], scratch: Path, limit: float) -> Result:
-    file = scratch / f"{shape}.json"
-    options = ["--out", str(file), "--only", shape, "--steps", "2", "--no-trials"]
-    failure = run(["-m", "benchmarks.bench", *options, *model], limit)
-    entry = read_json(file)["shapes"].get(shape, {}) if file.exists() else {}
-    if "work" in entry:
-        entry["work"]["model"] = Path(entry["work"]["model"]).name
-    return entry | {"failure": failure}
+def timed(shape: Shape, sampler: str, steps: int, limit: float) -> Result:
+    """Seconds of a whole step and of each phase, after one untimed step, and the peak memory."""
+    options: Result = {"engine": sampler, "profile": True}
+    if sampler in STOCK:
+        options = {"sampler": sampler, "gradient_checkpointing": False, "trials": False}
+    job = f"{'stock' if sampler in STOCK else 'ours'}.time_steps"
+    try:
+        found = bench.measure(job, shape, steps + 1, train_vision=False, limit=limit, **options)
+    except SystemExit as error:
+        return {"failure": _private(str(error).partition("\n")[2] or str(error))}
+    kept = ("step", *bench.PHASES, "peak_gb", "estimated_gb", "decoding_step_ms", "reading_weights_ms")
+    fell_back = sampler == "graphs" and not found.get("graphs")
+    failure = "the probe turned the graphs down" if fell_back else found.get("failure")
+    return {name: round(found[name], 2) for name in kept if name in found} | {"failure": failure}
+
+
+def speedups(entry: Result) -> Result:
+    """Of each of our samplers over stock at its faster one, once both of stock's have been tried."""
+    seconds = {name: entry[name]["step"] for name in (*OURS, *STOCK) if "step" in entry.get(name, {})}
+    stock = [seconds[name] for name in STOCK if name in seconds] if entry.keys() >= set(STOCK) else []
+    return {name: round(min(stock) / seconds[name], 2) for name in OURS if stock and name in seconds}
+
+
+def located(name: str, model: str | None, memory: float) -> Shape:
+    """The shape on its model's folder. Random weights are built here, once."""
+    small = SMALL_MODEL if memory < LARGE_GB else None
+    shape = shapes(bool(memory), small)[name.removesuffix("-lora")]
+    given = model and shape.model not in (SLIDING, RECURRENT)
+    folder = str(Path(str(model)).resolve()) if given else random_model(shape.model)
+    return replace(shape, model=folder, lora_rank=LORA_RANK * name.endswith("-lora"))
 
 
 def _private(text: str) -> str:
     return text.replace(str(Path.home()), "~")
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser, parts = argparse.ArgumentParser(description=__doc__), [*CHECKS, *SHAPES]
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="checks and shapes")
+    parser.add_argument("--samplers", nargs="+", choices=OURS + STOCK, default=OURS + STOCK)
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all but building the random models")
+    parser.add_argument("--steps", type=int, default=1, help="that are timed")
+    parser.add_argument("--resume", action="store_true", help="keep what --out holds, and run only the rest")
     parser.add_argument("--model", help="a folder to time in place of random weights; then it also runs without a GPU")
-    parser.add_argument("--checks", default=CHECKS, help="which tests to run, as for pytest -k")
-    arguments, deadline = parser.parse_args(argv), time.monotonic() + SECONDS
-    gpu = torch.cuda.is_available()
-    memory = torch.cuda.get_device_properties(0).total_memory / 2**30 if gpu else 0
-    report: Result = {"hardware": hardware() | {"gpu_gb": round(memory, 1)}, "versions": versions()}
-    report["versions"]["cuda"] = torch.version.cuda
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = parse(argv)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    memory = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 0
+    machine: Result = {"hardware": hardware() | {"gpu_gb": round(memory, 1)}}
+    machine["versions"] = versions() | {"cuda": torch.version.cuda}
+    report = read_json(arguments.out) if arguments.resume and arguments.out.exists() else machine
+    if any(report.get(name) != machine[name] for name in machine):
+        raise SystemExit(f"{arguments.out} is from other hardware or versions. Give another --out.")
     write_json(arguments.out, report)
-    if not gpu and not arguments.model:
+    if not memory and not arguments.model:
         raise SystemExit(f"torch {torch.__version__} sees no GPU, so nothing was checked. Install a CUDA build of it.")
 
-    random = ["--random-weights", *(["--model", SMALL_MODEL] if memory < LARGE_GB else [])]
-    model = ["--model", str(Path(arguments.model).resolve())] if arguments.model else random
-    parts = (*SHAPES, "checks")
-    with tempfile.TemporaryDirectory() as folder:
-        for number, part in enumerate(parts):
-            limit, scratch = (deadline - time.monotonic()) / (len(parts) - number), Path(folder)
-            own = check(arguments.checks, scratch, limit) if part == "checks" else timed(part, model, scratch, limit)
-            write_json(arguments.out, report := report | {part: own})
-            good = f"{own.get('passed')} passed" if part == "checks" else f"{own.get('speedup')}× stock"
-            print(f"{part}: {own['failure'].strip().splitlines()[-1] if own['failure'] else good}", flush=True)
+    parts: list[tuple[str, Result, str, Callable[[float], Result]]] = []
+    for name in arguments.only:
+        if name in CHECKS:
+            parts.append(("checks", report.setdefault("checks", {}), name, partial(check, CHECKS[name])))
+            continue
+        shape, entry = located(name, arguments.model, memory), report.setdefault("shapes", {}).setdefault(name, {})
+        entry["work"] = asdict(shape) | {"model": Path(shape.model).name}
+        parts += [(name, entry, side, partial(timed, shape, side, arguments.steps)) for side in arguments.samplers]
+
+    deadline, failed, left = time.monotonic() + arguments.seconds, False, 0
+    for section, entry, name, measure in parts:
+        if name in entry and not entry[name]["failure"]:
+            continue
+        if (limit := deadline - time.monotonic()) <= 0:
+            left += 1
+            continue
+        entry[name] = found = measure(min(limit, CHECK_SHARE * arguments.seconds) if section == "checks" else limit)
+        if section != "checks":
+            entry["speedup"] = speedups(entry)
+        write_json(arguments.out, report)
+        failed |= bool(found["failure"])
+        figures = ", ".join(f"{key} {value}" for key, value in found.items() if isinstance(value, int | float))
+        print(f"{section}, {name}: {(found['failure'] or figures).strip().splitlines()[-1]}", flush=True)
+    for name, entry in report.get("shapes", {}).items():
+        print(f"{name}:", ", ".join(f"{side} {ratio}× stock" for side, ratio in entry.get("speedup", {}).items()))
+    print(f"Time ran out before {left} parts, which --resume adds." if left else "All parts have run.")
     print(f"Wrote {arguments.out}. Please send it to us, whatever it says.")
-    raise SystemExit(int(any(report[part]["failure"] for part in parts)))
+    raise SystemExit(int(failed))
 
 
 if __name__ == "__main__":

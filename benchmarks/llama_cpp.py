@@ -9,8 +9,9 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from grpo_recipes.benchmarks.shapes import Shape
 from transformers import AutoConfig
+
+from .shapes import Shape
 
 FLAGS = ("-fa on", "-fa off", "-fa off -kvu")
 """With flash attention or without, and with one cache that holds the shared prompt once."""

@@ -8,21 +8,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from grpo_recipes.benchmarks.clock import Clock, peak_gb
-from grpo_recipes.benchmarks.shapes import Shape, image_of, messages_of, result_of, reward_of, words_for
+from grpo_recipes.common.model.decoding.eager import EagerDecoder
 from grpo_recipes.common.model.engines.choosing import open_engine
+from grpo_recipes.common.model.engines.placement import placement
+from grpo_recipes.common.model.generation import Request, Sampling
 from grpo_recipes.common.model.loading import load_chat
+from grpo_recipes.common.model.memory.budget import Budget, total
+from grpo_recipes.common.model.memory.machine import detect
+from grpo_recipes.common.model.memory.shapes import shape_of
 from grpo_recipes.common.model.policies import Policies
 from grpo_recipes.common.model.vision import vision_parameters
 from grpo_recipes.common.model_interface import Sampler
 from grpo_recipes.common.recipe import Recipe
 from grpo_recipes.common.runs.folder import RunFolder
-from grpo_recipes.common.samples import Group, Message, Picture, Sample, user
+from grpo_recipes.common.samples import DEFAULT_POLICY, Group, Message, Picture, Prompt, Sample, user
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.task import Problem, Step
 from grpo_recipes.common.training.job import Job
 from grpo_recipes.common.training.loop import Loop
 from grpo_recipes.common.training.trainer import RecipeTrainer
+
+from .clock import Clock, now, peak_gb
+from .shapes import Shape, image_of, messages_of, result_of, reward_of, words_for
 
 
 def train(loop: Loop, clock: Clock, folder: str) -> None:
@@ -53,14 +60,19 @@ def time_steps(
     whole_warm_up: bool,
     train_vision: bool,
     onednn: bool = True,
+    engine: str = "auto",
+    profile: bool = False,
 ) -> Iterator[dict[str, Any]]:
     shape = Shape(**work)
     torch.backends.mkldnn.enabled = onednn  # type: ignore[assignment]
-    settings = shape.settings(steps + 1, train_vision)
+    settings = shape.settings(steps + 1, train_vision).model_copy(update={"engine": engine})
     chat = load_chat(shape.model, settings)
 
     class Fixed(Recipe[Settings, Problem]):
         read = score = conversation = None  # type: ignore[assignment]
+
+        def generated_tokens(self) -> int:
+            return shape.written
 
         def rollout(self, problems: Sequence[Problem], sampler: Sampler, step: Step[Problem]) -> list[Group]:
             own = shape if step.number or whole_warm_up else shape.reduced()
@@ -91,6 +103,42 @@ def time_steps(
         "prompt_tokens": prompt,
         "flop": arithmetic(replace(shape, prompt_tokens=prompt), policies.first.base, train_vision),
     }
+    if profile:
+        yield estimate(loop) | decoding_step(loop, [sample.prompt for sample in samples])
+
+
+def estimate(loop: Loop) -> dict[str, float]:
+    """What a dry run says of the tensors' peak."""
+    network, settings = loop.policies.first, loop.settings
+    if not (shape := shape_of(network.base.config.to_dict())):
+        return {}
+    prompt = max(len(sample.prompt.ids) for group in loop.groups for sample in group.samples)
+    budget = Budget(loop.recipe, shape, detect(settings.hardware), prompt, network.bfloat16, evaluated=0)
+    parts = budget.reinforcement(placement(settings, budget.machine.gpu))
+    return {"estimated_gb": (total(parts) - parts["runtime"] * budget.machine.gpu) / 1e9}
+
+
+def decoding_step(loop: Loop, prompts: list[Prompt]) -> dict[str, Any]:
+    """One token for every row, beside the least time in which this device can read the weights once."""
+    network, tokens, seconds = loop.policies.first, min(65, loop.settings.max_new_tokens), []
+    requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
+    with loop.engine.session():
+        for length in (1, 1, tokens):  # The first call reads the prompts.
+            start = now()
+            loop.engine.generate(requests, Sampling(length), DEFAULT_POLICY)
+            seconds.append(now() - start)
+    values, copies = torch.ones(2**27, device=network.device), []
+    target = torch.empty_like(values)
+    for _ in range(5):
+        start = now()
+        target.copy_(values)
+        copies.append(now() - start)
+    size = sum(weight.numel() for weight in network.base.parameters()) * (2 if network.bfloat16 else 4)
+    return {
+        "decoding_step_ms": 1000 * (seconds[2] - seconds[1]) / (tokens - 1),
+        "reading_weights_ms": 1000 * min(copies) * size / (2 * values.nbytes),
+        "graphs": not any(isinstance(decoder, EagerDecoder) for decoder in vars(loop.engine)["decoders"].values()),
+    }
 
 
 def arithmetic(shape: Shape, model: Any, train_vision: bool) -> float:
@@ -100,9 +148,9 @@ def arithmetic(shape: Shape, model: Any, train_vision: bool) -> float:
     trained = 0.5 if shape.tied else 1.0
     own = shape.prompt_tokens - shape.system_tokens
     group = own * body + shape.group_size * (shape.written * body + shape.turns * shape.completion_tokens * head)
-    total = group * (2 + 6 * trained)
+    flop = group * (2 + 6 * trained)
     if shape.image:
         vision = model.config.vision_config
         tower = sum(p.numel() for p in vision_parameters(model)) * (vision.image_size // vision.patch_size) ** 2
-        total += tower * (2 + 6 * trained * train_vision)
-    return shape.problems * total + 8 * shape.system_tokens * body
+        flop += tower * (2 + 6 * trained * train_vision)
+    return shape.problems * flop + 8 * shape.system_tokens * body

@@ -11,6 +11,7 @@ from PIL import Image
 WORDS = "the a one two red blue box cat tree road water light small large runs finds takes gives near under".split()  # noqa: SIM905
 SLIDING, RECURRENT = "random/gemma3", "random/qwen3.5"
 """Models that `weights.py` builds."""
+LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Shape:
     stock_rows: tuple[int, ...] = (2, 8)
     """Stock's rows per forward pass. The best differs between machines, so each is timed and the fastest counts."""
     pack_tokens: int = 2048
+    lora_rank: int = 0
 
     @property
     def samples(self) -> int:
@@ -61,6 +63,7 @@ class Shape:
             train_vision=train_vision,
             pack_tokens=self.pack_tokens,
             dtype=self.dtype,
+            lora_rank=self.lora_rank,
         )
 
     def reduced(self) -> "Shape":

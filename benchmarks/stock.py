@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from grpo_recipes.benchmarks.clock import Clock, now, peak_gb
-from grpo_recipes.benchmarks.shapes import Shape, image_of, messages_of, result_of, reward_of, words_for
-from grpo_recipes.common.model.engines.placement import placement
+from grpo_recipes.common.model.engines.placement import ON_VLLM, placement
 from grpo_recipes.common.model.loading import load_chat, uses_bfloat16
 from grpo_recipes.common.model.vision import vision_parameters
+from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid
+
+from .clock import Clock, now, peak_gb
+from .shapes import Shape, image_of, messages_of, result_of, reward_of, words_for
 
 NO_TOKEN = 2**30
 """As the end token, it fixes the completions' length."""
@@ -33,7 +35,11 @@ class Stock:
     ) -> None:
         settings = shape.settings(steps, train_vision)
         self.chat, self.numbers, self.shape = load_chat(shape.model, settings), itertools.count(), shape
-        vllm = given.pop("use_vllm", placement(settings, torch.cuda.is_available()) != "local")
+        vllm = given.pop("use_vllm", placement(settings, torch.cuda.is_available()) in ON_VLLM)
+        adapter = None
+        if rank := shape.lora_rank:  # The same adapters as ours, on a base in the same type.
+            adapter = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+            given["model_init_kwargs"] = {"dtype": "bfloat16" if uses_bfloat16(settings) else "float32"}
         config = GRPOConfig(
             folder,
             max_steps=steps,
@@ -60,6 +66,7 @@ class Stock:
             args=config,
             train_dataset=Dataset.from_list(self.rows(shape, shape.problems * steps)),
             processing_class=self.chat.processor,
+            peft_config=adapter,
         )
         self.trainer.eos_token_ids = [NO_TOKEN]
         self.trainer._generate_single_turn = partial(self.episodes, self.trainer._generate_single_turn)
@@ -147,13 +154,13 @@ def time_steps(
     train_vision: bool,
     gradient_checkpointing: bool,
     trials: bool,
+    sampler: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Whole steps at the fewest rows per pass. The trials come after, so that they add nothing to its peak memory."""
     shape = Shape(**work)
     fewest, *others = sorted(shape.stock_rows)
-    stock = Stock(
-        folder, shape, steps + whole_warm_up, fewest, train_vision, gradient_checkpointing=gradient_checkpointing
-    )
+    options = {"gradient_checkpointing": gradient_checkpointing} | (_sampler(sampler, [shape]) if sampler else {})
+    stock = Stock(folder, shape, steps + whole_warm_up, fewest, train_vision, **options)
     result, batch = stock.train(enough, whole_warm_up)
     yield result
     if not trials:
@@ -173,20 +180,26 @@ def time_rollouts(folder: str, works: dict[str, dict[str, Any]], mode: str) -> I
     """The rollout phase of shapes with one model, on another of stock's samplers."""
     shapes = {name: Shape(**work) for name, work in works.items()}
     first = next(iter(shapes.values()))
-    longest = max(shape.system_tokens + shape.prompt_tokens + shape.written for shape in shapes.values()) + 128
-    options: dict[str, Any] = {"use_vllm": mode == "vllm", "gradient_checkpointing": False}
-    if mode == "vllm":
-        # Without room for the image's tokens, vLLM cuts the completions short.
-        options |= {"vllm_max_model_length": longest + 256 * first.image} | _vllm_on_a_cpu(first)
-    else:
-        options["use_transformers_continuous_batching"] = True
-        if not torch.cuda.is_available():  # It would otherwise fill half of the memory with a cache for each rollout.
-            blocks = {"page_size": 32, "num_blocks": first.samples * (longest // 32 + 2), "max_batch_tokens": 512}
-            options["transformers_continuous_batching_config"] = blocks
+    options = {"gradient_checkpointing": False} | _sampler(mode, list(shapes.values()))
     stock = Stock(folder, first, 1, first.samples, False, **options)
     stock.rollout(first.reduced())
     for name, shape in shapes.items():
         yield {name: stock.rollout(shape)[0]}
+
+
+def _sampler(mode: str, shapes: list[Shape]) -> dict[str, Any]:
+    """The options that make stock sample with `generate`, `continuous_batching` or `vllm`."""
+    first, longest = shapes[0], max(shape.system_tokens + shape.prompt_tokens + shape.written for shape in shapes) + 128
+    options: dict[str, Any] = {"use_vllm": mode == "vllm"}
+    if mode == "vllm":
+        # Without room for the image's tokens, vLLM cuts the completions short.
+        options |= {"vllm_max_model_length": longest + 256 * first.image} | _vllm_on_a_cpu(first)
+    elif mode == "continuous_batching":
+        options["use_transformers_continuous_batching"] = True
+        if not torch.cuda.is_available():  # It would otherwise fill half of the memory with a cache for each rollout.
+            blocks = {"page_size": 32, "num_blocks": first.samples * (longest // 32 + 2), "max_batch_tokens": 512}
+            options["transformers_continuous_batching_config"] = blocks
+    return options
 
 
 def _vllm_on_a_cpu(shape: Shape) -> dict[str, Any]:

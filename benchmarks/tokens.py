@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from grpo_recipes import recipes
-from grpo_recipes.benchmarks.clock import Clock
-from grpo_recipes.benchmarks.ours import train
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.model import tiny
 from grpo_recipes.common.model.engines.choosing import open_engine
@@ -27,6 +25,9 @@ from grpo_recipes.common.samples import Group, Prompt
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training.loop import Loop
+
+from .clock import Clock
+from .ours import train
 
 LIMIT = 1.15
 TURN = 40

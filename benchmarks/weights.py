@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 import transformers
-from grpo_recipes.benchmarks.shapes import RECURRENT, SLIDING, WORDS
 from grpo_recipes.common.model import tiny
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.system.files import cache_folder, replacing_folder
+
+from .shapes import RECURRENT, SLIDING, WORDS
 
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 DIMENSIONS = {

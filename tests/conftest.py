@@ -21,12 +21,17 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("graphs") and os.environ.get("TRITON_INTERPRET") != "1":
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU, or Triton's interpreter (make test-graphs)")
 
 
 def pytest_configure(config):
     if config.option.markexpr != "slow":
         os.environ["HF_HUB_OFFLINE"] = "1"
-    if config.option.markexpr not in ("slow", "gpu"):
+    if config.option.markexpr not in ("slow", "gpu", "gpu or graphs"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tolerances and bit-identity checks are a CPU's.
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import kit
 import pytest
 from grpo_recipes.common.samples import Prompt
+from scripted_team import sandboxed
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +103,9 @@ def test_the_trie_tells_policies_and_images_apart():
     assert distinct_tokens(seen, image_token=0) == 4 + 2 * 2
 
 
-@pytest.mark.parametrize("method", ["atgrpo", "brrm", "convrec", "expo", "spine", "trimpi"])
+@pytest.mark.parametrize(
+    "method", [pytest.param("atgrpo", marks=sandboxed), "brrm", "convrec", "expo", "spine", "trimpi"]
+)
 def test_a_recipe_s_step_forwards_each_distinct_token_about_once(method, tmp_path):
     from benchmarks.tokens import LIMIT, count_step
 

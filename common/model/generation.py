@@ -66,6 +66,9 @@ class Engine(ABC):
         """Holds the current weights ready. Every process enters it together, then samples on its own."""
         yield
 
+    def check_gap(self, gap: float) -> None:  # noqa: B027
+        """Told after each step how far its log-probabilities were from the trainer's, on average."""
+
 
 class Sampler:
     """Draws samples. Each gets its own seed, from the sampler's seed and a running count."""

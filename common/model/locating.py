@@ -113,6 +113,16 @@ def local_folder(source: str) -> Path | None:
     return None
 
 
+def is_packed(source: str) -> bool:
+    """Whether the model's weights, or those that an adapter was trained on, are in bitsandbytes' 4 bits."""
+    source = str(next(iter(policy_folders(source).values()), source))
+    if is_adapter(source):
+        return bool(base_mark(source).get("quantize")) or is_packed(trained_base(source))
+    folder = local_folder(source)
+    config = read_json(folder / "config.json") if folder and (folder / "config.json").is_file() else {}
+    return bool((config.get("quantization_config") or {}).get("load_in_4bit"))
+
+
 def check_files(folder: Path | None, state: bool = False) -> None:
     """Refuse weights, and if asked an optimiser's state, in a file that was cut short. Reads only their headers."""
     for file in sorted(folder.iterdir()) if folder else ():

@@ -172,12 +172,12 @@ class Policies:
 def probe_trained(network: Network) -> None:
     """`enable_sharing` for a model that will be trained. Under FSDP, only its first layers visit the GPU for it."""
     if not world.sharded():
-        enable_sharing(network)
+        enable_sharing(network, training=True)
         return
     layers = network.decoder.layers
     network.decoder.layers = layers[:PROBED_LAYERS]
     short = copy.deepcopy(network.module)
     network.decoder.layers = layers
     twin = Network(short.to(device()), network.chat, network.bfloat16)
-    enable_sharing(twin)
+    enable_sharing(twin, training=True)
     network.shares, network.shares_images = twin.shares, twin.shares_images

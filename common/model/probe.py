@@ -11,7 +11,9 @@ from torch import Tensor
 from ..samples import Picture, Prompt, Sample, user
 from ..system import world
 from ..system.errors import first_line, log
-from .decoding.engine import WORTH_PREPARING, generate
+from .decoding.eager import WORTH_PREPARING
+from .decoding.engine import generate
+from .delta_kernel import check_delta_kernel
 from .generation import Request, Sampling
 from .network import Network
 from .scoring import score
@@ -19,20 +21,21 @@ from .tree.attention import TreeAttention
 from .tree.layout import Tree
 
 TEXTS = ("Count to three, then add up those numbers.", "Count to three, then name the largest of those numbers.")
+PICTURE = Picture("probe", lambda: Image.linear_gradient("L").resize((84, 56)).convert("RGB"))
 WINDOW = 8
 """What a sliding window is narrowed to, so that a short prompt reaches past it."""
 LARGE_LOGIT = 300
 """What the head's output is stretched to, so that a cap shows."""
 
 
-def enable_sharing(network: Network) -> None:
+def enable_sharing(network: Network, training: bool = False) -> None:
     """Switch the fast path on if it gives this model's own numbers; otherwise say why not."""
     chat = network.chat
+    check_delta_kernel(network, training)
     reason = _structural_reason(network) or _numeric_reason(network, [chat.prompt([user(text)]) for text in TEXTS])
     with_images = None
     if chat.sees_images and not reason:
-        gradient = Picture("probe", lambda: Image.linear_gradient("L").resize((84, 56)).convert("RGB"))
-        with_images = _image_reason(network) or _numeric_reason(network, [chat.prompt([user(gradient, "What is it?")])])
+        with_images = _image_reason(network) or _numeric_reason(network, [chat.prompt([user(PICTURE, "What is it?")])])
         reason = with_images if world.sharded() else None  # Sharded processes must all take one path.
     network.shares, network.shares_images = not reason, not with_images
     if reason:
@@ -62,7 +65,7 @@ def _image_reason(network: Network) -> str | None:
 
 
 @contextmanager
-def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
     usual = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -71,25 +74,47 @@ def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, usual)
 
 
-@torch.no_grad()
-def _numeric_reason(network: Network, prompts: list[Prompt]) -> str | None:
-    """Compare in the precision that runs will use, and also in float32 where the weights allow it."""
-    config, training = network.decoder.config, network.module.training
-    exact = all(parameter.dtype == torch.float32 for parameter in network.module.parameters())
-    exact &= not (network.bfloat16 and network.mixers and network.device.type == "cuda")  # Their kernels refuse it.
+@contextmanager
+def narrowed(network: Network) -> Iterator[None]:
+    """The model as a probe sees it: without dropout, with narrow windows, and with an attention that runs anywhere."""
+    config = network.decoder.config
     with ExitStack() as stack:
-        stack.callback(network.module.train, training)
+        stack.callback(network.module.train, network.module.training)
         network.module.eval()
         for part in (config, *network.decoder.modules()):
             if getattr(part, "sliding_window", None):
-                stack.enter_context(_changed(part, "sliding_window", WINDOW))
-        if config._attn_implementation != "sdpa":  # Every model has this one, on every device.
-            stack.enter_context(_changed(config, "_attn_implementation", "eager"))
+                stack.enter_context(changed(part, "sliding_window", WINDOW))
+        if config._attn_implementation != "sdpa":
+            stack.enter_context(changed(config, "_attn_implementation", "eager"))
+        yield
+
+
+def state_gap(actual: Tensor, expected: Tensor, rough: bool) -> float:
+    """The typical relative distance of [tokens, hidden] states. `rough` says that they were rounded to 16 bits."""
+    gaps = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    return (gaps.median() if rough else gaps.mean()).item()
+
+
+def state_reason(name: str, gap: float, rough: bool) -> str | None:
+    return None if gap < (0.2 if rough else 0.005) else f"the states of {name} differ by {gap:.1%}"
+
+
+def logprob_reason(actual: Tensor, expected: Tensor, rough: bool) -> str | None:
+    gap = (actual - expected).abs().mean().item()
+    return None if gap < (0.15 if rough else 2e-3) else f"log-probabilities differ by {gap:.2g}"
+
+
+@torch.no_grad()
+def _numeric_reason(network: Network, prompts: list[Prompt]) -> str | None:
+    """Compare in the precision that runs will use, and also in float32 where the weights allow it."""
+    exact = all(parameter.dtype == torch.float32 for parameter in network.module.parameters())
+    exact &= not (network.bfloat16 and network.mixers and network.device.type == "cuda")  # Their kernels refuse it.
+    with narrowed(network):
         network.shares = network.shares_images = True
         try:
             reason = _window_reason(network, prompts[0])
             for bfloat16 in sorted({network.bfloat16, network.bfloat16 and not exact}):
-                with _changed(network, "bfloat16", bfloat16):
+                with changed(network, "bfloat16", bfloat16):
                     reason = reason or _difference(network, prompts, rough=bfloat16 or not exact)
             return reason or _head_reason(network, prompts[0])
         except (TypeError, AttributeError, ValueError, IndexError, KeyError, RuntimeError) as error:
@@ -123,7 +148,7 @@ def _difference(network: Network, prompts: list[Prompt], rough: bool) -> str | N
         decoded = torch.stack(states[1 - length :], 1).flatten(0, 1)
         pack = [Sample(prompt, c.ids, [True] * length) for prompt, c in zip(prompts, completions, strict=True)]
         fast, on_tree = score(network, pack).logprobs.cpu(), states[-1]
-        with _changed(network, "shares", False):
+        with changed(network, "shares", False):
             plain = torch.cat([score(network, [sample]).logprobs for sample in pack]).cpu()
     own = [x[:-1] for x in states[-len(pack) :]]
     places = Tree(network.paths(pack)).places
@@ -133,12 +158,10 @@ def _difference(network: Network, prompts: list[Prompt], rough: bool) -> str | N
         visual = [i for i, token in enumerate(prompts[0].ids) if token == network.base.config.image_token_id]
         pairs["an image's tokens"] = on_tree[places[0][visual]], own[0][visual]
     for name, (actual, expected) in pairs.items():
-        gaps = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-        if not (gap := (gaps.median() if rough else gaps.mean()).item()) < (0.2 if rough else 0.005):
-            return f"the states of {name} differ by {gap:.1%}"
+        if reason := state_reason(name, state_gap(actual, expected, rough), rough):
+            return reason
     sampled = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
-    gap = max((fast - plain).abs().mean().item(), (sampled - plain).abs().mean().item())
-    return None if gap < (0.15 if rough else 2e-3) else f"log-probabilities differ by {gap:.2g}"
+    return logprob_reason(fast, plain, rough) or logprob_reason(sampled, plain, rough)
 
 
 def _head_reason(network: Network, prompt: Prompt) -> str | None:

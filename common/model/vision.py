@@ -37,6 +37,8 @@ class Vision:
     def __init__(self, model: Any, chat: Chat) -> None:
         self.model, self.chat = model, chat
         self.trained = any(p.requires_grad for p in vision_parameters(model))
+        self.on_grid = hasattr(model.base_model, "get_rope_index")
+        """Whether a position has three coordinates, by which image tokens are placed on a grid."""
         self.features: dict[Picture, Tensor] = {}
         """Kept within a step only: rounding depends on an image's batch, and a resumed run must round alike."""
         self.graphs: dict[Picture, Tensor] = {}
@@ -50,11 +52,10 @@ class Vision:
 
     def path(self, prompt: Prompt) -> Path:
         keys, positions = np.array(prompt.ids, dtype=np.int64), np.arange(len(prompt.ids))
-        on_grid = hasattr(self.model.base_model, "get_rope_index")
         if not prompt.pictures:
-            return Path(keys, np.tile(positions, (3, 1)) if on_grid else positions)
+            return Path(keys, np.tile(positions, (3, 1)) if self.on_grid else positions)
         visual = keys == self.model.config.image_token_id
-        if on_grid:
+        if self.on_grid:
             ids, kinds = torch.tensor(keys)[None], torch.tensor(visual)[None].int()
             grids = torch.cat([self._grid(picture) for picture in prompt.pictures])
             positions = self.model.base_model.get_rope_index(ids, kinds, image_grid_thw=grids)[0][:, 0].numpy()

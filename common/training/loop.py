@@ -88,6 +88,7 @@ class Loop:
         for tally in world.gather(step.tally):
             merged.merge(tally)
         metrics = merged.result()
+        self.engine.check_gap(metrics.get("sampler_gap", 0.0))
         supervised = any(term.weight and term.role is Role.SUPERVISED for term in terms)
         warnings = watch(metrics, norm, supervised, number + 1 == self.total, self.recipe.state, self.settings.collapse)
         for warning in filter(None, [self.recipe.review(metrics) if update == 0 else None, *warnings]):

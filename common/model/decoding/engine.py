@@ -1,134 +1,89 @@
-"""The local engine: read each distinct token once, decode each distinct row once, and drop rows as they finish."""
+"""The local engine: read each distinct token once, and drop rows as they finish."""
 
-from bisect import bisect_right
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
 from ...samples import Prompt
+from ...system.errors import log
 from ..generation import Completion, Engine, Request, Sampling
-from ..kernels.reuse import Reuse
 from ..network import Network, padded_inputs
 from ..tree.layout import Path
-from ..tree.switch import replaced
 from .draws import Draws
-from .history import PREFILL_TOKENS_PER_ROW, History
-from .lanes import Lanes, tier_tokens
-from .linear_layers import Products
+from .eager import EagerDecoder
+from .history import PREFILL_TOKENS_PER_ROW
+from .loop import Decoder, Waiting, decode, take
 
-WORTH_PREPARING = 8
-"""From this many new tokens on, it pays to repack weights."""
-
-
-def decode_shared(network: Network, paths: list[Path], draws: Draws, history: History, reuse: Reuse | None) -> None:
-    """`paths` has each row's prompt, in sorted order. Rows that have drawn the same tokens share a lane."""
-    numbers = {path: i for i, path in enumerate(dict.fromkeys(paths))}
-    prompts = list(numbers)
-    hidden, places, carried = history.read(network, prompts, reuse)
-    lanes = Lanes(history, prompts, places, carried, draws.sampling.max_new_tokens)
-    lane_of = {row: numbers[path] for row, path in enumerate(paths)}
-    del carried
-    kept = [reuse.find(prompt)[-1] for prompt in prompts] if reuse else []
-    with network.on_tree(lanes):
-        while True:
-            rows = list(lane_of)
-            tokens = dict(zip(rows, draws.next(network.logits(hidden), rows, list(lane_of.values())), strict=True))
-            going = {row: (lane_of[row], tokens[row]) for row in rows if not draws.finished[row]}
-            lanes.finish({lane_of[row]: draws.completions[row].ids[:-1] for row in rows if draws.finished[row]})
-            if not going:
-                return
-            lane_of = dict(zip(going, lanes.advance(list(going.values())), strict=True))
-            if reuse:
-                branches = sorted(set(zip(lane_of.values(), going.values(), strict=True)))
-                kept = reuse.expect([kept[lane] for _, (lane, _) in branches], [token for _, (_, token) in branches])
-            hidden = network.decode(lanes.positions, lanes, input_ids=lanes.tokens[None]).last_hidden_state[0]
+LARGEST_GAP = 0.25
+"""A `sampler_gap` that rounding does not explain."""
 
 
-def decode_plain(network: Network, requests: list[Request], draws: Draws) -> None:
+def decode_plain(network: Network, rows: list[int], draws: Draws) -> None:
     """The model's own `generate`, with every token chosen by `draws`."""
-    rows = list(range(len(requests)))
-    inputs = padded_inputs(network.base, network.chat, [(request.prompt, []) for request in requests], left=True)
+    inputs = padded_inputs(network.base, network.chat, [(draws.requests[row].prompt, []) for row in rows], left=True)
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        tokens = torch.tensor(draws.next(logits, rows, rows), device=logits.device)
+        lanes = [lane for lane, row in enumerate(rows) if not draws.finished[row]]
+        running = [rows[lane] for lane in lanes]
+        draws.append(running, draws.from_logits(logits, running, lanes))
+        tokens = torch.tensor([draws.completions[row].ids[-1] for row in rows], device=logits.device)
         return torch.full_like(logits, -torch.inf).scatter(1, tokens[:, None], 0.0)
+
+    def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.full((len(ids),), all(draws.finished[row] for row in rows)).to(ids.device)
 
     defaults = network.base.generation_config
     network.base.generation_config = GenerationConfig(
         max_new_tokens=draws.sampling.max_new_tokens, pad_token_id=network.chat.pad_id, use_cache=True
     )
     try:
-        network.base.generate(
-            **{name: value.to(network.device) for name, value in inputs.items()},
-            logits_processor=[choose],
-            stopping_criteria=[lambda ids, *_, **__: torch.full((len(ids),), all(draws.finished)).to(ids.device)],
-        )
+        with network.autocast():
+            network.base.generate(
+                **{name: value.to(network.device) for name, value in inputs.items()},
+                logits_processor=[choose],
+                stopping_criteria=[finished],
+            )
     finally:
         network.base.generation_config = defaults
 
 
 @torch.no_grad()
 def generate(
-    network: Network,
-    requests: list[Request],
-    sampling: Sampling,
-    rows: int,
-    history: History | None = None,
-    products: Products | None = None,
+    network: Network, requests: list[Request], sampling: Sampling, rows: int, decoder: Decoder | None = None
 ) -> list[Completion]:
-    """At most `rows` sequences at a time. `history` and `products` may outlive the call while the weights stay."""
+    """At most `rows` sequences at a time. A `decoder` keeps its prefix cache for the next call."""
     training = network.module.training
     network.module.eval()
-    same: dict[Prompt, list[int]] = {}
-    for i, request in enumerate(requests):
-        same.setdefault(request.prompt, []).append(i)
-    history, products = history or History(rows), products or Products(network)
-    paths = {prompt: network.vision.path(prompt) for prompt in same} if network.takes(same) else {}
-    completions: dict[int, Completion] = {}
+    rows_of: dict[Prompt, list[int]] = {}
+    for row, request in enumerate(requests):
+        rows_of.setdefault(request.prompt, []).append(row)
+    draws = Draws(requests, sampling, network.chat, network.suppressed)
     try:
-        for batch in _batches(same, paths, rows, history):
-            chosen = [requests[i] for i in batch]
-            draws = Draws(chosen, sampling, network.chat, network.suppressed)
-            with network.autocast():
-                if paths:
-                    forwards = products.forwards if sampling.max_new_tokens >= WORTH_PREPARING else {}
-                    reuse = products.reuse
-                    reuse = reuse if forwards and reuse and reuse.takes(network.weights_mark()) else None
-                    # Inference mode makes small calls cheaper, but autocast keeps no cast weights in it.
-                    with replaced(forwards), nullcontext() if network.bfloat16 else torch.inference_mode():
-                        decode_shared(network, [paths[request.prompt] for request in chosen], draws, history, reuse)
-                else:
-                    decode_plain(network, chosen, draws)
-            completions.update(zip(batch, draws.completions, strict=True))
+        if network.takes(rows_of):
+            paths = [(network.vision.path(prompt), members) for prompt, members in rows_of.items()]
+            decoder = decoder or EagerDecoder(network, rows)
+            with decoder.batch(draws) as batch:
+                decode(batch, _queue(paths, decoder.rows, lambda path: path.spelling), draws)
+        else:
+            paths = [(Path(np.array(p.ids), np.arange(len(p.ids))), members) for p, members in rows_of.items()]
+            waiting = _queue(paths, rows, len)
+            while waiting:
+                taken = take(waiting, rows, lambda batch: 2 * sum(map(len, batch)) > rows * PREFILL_TOKENS_PER_ROW)
+                decode_plain(network, [row for _, members in taken for row in members], draws)
     finally:
         network.module.train(training)
-    return [completions[i] for i in range(len(requests))]
+    return draws.completions
 
 
-def _batches(
-    same: dict[Prompt, list[int]], paths: dict[Prompt, Path], rows: int, history: History
-) -> Iterator[list[int]]:
-    """Prompts that start alike go together; without `paths`, those of like length."""
-    order = sorted(same, key=lambda prompt: paths[prompt].spelling if paths else len(prompt.ids))
-    pieces = [(prompt, same[prompt][i : i + rows]) for prompt in order for i in range(0, len(same[prompt]), rows)]
-
-    def too_large(batch: list[tuple[Prompt, list[int]]]) -> bool:
-        if sum(len(piece) for _, piece in batch) > rows:
-            return True
-        if paths:
-            return tier_tokens([paths[prompt] for prompt, _ in batch]) > history.batch_tokens
-        return 2 * sum(len(prompt.ids) for prompt, _ in batch) > rows * PREFILL_TOKENS_PER_ROW
-
-    start = 0
-    while start < len(pieces):
-        ahead = pieces[start : start + rows]
-        count = 1 + bisect_right(range(2, len(ahead) + 1), False, key=lambda n: too_large(ahead[:n]))
-        yield [i for _, piece in ahead[:count] for i in piece]
-        start += count
+def _queue(paths: list[tuple[Path, list[int]]], rows: int, order: Callable[[Path], Any]) -> Waiting:
+    paths = sorted(paths, key=lambda entry: order(entry[0]))
+    return deque((path, members[i : i + rows]) for path, members in paths for i in range(0, len(members), rows))
 
 
 class LocalEngine(Engine):
@@ -137,11 +92,20 @@ class LocalEngine(Engine):
     Within a session it remembers what it has read, so a later turn reads only its new tokens.
     """
 
-    def __init__(self, policies: Any, rows: int, copy: bool = False) -> None:
-        """`policies` is a `Policies`, which is built on this module."""
+    def __init__(
+        self,
+        policies: Any,
+        rows: int,
+        copy: bool = False,
+        choose: Callable[[Network], type[Decoder]] | None = None,
+    ) -> None:
+        """`policies` is a `Policies`, which is built on this module. `choose` gives each network's kind of decoder."""
         self.trained, self.rows = policies, rows
         self.policies = policies.copy() if copy else policies
-        self._kept: dict[str, tuple[History, Products]] | None = None
+        kinds = {network: choose(network) if choose else EagerDecoder for network in self.policies.distinct}
+        networks = self.policies.networks
+        self.decoders = {name: kinds[network](network, rows, len(networks)) for name, network in networks.items()}
+        self._in_session = False
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -149,14 +113,27 @@ class LocalEngine(Engine):
             self.policies.copy_weights_from(self.trained)
         for network in self.policies.distinct:
             network.weights_changed()
-        self._kept = {}
+        with self._remembering():
+            yield
+
+    @contextmanager
+    def _remembering(self) -> Iterator[None]:
+        self._in_session = True
         try:
             yield
         finally:
-            self._kept = None
+            self._in_session = False
+            for decoder in self.decoders.values():
+                decoder.reset()
+
+    def check_gap(self, gap: float) -> None:
+        if gap > LARGEST_GAP and not all(isinstance(decoder, EagerDecoder) for decoder in self.decoders.values()):
+            log.warning(f"sampler_gap is {gap:.2f} under CUDA graphs. Going on with engine=local, which is slower.")
+            networks = self.policies.networks
+            self.decoders = {
+                name: EagerDecoder(network, self.rows, len(networks)) for name, network in networks.items()
+            }
 
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
-        network, kept = self.policies.use(policy), {} if self._kept is None else self._kept
-        sharers = len(self.policies.networks)
-        history, products = kept.setdefault(policy, (History(self.rows, sharers), Products(network, sharers)))
-        return generate(network, requests, sampling, self.rows, history, products)
+        with nullcontext() if self._in_session else self._remembering():
+            return generate(self.policies.use(policy), requests, sampling, self.rows, self.decoders[policy])

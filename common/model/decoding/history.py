@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,12 @@ class _Snapshot:
     places: np.ndarray
     states: States
     continued: bool = False
+
+
+def _grown(x: Tensor, places: int, used: int) -> Tensor:
+    grown = x.new_empty(places, *x.shape[1:])
+    grown[:used] = x[:used]
+    return grown
 
 
 class History(Past):
@@ -62,22 +68,51 @@ class History(Past):
         """The prompt tokens that are decoded together. Lanes hold a copy of them."""
         return max(self.rows * PREFILL_TOKENS_PER_ROW, self.room // 2)
 
+    def tensors(self) -> list[Tensor]:
+        return [x for pair in self.states.values() for x in pair]
+
+    def clear(self) -> None:
+        """Forget every token. The memory stays where it is."""
+        self.paths, self.snapshots, self.size = [], OrderedDict(), 0
+
+    def make_room(self, paths: list[Path], in_use: Sequence[np.ndarray] = ()) -> Sequence[np.ndarray]:
+        """Before `paths` are read: past the limit, keep only the places that are `in_use`. Returns where those are."""
+        self.turns = self.turns or any(
+            path.shared(other) == len(other) < len(path) for path in paths for other, _ in self._neighbours(path)
+        )
+        if self.size <= self.limit:
+            return in_use
+        self.clear()
+        kept = np.unique(np.concatenate([NOWHERE, *in_use]))
+        if tensors := self.tensors() if len(kept) else []:
+            index, self.size = torch.from_numpy(kept).to(tensors[0].device), len(kept)
+            for x in tensors:
+                x[: len(kept)] = x.index_select(0, index)
+        return [np.searchsorted(kept, places) for places in in_use]
+
+    def reserve(self, places: int, headroom: float) -> None:
+        """Have memory for so many places. Where it has to grow, it grows to `headroom` times that."""
+        for pair in self.states.values():
+            pair[:] = (x if len(x) >= places else _grown(x, int(headroom * places), self.size) for x in pair)
+
+    def new_tokens(self, paths: list[Path]) -> int:
+        """How many tokens of sorted paths have yet to be read."""
+        return sum(self._unread(paths))
+
     def read(
         self, network: Network, paths: list[Path], reuse: Reuse | None
     ) -> tuple[Tensor, list[np.ndarray], list[States]]:
         """Read what is new in sorted paths. Returns each one's last output, its places and its last states."""
-        self.turns = self.turns or any(
-            path.shared(other) == len(other) < len(path) for path in paths for other, _ in self._neighbours(path)
-        )
-        if self.size > self.limit:
-            self.paths, self.snapshots, self.size = [], OrderedDict(), 0
         hidden, places, carried = zip(*(self._read(network, own, reuse) for own in self._passes(paths)), strict=True)
         return torch.cat(hidden), [x for own in places for x in own], [x for own in carried for x in own]
 
+    def _unread(self, paths: list[Path]) -> Iterator[int]:
+        for path, overlap in zip(paths, overlaps(paths), strict=True):
+            yield len(path) - max(overlap, len(self._longest(path)))
+
     def _passes(self, paths: list[Path]) -> Iterator[list[Path]]:
         start = tokens = 0
-        for i, (path, overlap) in enumerate(zip(paths, overlaps(paths), strict=True)):
-            new = len(path) - max(overlap, len(self._longest(path)))
+        for i, new in enumerate(self._unread(paths)):
             if tokens and tokens + new > self.rows * PREFILL_TOKENS_PER_ROW:
                 yield paths[start:i]
                 start, tokens = i, 0
@@ -102,7 +137,7 @@ class History(Past):
         self.size = tree.end
         memory = torch.cuda.get_device_properties(hidden.device).total_memory * GPU_SHARE if hidden.is_cuda else None
         self.bytes = int((memory or psutil.virtual_memory().total * CPU_SHARE) / self.sharers)
-        self.room = self.bytes // max(1, sum(x[0].nbytes for pair in self.states.values() for x in pair))
+        self.room = self.bytes // max(1, sum(x[0].nbytes for x in self.tensors()))
         for path, places in zip(paths, tree.places, strict=True):
             self.note(path, places)
         passing, self._passing = self._passing, {}
@@ -130,9 +165,7 @@ class History(Past):
         pair, end = self.states.setdefault(module, [key[:0], value[:0]]), start + len(key)
         for i, new in enumerate((key, value)):
             if len(pair[i]) < end:
-                grown = pair[i].new_empty(max(end, min(2 * end, self.limit)), *new.shape[1:])
-                grown[:start] = pair[i][:start]
-                pair[i] = grown
+                pair[i] = _grown(pair[i], max(end, min(2 * end, self.limit)), start)
             pair[i][start:end] = new
         return pair[0][:end], pair[1][:end]
 

@@ -6,8 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..kernels.fused import PackedLayer, can_pack, standard_layers
+from ..kernels.fused import PRODUCTS, PackedLayer, can_pack, packed, standard_layers
 from ..kernels.matmul import gains_by_preparing, prepared
+from ..kernels.reuse import Reuse
 from ..network import Network
 from ..tree.switch import Forwards
 
@@ -21,17 +22,21 @@ class Products:
     def __init__(self, network: Network, sharers: int = 1) -> None:
         """For the policy that is active on `network`, one of `sharers`."""
         self.network, self.room = network, PACKED_BYTES // sharers
-        self.reuse = network.reuse
+
+    @cached_property
+    def reuse(self) -> Reuse | None:
         """Where the layers leave their products."""
+        return self.network.reuse
 
     @cached_property
     def forwards(self) -> Forwards:
         decoder, head = self.network.decoder, self.network.base.get_output_embeddings()
         dtype = torch.bfloat16 if self.network.bfloat16 else head.weight.dtype
         forwards: dict[torch.nn.Module, Callable[..., Tensor]] = {}
-        for layer, own in standard_layers(decoder).items():
+        for layer, own in standard_layers(decoder).items() if head.weight.is_cpu else ():
             if can_pack(own, dtype) and self._fits([projection.weight for projection in own], dtype):
-                forwards[layer] = PackedLayer(layer, own, dtype, self.reuse, self.network.frozen_products)
+                products = [packed(own[part], dtype, self.network.frozen_products) for part in PRODUCTS]
+                forwards[layer] = PackedLayer(layer, own, products, reuse=self.reuse)
         done = {module for layer in forwards for module in layer.modules()}
         for linear in (head, *decoder.modules()):
             plain = type(linear) is torch.nn.Linear and linear not in done

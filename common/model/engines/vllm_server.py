@@ -14,6 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import torch
+
 from ...recipe import Recipe
 from ...samples import Prompt
 from ...system import world
@@ -56,9 +58,12 @@ class ServerEngine(Engine):
         """Send the weights now, and let `work` sample from them on a thread. Any other session waits for it."""
         self._publish()
         outcome: Future[T] = Future()
+        gpu = torch.cuda.current_device() if torch.cuda.is_available() else None
 
         def run() -> None:
             try:
+                if gpu is not None:  # A new thread's is the first GPU, in every process.
+                    torch.cuda.set_device(gpu)
                 outcome.set_result(work())
             except BaseException as error:
                 outcome.set_exception(error)

@@ -1,10 +1,12 @@
-"""The decoder layer of the Llama and Qwen families, written for a CPU: few calls, few copies, and little kept.
+"""The decoder layer of the Llama and Qwen families, with few calls, few copies, and little kept.
 
-Any other layer, and one with activation checkpointing or an adapter other than plain LoRA, runs its own forward pass.
+A CPU trains and decodes with it, and a GPU decodes with it under CUDA graphs. Any other layer, and one with
+activation checkpointing or an adapter other than plain LoRA, runs its own forward pass.
 """
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from peft.tuners import lora
 from torch import Tensor
 
 from .. import native
-from ..tree.attention import Rule
+from ..tree.attention import Rule, attention_type
 from ..tree.switch import Forwards
 from . import rowwise
 from .matmul import compute_type, prepared, product, suits_onednn, weight_gradient
@@ -51,7 +53,7 @@ class Projection(NamedTuple):
 
 def _projection(module: Any) -> Projection | None:
     if type(module) is torch.nn.Linear:
-        return Projection(module.weight, module.bias) if module.weight.is_cpu else None
+        return Projection(module.weight, module.bias)
     if type(module) is not lora.Linear or module.merged or not (base := _projection(module.base_layer)):
         return None
     names = [] if module.disable_adapters else [name for name in module.active_adapters if name in module.lora_A]
@@ -79,7 +81,7 @@ def standard_layers(decoder: Any) -> dict[Any, list[Projection]]:
 
 
 def fused_layers(decoder: Any, recall: Recall | None = None) -> Forwards:
-    layers = standard_layers(decoder)
+    layers = standard_layers(decoder) if decoder.device.type == "cpu" else {}
     if recall and len(layers) < len(decoder.layers):  # Another layer may have dropout, which sampling had not.
         recall = None
     return {layer: partial(_layer, layer, own, recall) for layer, own in layers.items()}
@@ -183,14 +185,17 @@ def _project(function: Any, operands: tuple, projections: list[Projection], know
         yield y if own.bias is None else y.add_(own.bias)
 
 
-def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: tuple, shared_prefix: Any) -> Tensor:
-    """From [tokens, heads, dim] to [tokens, heads × dim]. Attention itself is in float32."""
+def _attend(
+    attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: tuple, shared_prefix: Any, kernels: ModuleType
+) -> Tensor:
+    """From [tokens, heads, dim] to [tokens, heads × dim]."""
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    query, key = rowwise.rotate(query.float(), *angles), rowwise.rotate(key.float(), *angles)
+    dtype = attention_type(value)
+    query, key = kernels.rotate(query.to(dtype), *angles), kernels.rotate(key.to(dtype), *angles)
     rule = Rule(attention.scaling, vars(attention).get("sliding_window"))
-    with torch.autocast("cpu", enabled=False):
-        return shared_prefix.attend(attention, query, key, value.float(), rule).flatten(1).to(value.dtype)
+    with torch.autocast(value.device.type, enabled=False):
+        return shared_prefix.attend(attention, query, key, value.to(dtype), rule).flatten(1).to(value.dtype)
 
 
 def _layer(
@@ -212,7 +217,7 @@ def _layer(
     x, first, second = x.squeeze(0).float(), layer.input_layernorm, layer.post_attention_layernorm
     inputs = project(0, _Normed, x, first.variance_epsilon, first.weight)
     query, key, value = (y.view(len(x), -1, layer.self_attn.head_dim) for y in inputs)
-    attended = _attend(layer.self_attn, query, key, value, position_embeddings, shared_prefix)
+    attended = _attend(layer.self_attn, query, key, value, position_embeddings, shared_prefix, rowwise)
     x = next(project(1, _Gated, None, attended)).to(x.dtype).add_(x)
     gate, up = project(2, _Normed, x, second.variance_epsilon, second.weight)
     return next(project(3, _Gated, gate, up)).to(x.dtype).add_(x)[None]
@@ -223,16 +228,26 @@ def can_pack(projections: list[Projection], dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or all(native.takes_weight(p.weight, dtype) for p in projections if p.adapter)
 
 
-def _packed(projections: list[Projection], dtype: torch.dtype, frozen: Frozen) -> Callable[[Tensor], Tensor]:
-    """One product for projections that share an input."""
+def stacked_a(projections: list[Projection]) -> Tensor:
+    """With `stacked_b`, the adapters of projections that share an input as one adapter of scale 1."""
+    return torch.cat([projection.adapter[0] for projection in projections if projection.adapter])
+
+
+def stacked_b(projections: list[Projection]) -> Tensor:
+    return torch.block_diag(
+        *(p.adapter[1] * p.adapter[2] if p.adapter else p.weight[:, :0].float() for p in projections)
+    )
+
+
+def packed(projections: list[Projection], dtype: torch.dtype, frozen: Frozen) -> Callable[[Tensor], Tensor]:
+    """One product on a CPU for projections that share an input."""
     biases = [own.bias for own in projections if own.bias is not None]
-    bias, adapters = torch.cat(biases) if biases else None, [own.adapter for own in projections if own.adapter]
-    if dtype == torch.float32 or not adapters:
+    bias = torch.cat(biases) if biases else None
+    if dtype == torch.float32 or not any(projection.adapter for projection in projections):
         return prepared(torch.cat([own.merged() for own in projections]), bias, dtype)
     if (key := id(projections[0].weight)) not in frozen:
         frozen[key] = native.Linear(torch.cat([own.weight for own in projections]).to(dtype), bias)
-    blocks = [own.adapter[1] * own.adapter[2] if own.adapter else own.weight[:, :0].float() for own in projections]
-    return frozen[key].adapted(torch.cat([a for a, _, _ in adapters]), torch.block_diag(*blocks))
+    return frozen[key].adapted(stacked_a(projections), stacked_b(projections))
 
 
 class PackedLayer:
@@ -242,16 +257,17 @@ class PackedLayer:
         self,
         layer: Any,
         projections: list[Projection],
-        dtype: torch.dtype,
-        reuse: Reuse | None,
-        frozen: Frozen,
+        products: list[Callable[[Tensor], Tensor]],
+        kernels: ModuleType = rowwise,
+        reuse: Reuse | None = None,
     ) -> None:
+        """`products` has one for each of `PRODUCTS`, and `kernels` a device's `norm`, `gate` and `rotate`."""
+        self.products, self.kernels = products, kernels
         self.layer, self.attention, self.reuse = layer, layer.self_attn, reuse
         self.norms = [
             (norm.weight, norm.variance_epsilon) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
         self.heads = [len(own.weight) // self.attention.head_dim for own in projections[:3]]
-        self.products = [_packed(projections[part], dtype, frozen) for part in PRODUCTS]
         linears = [own for own in self.products if isinstance(own, native.Linear)]
         gains = [gain for gain, _ in self.norms]
         gains += (
@@ -279,12 +295,13 @@ class PackedLayer:
         x = x.float()
         inputs = self._product(0, self._normed(0, x))
         query, key, value = inputs.view(x.shape[1], -1, self.attention.head_dim).split_with_sizes(self.heads, 1)
-        x = x + self._product(1, _attend(self.attention, query, key, value, position_embeddings, shared_prefix))
-        return x.add_(self._product(3, rowwise.gate(*self._product(2, self._normed(1, x))[0].chunk(2, -1))))
+        attended = _attend(self.attention, query, key, value, position_embeddings, shared_prefix, self.kernels)
+        x = x + self._product(1, attended)
+        return x.add_(self._product(3, self.kernels.gate(*self._product(2, self._normed(1, x))[0].chunk(2, -1))))
 
     def _product(self, number: int, x: Tensor) -> Tensor:
         y = self.products[number](x)
         return self.reuse.write((self.layer, number), y) if self.reuse else y
 
     def _normed(self, number: int, x: Tensor) -> Tensor:
-        return rowwise.norm(x, *self.norms[number])
+        return self.kernels.norm(x, *self.norms[number])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ...recipe import Recipe
 from ...settings import StageSettings
 from ...task import Step
+from ..engines.placement import local_placement
 from .machine import GB, Machine
 from .shapes import Shape
 
@@ -40,6 +41,10 @@ class Budget:
         return FOUR_BITS * shape.linear + width * (shape.parameters - shape.linear + shape.hidden * shape.inner)
 
     @property
+    def _graphs(self) -> bool:
+        return local_placement(self.recipe.settings.engine, self.machine.gpu) == "graphs"
+
+    @property
     def _episode(self) -> int:
         return self.prompt + self.recipe.generated_tokens()
 
@@ -52,10 +57,12 @@ class Budget:
         return self._resident(stage.lora_rank, reference) | self._update(stage.lora_rank, tokens)
 
     def reinforcement(self, engine: str) -> Parts:
-        """The larger of an update and a rollout. `engine` is `local`, `colocate` or `server`."""
+        """The larger of an update and a rollout. `engine` is a `Placement`."""
         settings, (resident, update) = self.recipe.settings, self._reinforcing()
         if engine == "server":
             return resident | update
+        if engine == "graphs":  # Their memory stays through the update.
+            return self._sampling(self.local_rows(trains=True), trains=True) | update
         if engine == "local":
             sampling = self._sampling(self.local_rows(trains=True), trains=True)
             return max(
@@ -97,6 +104,8 @@ class Budget:
         longest = replace(self, prompt=self.recipe.settings.max_prompt_tokens, evaluated=256)
         halved = (most >> times for times in range(most.bit_length() if self.machine.gpu else 0))
         room = USABLE * self.machine.memory
+        if trains and self._graphs:
+            room -= total(self._reinforcing()[1])
         return next((rows for rows in halved if total(longest._sampling(rows, trains)) <= room), most)
 
     def _sampling(self, rows: int, trains: bool) -> Parts:
@@ -185,11 +194,16 @@ class Budget:
         prompts, context = -(-prompts // machine.processes), self._episode - turn
         rows, token = min(most, prompts * each), self._width * shape.cache
         room, turns = machine.memory / (8 if machine.gpu else 4), self.recipe.generated_tokens() > turn
+        linear = self._width * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
+        prepared = (linear if weight_bytes > self._width else 0) if machine.gpu else min(linear, 2 * GB)
+        if self._graphs:  # One pool, with headroom.
+            everything = token * prompts * (self.prompt + each * self.recipe.generated_tokens())
+            running = token * (-(-rows // each) * context + rows * turn)
+            pool = min(everything, running + (room if turns else min(room, token * 512 * most)))
+            return 1.25 * pool + prepared * len(self.recipe.policies()) + 24 * rows * shape.vocabulary
         lanes = 1.5 * rows * turn * (4 + self._width) / 2 * shape.cache  # Keys are float32, and copied as they grow.
         read = min(token * -(-rows // each) * context, max(token * 256 * most, room / 2))
         remembered = min(token * prompts * (context + each * turn), room, room if turns else token * 512 * most)
-        linear = self._width * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
-        prepared = (linear if weight_bytes > self._width else 0) if machine.gpu else min(linear, 2 * GB)
         return lanes + read + remembered + prepared + 16 * rows * shape.vocabulary
 
 

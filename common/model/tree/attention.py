@@ -44,6 +44,11 @@ class Rule(NamedTuple):
         return self.sinks is None and not self.cap
 
 
+def attention_type(value: Tensor) -> torch.dtype:
+    """Products of a CPU's attention are small and of ever new shapes, where bfloat16 is slower."""
+    return torch.float32 if value.is_cpu else value.dtype
+
+
 @dataclass
 class _Row:
     """Adjacent runs that read one copy of their ancestors."""

@@ -23,6 +23,8 @@ Step = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 Decoding gives no lengths: each row has one token, and the state may be changed in place.
 """
 CHUNK = 64
+DELTA_KERNEL = "torch_chunk_gated_delta_rule"
+"""Its name in the module of a model with gated delta layers."""
 
 
 class Segments:
@@ -92,14 +94,17 @@ def _short_convolution(layer: Any, shared: Any, hidden_states: Tensor, **_: Any)
 
 def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, lengths: Tensor | None) -> tuple:
     """Padding neither decays the state nor writes to it, since its logarithmic decay and its strength are zero."""
-    heads = layer.num_v_heads
+    heads, count = layer.num_v_heads, len(rows)
+    if lengths is not None and rows.is_cuda and (idle := (1 << (count - 1).bit_length()) - count):
+        # The kernel for GPUs is tuned anew for each number of rows, so only powers of two reach it.
+        rows, state = F.pad(rows, (0, 0, 0, 0, 0, idle)), F.pad(state, (0, 0, 0, 0, 0, 0, 0, idle))
     query, key, value, decay, strength = rows.split([layer.key_dim, layer.key_dim, layer.value_dim, heads, heads], -1)
     query, key = (x.unflatten(-1, (layer.num_k_heads, -1)) for x in (query, key))
     if heads > layer.num_k_heads:
         query, key = (x.repeat_interleave(heads // layer.num_k_heads, 2) for x in (query, key))
     value = value.unflatten(-1, (heads, -1))
     if lengths is not None:
-        output, state = sys.modules[type(layer).__module__].torch_chunk_gated_delta_rule(
+        output, state = getattr(sys.modules[type(layer).__module__], DELTA_KERNEL)(
             *(x.to(dtype) for x in (query, key, value)),
             g=decay.contiguous(),
             beta=strength.to(dtype),
@@ -108,7 +113,7 @@ def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, len
             use_qk_l2norm_in_kernel=True,  # The kernel for GPUs has chunks of one size only.
             **({"chunk_size": min(CHUNK, rows.shape[1])} if rows.is_cpu else {}),
         )
-        return output.flatten(2), state.float()
+        return output[:count].flatten(2), state[:count].float()
     with torch.autocast(rows.device.type, enabled=False):
         query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (query, key))
         query, key, value, decay, strength = (

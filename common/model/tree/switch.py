@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import IMPLEMENTATION, Rule
+from .attention import IMPLEMENTATION, Rule, attention_type
 from .recurrent import MIXERS, mixers_of
 
 CAPPED = f"{IMPLEMENTATION}_capped"
@@ -25,9 +25,7 @@ Forwards = Mapping[torch.nn.Module, Callable[..., Tensor]]
 def _attention(
     caps: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    # Products of a CPU's attention are small and of ever new shapes, where bfloat16 is slower.
-    dtype = torch.float32 if value.is_cpu else value.dtype
-    tokens_first = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
+    tokens_first = (x.squeeze(0).transpose(0, 1).to(attention_type(value)) for x in (query, key, value))
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     rule = Rule(scale, kwargs.get("sliding_window"), kwargs.get("s_aux"), kwargs.get("softcap") if caps else None)
     with torch.autocast(value.device.type, enabled=False):

@@ -17,16 +17,18 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ...model.chat import Chat
+from ...model.decoding.eager import EagerDecoder
 from ...model.decoding.engine import generate
-from ...model.decoding.history import History
-from ...model.decoding.linear_layers import Products
+from ...model.decoding.loop import Decoder
+from ...model.engines.placement import local_placement
 from ...model.generation import Request, Sampling
+from ...model.graph_probe import graph_decoder
 from ...model.network import Network
 from ...model.packing import Pack, each_pack, make_packs
 from ...model.probe import enable_sharing
 from ...model.scoring import Scored, score
 from ...samples import Conversation, Prompt, Sample
-from ...system.errors import log
+from ...system.errors import UserError, log
 from . import options
 from .batches import Batch, PaddedRows, Pictures, Values, by_sample, pictures_of, score_only
 
@@ -49,16 +51,21 @@ class GRPOTrainer(trl.GRPOTrainer):
     """`trl.GRPOTrainer`, with the same arguments, that computes each distinct token once.
 
     What it does not take on runs as in TRL, with a notice that names the option. `left_to_stock` lists those.
+    The one further argument, `engine`, is `auto`, `local` or `graphs`, as the setting of that name.
     """
 
     @functools.wraps(trl.GRPOTrainer.__init__)  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, engine: str = "auto", **kwargs: Any) -> None:
+        if engine not in ("auto", "local", "graphs"):
+            raise UserError(f"engine={engine!r} is not one of auto, local and graphs. For vLLM, set use_vllm.")
         super().__init__(*args, **kwargs)
         self.left_to_stock: list[str] = []
         self._draws = self._scores = self._whole_steps = False
         self._pictures: Pictures | None = None
-        self._kept: tuple[History, Products] | None = None
-        """What the turns of one rollout have in common."""
+        self._decoder: Decoder | None = None
+        """During a rollout, what its turns have in common."""
+        self._graphs: Decoder | None = None
+        """The decoder on CUDA graphs, which outlives a rollout."""
         self._as_stock = False
         """Whether the rows at hand are left to stock, for their images."""
         self._known: Values | None = None
@@ -70,11 +77,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         chat.visual_ids = {self.model.config.image_token_id} if self._is_vlm else set()
         bfloat16 = self.accelerator.mixed_precision == "bf16" or self.model.dtype == torch.bfloat16
         self._network = Network(self.model, chat, bfloat16)
-        enable_sharing(self._network)
+        enable_sharing(self._network, training=True)
         if not self._takes_on([] if self._network.shares else ["this model"], "everything runs as in stock TRL"):
             return
         self._reference = self.ref_model and self._network.twin(self.accelerator.unwrap_model(self.ref_model))
         self._draws = self._takes_on(options.against_sampling(self), "sampling runs as in stock TRL")
+        if self._draws and local_placement(engine, self.model.device.type == "cuda") == "graphs":
+            rows = self.args.generation_batch_size // self.accelerator.num_processes
+            self._graphs = graph_decoder(self._network)(self._network, max(rows, self.args.per_device_eval_batch_size))
         self._scores = self._takes_on(options.against_scoring(self), "scoring runs as in stock TRL")
         self._whole_steps = self._scores and self._takes_on(
             options.against_whole_steps(self, GRPOTrainer), "prompts are shared only within each of stock TRL's passes"
@@ -104,10 +114,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         )
         prompts = map(Prompt, map(tuple, prompt_ids), pictures_of(images, len(prompt_ids)))
         seeds = torch.randint(2**62, (len(prompt_ids),)).tolist()  # Checkpoints keep torch's random state.
-        if not self._kept:
+        if not self._decoder:
             network.weights_changed()
         requests = list(map(Request, prompts, seeds))
-        completions = generate(network, requests, sampling, max(1, len(requests)), *self._kept or ())
+        completions = generate(network, requests, sampling, max(1, len(requests)), self._decoder)
         return [completion.ids for completion in completions], None, None
 
     def _generate(self, prompts: list) -> tuple:
@@ -115,11 +125,13 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._draws = self._draws and self._takes_on(options.against_sampling(self), "sampling runs as in stock TRL")
         if self._draws:
             self._network.weights_changed()
-            self._kept = History(len(prompts)), Products(self._network)
+            self._decoder = self._graphs or EagerDecoder(self._network, max(1, len(prompts)))
         try:
             generated = super()._generate(prompts)
         finally:
-            self._kept = None
+            if self._decoder:
+                self._decoder.reset()
+            self._decoder = None
         images, from_tools = generated[7], any(generated[8] or ())
         if self._scores and self._is_vlm:
             own = ["images from tools"] * from_tools

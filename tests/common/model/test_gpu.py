@@ -109,7 +109,7 @@ def test_a_weight_that_is_not_finite_is_found_on_the_device():
 def test_the_local_sampler_takes_fewer_rows_on_a_small_card(monkeypatch):
     recipe = kit.make_recipe("expo", engine="local", sample_rows=256, max_new_tokens=8192, lora_rank=2)
     policies, rows = Policies({"default": kit.network_of("llama", True, "cuda")}, ["default"]), []
-    monkeypatch.setattr(choosing, "LocalEngine", lambda policies, most, copy: rows.append(most))
+    monkeypatch.setattr(choosing, "LocalEngine", lambda policies, most, *_: rows.append(most))
     for card in (80 * 2**30, 2 * 2**30):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card=card: (card, card))
         choosing.open_engine(policies, recipe)

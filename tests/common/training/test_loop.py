@@ -7,7 +7,8 @@ import pytest
 import torch
 from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.model.chat import Chat
-from grpo_recipes.common.model.decoding.engine import Draws, LocalEngine
+from grpo_recipes.common.model.decoding.draws import Draws
+from grpo_recipes.common.model.decoding.engine import LocalEngine
 from grpo_recipes.common.model.generation import Request, Sampling
 from grpo_recipes.common.samples import Group, Prompt, Sample, assistant, user
 from grpo_recipes.common.training.loop import Loop, ProblemOrder
@@ -83,7 +84,8 @@ def test_every_minibatch_holds_every_role(models, problems):
 def test_tokens_are_drawn_from_the_stated_distribution(changes, expected):
     requests = [Request(Prompt((1,)), seed) for seed in range(3000)]
     draws = Draws(requests, Sampling(1, **changes), Chat(kit.build_tokenizer()), set())
-    counts = Counter(draws.next(torch.tensor([0.1, 0.6, 0, 0.3]).log()[None], list(range(3000)), [0] * 3000))
+    drawn = draws.from_logits(torch.tensor([0.1, 0.6, 0, 0.3]).log()[None], list(range(3000)), [0] * 3000)
+    counts = Counter(token for token, _, _ in drawn)
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
 
 
@@ -94,7 +96,8 @@ def test_any_stop_token_ends_a_sample_and_stays_in_it_even_when_it_is_the_pad_to
     stop = chat.encode("!?")
     draws = Draws([Request(Prompt((1,)), 0)] * 4, Sampling(2, stop=("!?",)), chat, set())
     for tokens in ([chat.pad_id, 60, 60, stop[0]], [60, 50, 60, stop[1]]):
-        draws.next(torch.nn.functional.one_hot(torch.tensor(tokens), 290).log(), [0, 1, 2, 3], [0, 1, 2, 3])
+        rows = [row for row in range(4) if not draws.finished[row]]
+        draws.append(rows, draws.from_logits(torch.nn.functional.one_hot(torch.tensor(tokens), 290).log(), rows, rows))
     assert [(c.ids, c.truncated) for c in draws.completions] == [
         ([chat.pad_id], False),
         ([60, 50], False),
