@@ -36,8 +36,8 @@ def _text(value: Text) -> str:
     return value if isinstance(value, str) else flatten(value)
 
 
-def _position_check(model: str) -> PositionCheck:
-    """Refuses a judge whose own evaluation shows that it goes by position. The result watches it on other replies."""
+def _check_evaluation(model: str) -> None:
+    """Refuse a run whose own evaluation shows that it goes by position."""
     run = RunFolder.around(Path(model))
     scored = run.evaluation("after") if run and Path(model).resolve() == run.model.resolve() else None
     metrics = {name: metric["value"] for name, metric in scored["metrics"].items()} if scored else {}
@@ -49,7 +49,6 @@ def _position_check(model: str) -> PositionCheck:
                 f"{max(first, 1 - first):.0%} of its verdicts (order_consistency {metrics['order_consistency']:.0%}), "
                 f"so every reply would get the same reward. {_TRAIN_LONGER}"
             )
-    return PositionCheck(f"The judge {run.path if run else model}", _TRAIN_LONGER)
 
 
 def _positions(verdicts: Mapping[Case, int | None]) -> list[set[str]]:
@@ -95,7 +94,7 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
     choice, run = Choice(flags={"engine": "local", **settings, "bad_rows": "error"}), RunFolder(Path(judge))
     recipe = for_run(RECIPE, run, choice) if run.exists() else resolve(RECIPE, Choice("gpu", flags=choice.flags))
     model = solving.locate_model(recipe, str(judge))
-    position_check = _position_check(model)
+    position_check = PositionCheck(f"The judge {judge}", _TRAIN_LONGER)
     world.start()
     chat = load_chat(model, recipe.settings)
     engine = solving.load_engine(recipe, model, chat)
@@ -152,7 +151,8 @@ def run_reward(recipe: Recipe, model: str, reference: str | None = None) -> Call
     from ...common.model.loading import load_chat
 
     settings = recipe.settings
-    warn, position_check = cache(log.warning), _position_check(model)
+    _check_evaluation(model)
+    warn, position_check = cache(log.warning), PositionCheck(f"The judge {model}", _TRAIN_LONGER)
 
     @cache
     def loaded() -> tuple[Any, Any]:

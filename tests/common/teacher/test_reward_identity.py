@@ -17,6 +17,7 @@ from grpo_recipes.common.settings.teacher import JudgeSettings
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.teacher.rubric import RubricReward
+from grpo_recipes.recipes.brrm import judge_reward
 from judging import recipe, verdict
 from stand_in import said, serving
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -128,6 +129,8 @@ def test_a_judge_that_keeps_to_one_position_on_the_user_s_replies_stops(models, 
     assert reward(["p"] * 30, ["same"] * 30, answer=["same"] * 30) == [0.5] * 30
     with pytest.raises(UserError, match="shown first in all its 30 verdicts"):
         reward(["p"] * 5, list("abcde"))
+    with pytest.raises(UserError, match="shown first in all its 30 verdicts"):
+        judge_reward(models(), strict=False, procedure="direct")(["p"] * 6, list("abcdef"))
 
 
 @pytest.mark.parametrize("side", ["first", "last"])
