@@ -49,7 +49,7 @@ def _move(files: Iterable[Path], source: Path, target: Path) -> None:
     def moved(path: str) -> str:
         return str(target / Path(path).relative_to(source)) if Path(path).is_relative_to(source) else path
 
-    for file in sorted(files, key=lambda file: file.name in (*CONFIGS, MARKER)):
+    for file in sorted(files, key=lambda file: (file.name in (*CONFIGS, MARKER), file)):
         link(file, new := target / file.relative_to(source))
         if file.name == ADAPTER_CONFIG:
             set_base(new.parent, moved(base_of(file.parent)), target)

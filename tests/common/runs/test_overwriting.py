@@ -80,6 +80,7 @@ def test_a_kill_while_the_new_run_moves_in_loses_nothing(cli, train):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(contract.Killed):
         patch.setattr(replacing, "link", dying)
         cli(*train, "--seed", 1, "--out", "run", "--overwrite")
+    cli("eval", "expo", "--run", "run")  # The next command finishes the move.
     contract.check_run_folder(cli, "expo", "run")
     contract.assert_same_run("run", "fresh")
     assert files("run").keys() == files("fresh").keys()
