@@ -142,7 +142,8 @@ def test_a_mistake_exits_2_with_the_fix(cli, words, expected):
 def test_saved_predictions_are_scored_without_a_model(cli):
     kit.write_jsonl("a.jsonl", [{"question": "a", "answer": 1, "level": 2}, {"question": "b", "answer": "1/2"}])
     kit.write_jsonl("p.jsonl", [{"outputs": [r"\boxed{1}", "so 1"]}, {"outputs": ["#### 3", "no"]}])
-    found = json.loads(cli("eval", "expo", "--predictions", "p.jsonl", "--data", "a.jsonl", "--json").out)
+    strict = kit.sets(answer_format="marked")
+    found = json.loads(cli("eval", "expo", "--predictions", "p.jsonl", "--data", "a.jsonl", *strict, "--json").out)
     assert (found["method"], found["n"], found["headline"]) == ("expo", 2, "pass@1")
     assert {name: metric["value"] for name, metric in found["metrics"].items()} == {
         "pass@1": 0.25,

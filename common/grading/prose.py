@@ -63,7 +63,7 @@ def _denied(sentence: str, start: int, end: int) -> bool:
 
 
 def _is_formula(text: str) -> bool:
-    return not re.search(r"[^\W\d_]{3}|[^\W\d_]{2} [^\W\d_]", re.sub(r"\\[a-zA-Z]+|sqrt|sin|cos|tan|log", "", text))
+    return not re.search(r"[^\W\d_]{3}|[^\W\d_]{2}[:,]? \W?\w", re.sub(r"\\[a-zA-Z]+|sqrt|sin|cos|tan|log", "", text))
 
 
 def offers_two_boxes(reply: str) -> bool:

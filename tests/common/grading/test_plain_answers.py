@@ -25,6 +25,7 @@ def accuracy(tmp_path):
     [
         ("5", "Carolyn ends with **5 marbles**."),
         ("5", "5"),
+        ("5", "So 5."),
         ("5", "Carolyn ends with 5 marbles.\n\nLet me know if you have questions or need help!"),
         ("5", "She had 47 and gave 42 away.\n47 - 42 = 5"),
         ("5", "After sharing 42 of her 47 marbles, she has 5 left."),

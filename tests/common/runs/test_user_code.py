@@ -175,6 +175,7 @@ def constant(completions, base, **_):
 
 def test_each_run_keeps_its_own_object_among_those_of_one_name(cli, models):
     small = {"model": models(), "data": contract.ROWS, "problems": 2, "group_size": 2, "max_new_tokens": 2}
+    small["truncation_penalty"] = 0  # A random model's replies are all cut off.
     for name, base in (("a", 1), ("b", 100)):
         grpo_recipes.train("grpo", reward=partial(constant, base=base), steps=1, out=name, **small)
     assert grpo_recipes.load("a").settings["reward"] == ["python:constant"]

@@ -119,7 +119,7 @@ def test_a_rubric_reward_rises_within_the_calls_that_the_dry_run_names(server, c
     server.reply = judging(lambda text: round(10 * fmean(letter.islower() for letter in text or " ")))
     data = kit.write_jsonl("a.jsonl", [{"prompt": f"Say {n}"} for n in range(20)])
     judge = kit.sets(judge__model="big", judge__base_url=server.url, judge__api_key_env="null")
-    small = kit.sets(max_new_tokens=3, problems=2, learning_rate=0.01)
+    small = kit.sets(max_new_tokens=3, truncation_penalty=0, problems=2, learning_rate=0.01)
     train = (
         "train",
         "grpo",

@@ -169,7 +169,7 @@ def test_resuming_through_all_stages_and_using_the_run(cli, models):
 
 @pytest.mark.parametrize(("variant", "stages"), [("in-context", []), ("direct-sft", ["sft"])])
 def test_baselines_without_rl(cli, models, variant, stages):
-    few = kit.sets(clevr__drawn_train=6, clevr__drawn_test=2)
+    few = kit.sets(clevr__drawn_train=6, clevr__drawn_test=2, max_new_tokens=15)
     cli("train", "trimpi", "--preset", "tiny", "--model", models("llava"), "--variant", variant, *few, "--out", "run")
     assert stages_run("run") == stages
     saved = json.loads(Path("run/evals/after.json").read_text())["metrics"]["prompt_tokens_saved"]["value"]
@@ -185,7 +185,7 @@ def test_a_policy_too_long_for_the_prompt_is_named_before_training(cli, models):
 def test_the_large_presets_plan_and_take_a_step(cli, models, preset, data):
     few = kit.sets(clevr__drawn_train=1, clevr__drawn_test=1, clevr__depth=2, eval__limit=1)
     assert "pretrain" in cli("train", "trimpi", "--preset", preset, "--dry-run", *few).out
-    few += kit.sets(problems=2, minibatches=1, group_size=2, max_new_tokens=3, teacher__model="")
+    few += kit.sets(problems=2, minibatches=1, group_size=2, max_new_tokens=3, long_answers="keep", teacher__model="")
     few += kit.sets(pretrain__steps=1, pretrain__batch_size=1, sft__steps=1, sft__batch_size=1)
     cli("prepare", "trimpi", "--preset", preset, "--data", f"builtin:{data}/test", "--out", "all.jsonl", *few)
     rows = kit.write_jsonl("rows.jsonl", kit.read_jsonl("all.jsonl")[:3])
