@@ -43,7 +43,7 @@ def _check_evaluation(model: str) -> None:
     metrics = {name: metric["value"] for name, metric in scored["metrics"].items()} if scored else {}
     if run and (valid := 1 - metrics.get("format_failure_rate", 1)) > 0:
         first = metrics["picks_first_rate"] / valid
-        if max(first, 1 - first) >= ONE_POSITION:
+        if max(first, 1 - first) >= ONE_POSITION or not metrics["order_consistency"]:
             raise UserError(
                 f"The judge {run.path} picked the reply shown {_POSITIONS[1 if first > 0.5 else 2]} in "
                 f"{max(first, 1 - first):.0%} of its verdicts (order_consistency {metrics['order_consistency']:.0%}), "

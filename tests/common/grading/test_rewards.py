@@ -156,6 +156,8 @@ def test_a_trained_judge_is_a_reward(cli, models):
     cli("train", "brrm", "--config", kit.small_config("brrm")[0], "--model", models(), "--steps", 0, "--out", "judge")
     data = kit.write_jsonl("a.jsonl", [{"prompt": f"Say {n}"} for n in range(4)])
     small = ("--model", models(), "--data", data, "--steps", 1, *kit.sets(max_new_tokens=3, problems=1, group_size=2))
+    assert "order_consistency 0%" in cli("train", "grpo", *small, "--reward", "judge:judge", code=2).err
+    Path("judge/evals/after.json").unlink()  # So small a judge goes by position. Unevaluated, it gets its chance.
     cli("train", "grpo", *small, "--reward", "judge:judge", "--out", "run")
     (group,) = kit.read_jsonl("run/rollouts/step-000001.jsonl")
     assert [list(sample["info"]["rewards"]) for sample in group["samples"]] == [["judge"]] * 2
