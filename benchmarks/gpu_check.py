@@ -94,7 +94,7 @@ def timed(shape: Shape, sampler: str, steps: int, limit: float) -> Result:
 
 def speedups(entry: Result) -> Result:
     """Of each of our samplers over stock at its faster one, once both of stock's have been tried."""
-    seconds = {name: entry[name]["step"] for name in (*OURS, *STOCK) if "step" in entry.get(name, {})}
+    seconds = {name: entry[name]["step"] for name in (*OURS, *STOCK) if name in entry and not entry[name]["failure"]}
     stock = [seconds[name] for name in STOCK if name in seconds] if entry.keys() >= set(STOCK) else []
     return {name: round(min(stock) / seconds[name], 2) for name in OURS if stock and name in seconds}
 

@@ -90,7 +90,7 @@ class Work:
             return self.settings["model"]
         run = self._train("start", **self.study.start(self.rows), steps=0)
         model = self.out / f"{run.path.name}-model"
-        return str(model if model.exists() else run.export(model, dtype="bfloat16"))
+        return str(model if model.exists() else run.export(model, dtype="float32"))
 
     def run(self, arm: str, rate: float, seed: int) -> grpo_recipes.Run:
         own = self.study.arms[arm] | {"model": self.start}

@@ -49,7 +49,7 @@ def test_a_study_scores_test_rows_last_resumes_and_writes_its_table(models, tmp_
             f"{intent} message{n},{intent}\n" for intent in ("age_limit", "card_arrival", "other") for n in range(count)
         )
         Path(f"{split}.csv").write_text("text,category\n" + "".join(rows))
-    settings = expo.STUDY.settings | {"model": models(), "max_new_tokens": 4, "problems": 2, "group_size": 2}
+    settings = expo.STUDY.settings | {"model": models(), "max_new_tokens": 16, "problems": 2, "group_size": 2}
     small = replace(
         expo.STUDY, settings=settings, arms={arm: {"steps": 1} for arm in ("expo", "grpo")}, first_rate=1e-3
     )
