@@ -72,7 +72,7 @@ def list_(method: o.AnyMethod = None, parts: o.With = None, as_json: o.AsJson = 
         found: Any = (
             listing.details(CATALOG.select(method, choice), choice)
             if method
-            else [listing.overview(recipes.find(name)) for name in recipes.names()]
+            else [listing.overview(CATALOG.find(name)) for name in recipes.names()]
         )
     if as_json:
         print(json.dumps(found, indent=2))

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from grpo_recipes.common.model.decoding.eager import EagerDecoder
 from grpo_recipes.common.model.engines.choosing import open_engine
-from grpo_recipes.common.model.engines.placement import placement
 from grpo_recipes.common.model.generation import Request, Sampling
 from grpo_recipes.common.model.loading import load_chat
 from grpo_recipes.common.model.memory.budget import Budget, total
 from grpo_recipes.common.model.memory.machine import detect
 from grpo_recipes.common.model.memory.shapes import shape_of
+from grpo_recipes.common.model.placement import placement
 from grpo_recipes.common.model.policies import Policies
 from grpo_recipes.common.model.vision import vision_parameters
 from grpo_recipes.common.model_interface import Sampler
@@ -89,7 +89,7 @@ def time_steps(
             return [Group(problems[i].id, samples[i * size : (i + 1) * size]) for i in range(own.problems)]
 
     recipe, clock = Fixed(settings), Clock(1, enough)
-    policies = Policies.load(shape.model, chat, settings, recipe.policies(), training=True)
+    policies = Policies.load(shape.model, chat, settings, recipe.method.policies(), training=True)
     chat.stop_ids = set()  # Fixes the completions' length.
     problems = [Problem(id=str(i)) for i in range(shape.problems * (steps + 1))]
     loop = Loop(recipe, problems, policies, open_engine(policies, recipe))

@@ -72,7 +72,7 @@ def distinct_tokens(routes: Iterable[Route], image_token: int | None = None) -> 
 
 def _small_model(recipe: Recipe, problems: list[Any], folder: Path, hidden: int, layers: int) -> str:
     """Random weights, and a tokenizer that has about one token for each word of the prompts."""
-    messages = [m for problem in problems for context in recipe.contexts(problem, "train") for m in context]
+    messages = [m for problem in problems for context in recipe.all_contexts(problem, "train") for m in context]
     sees = any(not isinstance(part, str) for message in messages for part in message.parts)
     spec = TinyModel(lambda _: [], 0, hidden=hidden, layers=layers, vocabulary=2000, image_size=64 * sees)
     processor = tiny.build_processor([message.text for message in messages], spec)
@@ -84,14 +84,14 @@ def _small_model(recipe: Recipe, problems: list[Any], folder: Path, hidden: int,
 
 def _untie(recipe: Recipe) -> None:
     """A random model earns no reward, which would leave nothing to train."""
-    credit = recipe.credit
+    credit = recipe.method.credit
 
     def alternating(group: Group) -> None:
         credit(group)
         for number, sample in enumerate(group.members):
             sample.advantages = np.full(sample.length, (-1.0) ** number)
 
-    recipe.credit = alternating  # type: ignore[method-assign]
+    recipe.method.credit = alternating  # type: ignore[method-assign]
 
 
 def count_step(method: str, folder: str, hidden: int = 128, layers: int = 4) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def count_step(method: str, folder: str, hidden: int = 128, layers: int = 4) -> 
     settings = recipe.settings
     problems = load(recipe, settings.data, "train")[: settings.problems]
     chat = load_chat(_small_model(recipe, problems, model, hidden, layers), settings)
-    policies = Policies.load(str(model), chat, settings, recipe.policies(), training=True)
+    policies = Policies.load(str(model), chat, settings, recipe.method.policies(), training=True)
     chat.stop_ids = {*chat.stop_ids, *range(TURN, len(chat.tokenizer), TURN)}
     _untie(recipe)
 
@@ -119,7 +119,7 @@ def count_step(method: str, folder: str, hidden: int = 128, layers: int = 4) -> 
     loop, clock = Loop(recipe, problems, policies, engine), Clock()
     train(loop, clock, folder)
 
-    terms = [term for term in recipe.loss(Step()) if term.weight]
+    terms = [term for term in recipe.method.loss(Step()) if term.weight]
     samples = (sample for group in loop.groups for sample in group.samples)
     trained = [(s.policy, s.prompt, s.ids) for s in samples if any(term.share(s)[0].any() for term in terms)]
     image = getattr(policies.first.base.config, "image_token_id", None)

@@ -1,49 +1,119 @@
-"""A recipe is a method with its task, under one name."""
+"""A recipe: a task, the harness that runs the model on it, and a method with its stages, under one name."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
-from .method import Method
+from .component import Component, Purpose
+from .method import HOOKS, Method, PlainGRPO
+from .model_interface import Sampler
+from .samples import Conversation, Group
 from .settings import Settings
-from .stages import Reinforcement
 from .system.errors import UserError
-from .task import P, S
+from .task import P, S, Step, Task
 
 
-class Recipe(Method[S, P]):
-    """Pair them by inheritance, as in `class Mine(MyMethod, QuestionTask, Recipe)`, or define both in one class."""
+class Recipe(Method[S, P], Task[S, P]):
+    """The core works with what it holds: `task`, `harness` and `method`, whose `stages` it runs.
 
-    title: ClassVar[str] = ""
+    A recipe's class derives from its task's class and lists its `methods`. A subclass may override the hooks of both:
+    its task hooks are the task's, and its method hooks wrap the listed methods, which `super()` reaches.
+    """
+
+    title: str = ""
     summary: ClassVar[str] = ""
     paper: ClassVar[str] = ""
     settings_type: ClassVar[type[Settings]] = Settings
+    methods: ClassVar[tuple[type[Method], ...]] = ()
+    """Each wraps the one before it, and the first wraps plain GRPO."""
     baselines: ClassVar[tuple[str, ...]] = ("grpo",)
     """The variants that `compare` sets against the method."""
     part: ClassVar[type[Method] | None] = None
     """What `--with` adds of this recipe to another."""
-    added: ClassVar[tuple[type["Recipe"], ...]] = ()
-    """The recipes whose parts have been added to this one."""
-    origin: ClassVar[str] = ""
+    origin: str = ""
     """`FILE.py:CLASS`, for a recipe from outside the package."""
 
     def __init__(self, settings: S, preset: str = "", variant: str = "") -> None:
-        self.settings, self.preset, self.variant = settings, preset, variant
-        self.state = {}
-        for kind in type(self).__mro__:
-            for ability in vars(kind).get("needs", ()):
-                if reason := self.lacks(ability):
-                    raise UserError(f"{_called(kind, self)} needs {ability}, and {self.name} has none: {reason}.")
-        changed = self.added and variant not in self.baselines  # A baseline without RL stays as it is.
-        if changed and not any(isinstance(stage, Reinforcement) for stage in self.stages([])):
-            raise UserError(f"--with changes the RL stage, and the variant {variant} has none. Leave the flag out.")
+        self.settings, self.preset, self.variant, self.state = settings, preset, variant, {}
+        self.task = self
+        self.harness = self.make_harness()
+        self.components: list[Component] = [self.task, self.harness]
+        self.method: Method = PlainGRPO(self.task, self.state)
+        for method in self.methods if settings.method_hooks else self.built_in_base().methods:
+            self.add(method)
+        self.inner = self.method
+        if settings.method_hooks:
+            self._check_needs(type(self), "Its method")
+            self.method = self
+        elif isinstance(self.method, PlainGRPO) and not self.rewards_attempts():
+            raise UserError(
+                f"Plain GRPO needs a reward for each attempt, and {type(self).__name__} gives them only in its "
+                "rollout. Define reward(self, problem, sample) as well."
+            )
+
+    @property
+    def policy_names(self) -> list[str]:  # type: ignore[override]
+        return list(self.method.policies())
+
+    def add(self, method: type[Method], called: str = "Its method") -> None:
+        """Wrap one more method around the recipe's."""
+        self._check_needs(method, called)
+        self.method = method(self.method)
+        self.components.append(self.method)
+
+    def _check_needs(self, method: type[Method], called: str) -> None:
+        for ability in (ability for base in method.__mro__ for ability in vars(base).get("needs", ())):
+            if reason := self.task.lacks(ability):
+                raise UserError(f"{called} needs {ability}, and {self.name} has none: {reason}.")
 
     @classmethod
     def for_settings(cls, stored: dict[str, Any], named: dict[str, Any]) -> type["Recipe"]:
         """The class to use, where a method has several. Code that is `named` may be run, and none `stored`."""
         return cls
 
-    def user_code(self) -> list[str]:
-        return [*filter(None, [self.origin]), *super().user_code()]
+    @classmethod
+    def built_in_base(cls) -> type["Recipe"]:
+        """The nearest recipe of this package that it derives from, or is."""
+        return next(base for base in cls.__mro__ if issubclass(base, Recipe) and is_built_in(base))
+
+    @classmethod
+    def changes_method(cls) -> bool:
+        """Whether `method_hooks=false` leaves anything out."""
+        overridden = any(getattr(cls, hook) is not getattr(Method, hook) for hook in HOOKS)
+        return overridden or cls.methods != cls.built_in_base().methods
+
+    def roll_out(self, problems: Sequence[P], sampler: Sampler, step: Step[P]) -> list[Group]:
+        """The method's rollout, within the harness."""
+        return self.harness.rollout(self.method, problems, sampler, step)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """In place, since its components share it."""
+        kept = dict(state)
+        self.state.clear()
+        self.state.update(kept)
+
+    # Asking every component
+
+    def survey_all(self, problems: list[P], purpose: Purpose) -> None:
+        for component in self.components:
+            component.survey(problems, purpose)
+
+    def check_all(self, purpose: Purpose) -> None:
+        for component in self.components:
+            component.check(purpose)
+
+    def all_side_files(self) -> list[Path]:
+        return [file for component in self.components for file in component.side_files()]
+
+    def all_user_code(self) -> list[str]:
+        return [
+            *filter(None, [self.origin]),
+            *(spec for component in self.components for spec in component.user_code()),
+        ]
+
+    def all_contexts(self, problem: P, purpose: Purpose) -> list[Conversation]:
+        return [context for component in self.components for context in component.contexts(problem, purpose)]
 
 
-def _called(kind: type, recipe: Recipe) -> str:
-    return next((f"--with {donor.name}" for donor in recipe.added if donor.part is kind), "Its method")
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("grpo_recipes.")

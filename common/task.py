@@ -1,23 +1,22 @@
 """A task: how rows become problems, and how replies to them are asked for, rewarded and scored."""
 
-import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+from .component import Component, Purpose
+from .harness import Harness, Prompts
 from .metrics import Metrics, Tally, fraction
-from .model_interface import Chat, Sampler
+from .model_interface import Sampler
 from .rows.row import Row
-from .samples import Conversation, Group, Sample
+from .samples import DEFAULT_POLICY, Conversation, Group, Sample
 from .settings import Settings
 from .settings.fields import fill
 from .stages import TinyModel
 from .system.errors import UserError
 
-Purpose = Literal["train", "eval", "predict", "prepare"]
-"""Why rows are being read. `predict` needs no labels; `prepare` keeps whatever training or evaluation reads."""
 Output = dict[str, Any]
 """What a model did with one problem, as JSON. `outputs` is always there: a list of texts."""
 Ability = Literal["known answers", "answers that can be compared"]
@@ -94,8 +93,8 @@ class Known:
     solution: str | None = None
 
 
-class Task(ABC, Generic[S, P]):
-    name: ClassVar[str]
+class Task(Component, ABC, Generic[S, P]):
+    name: str
     headline: str
     fields: ClassVar[dict[str, tuple[str, ...]]]
     """Each field that `read` asks a row for, with the other names its column may have."""
@@ -105,7 +104,13 @@ class Task(ABC, Generic[S, P]):
     """True when the rows that are trained on are also the ones to be evaluated."""
     keeps_cells: ClassVar[bool] = False
     """Whether prepared rows keep every cell as the file has it, because a reward may be given them later."""
+    harness_type: ClassVar[type[Harness]] = Harness
+    """How the model is run on its problems."""
     settings: S
+    harness: Harness
+    policy_names: list[str]
+    state: dict[str, Any]
+    """JSON that checkpoints keep for this process."""
 
     @property
     def gives_columns(self) -> bool:
@@ -118,23 +123,9 @@ class Task(ABC, Generic[S, P]):
     def read(self, row: Row, purpose: Purpose) -> Iterable[P]:
         """The problems in one row. Raises `row.error(...)` when it is unusable."""
 
-    def survey(self, problems: list[P], purpose: Purpose) -> None:
-        """Sees all loaded problems, to settle what no single row can, such as the set of labels."""
-
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
         """The rows of the source `builtin:NAME`, if the task generates them."""
         return None
-
-    def side_files(self) -> list[Path]:
-        """Files besides `data` that the settings name, such as a catalog. Resuming notices a change in them."""
-        return []
-
-    def user_code(self) -> list[str]:
-        """The user's own code that the settings name, as `FILE.py:NAME` or `MODULE:NAME`. None of it is run here."""
-        return []
-
-    def check(self, purpose: Purpose) -> None:
-        """Refuse, before any weights load, what settings alone cannot show to be impossible."""
 
     def tiny_model(self) -> TinyModel:
         raise UserError(f"{self.name} has no tiny model. Give one with --model.")
@@ -152,7 +143,6 @@ class Task(ABC, Generic[S, P]):
         return [*earlier, replace(last, parts=(*pictures, fill(wording, question=last.text, **slots)))]
 
     def contexts(self, problem: P, purpose: Purpose) -> list[Conversation]:
-        """Every prompt that a problem leads to, for checking lengths. Generated turns are left empty."""
         return [self.conversation(problem)]
 
     def shortest_reply(self, problem: P) -> str | None:
@@ -165,22 +155,32 @@ class Task(ABC, Generic[S, P]):
 
     # Running the model
 
-    def draw(self, problems: Sequence[P], sampler: Sampler, n: int = 1) -> list[list[Sample]]:
-        """`n` attempts at each problem, of one turn unless a task says otherwise.
+    def make_harness(self) -> Harness:
+        return self.harness_type(self)
 
-        Rollouts, votes, explanations and evaluation all come through here.
+    def draw(
+        self,
+        problems: Sequence[P],
+        sampler: Sampler,
+        n: int = 1,
+        prompts: Prompts = (),
+        policy: str = DEFAULT_POLICY,
+    ) -> list[list[Sample]]:
+        """`n` attempts at each problem, under `prompts` if those are not the task's own, as with a hint.
+
+        Rollouts, votes, explanations and evaluation all come through here on their way to the harness.
         """
-        return sampler.sample([sampler.chat.prompt(self.conversation(problem)) for problem in problems], n)
+        return self.harness.draw(problems, sampler, n, prompts, policy)
 
-    def asking(self, conversation: Callable[[P], Conversation]) -> Self:
-        """The same task under another prompt, such as one with a hint."""
-        other = copy.copy(self)
-        other.conversation = conversation  # type: ignore[method-assign, assignment]
-        return other
-
-    def retold(self, problem: P, sample: Sample, chat: Chat) -> Sample:
-        """An attempt that was drawn through `asking`, as it is trained under this task's own prompt."""
-        return sample.under(chat.prompt(self.conversation(problem)))
+    def check_other_prompts(self, method: str) -> None:
+        """Refuse a method that draws under prompts of its own, if this task cannot be asked under them."""
+        try:
+            inspect.signature(self.draw).bind([], None, 1, prompts=())
+        except TypeError:
+            raise UserError(
+                f"{method} draws under prompts of its own, which the draw of {self.name} does not take. "
+                "Define it as draw(self, problems, sampler, n=1, **options), and pass the options on to super().draw."
+            ) from None
 
     # What methods rely on
 
@@ -201,6 +201,9 @@ class Task(ABC, Generic[S, P]):
             for sample in group.samples:
                 sample.reward = self.reward(problem, sample)
 
+    def rewards_attempts(self) -> bool:
+        return type(self).reward is not Task.reward or type(self).reward_groups is not Task.reward_groups
+
     def counters(self) -> dict[str, int]:
         """Running totals. What each rollout adds to them is logged."""
         return {}
@@ -209,7 +212,8 @@ class Task(ABC, Generic[S, P]):
 
     def solve(self, problems: Sequence[P], sampler: Sampler) -> list[Output]:
         """Run the model on problems, without their labels."""
-        return [self.output(samples, sampler) for samples in self.draw(problems, sampler, self.settings.eval.samples)]
+        drawn = self.draw(problems, sampler, self.settings.eval.samples)
+        return [self.harness.output(samples, sampler) for samples in drawn]
 
     def output(self, samples: Sequence[Sample], sampler: Sampler) -> Output:
         """What an evaluation keeps of one problem's attempts."""
@@ -222,6 +226,10 @@ class Task(ABC, Generic[S, P]):
     def lacks_headline(self, problems: Sequence[P]) -> str | None:
         """Why a transductive task's rows will give no `headline`. None if they will."""
         return None
+
+    def headline_of(self, metrics: Metrics) -> str:
+        """The name of the main one among an evaluation's metrics."""
+        return self.headline
 
     def answer(self, problem: P, output: Output) -> dict[str, Any]:
         """What `predict` adds to a row."""

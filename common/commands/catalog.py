@@ -7,7 +7,7 @@ from typing import Any
 
 from ..grading import rewards
 from ..recipe import Recipe
-from ..resolving.parts import outside, subclass, with_parts
+from ..resolving.parts import Selection, outside
 from ..resolving.precedence import Choice, parts_in, resolve, stored_and_named
 from ..runs.folder import RunFolder
 from ..runs.weights import check_base
@@ -25,23 +25,22 @@ class Catalog:
     names: Callable[[], list[str]]
     built_in: Callable[[str], type[Recipe]]
 
-    def find(self, name: str) -> type[Recipe]:
+    def find(self, name: str) -> Selection:
         """A built-in method, or the user's `FILE.py:CLASS`, whose file is then run."""
         if ":" in name:
-            return outside(usercode.load(name, "The recipe"), usercode.anchored(name))
+            origin = usercode.anchored(name)
+            return Selection(outside(usercode.load(name, "The recipe"), origin), origin)
         if name.endswith(".py"):
             raise UserError(f"Name the recipe's class too, as {name}:CLASS.")
-        return self.built_in(name)
+        return Selection(self.built_in(name))
 
-    def select(self, name: str, choice: Choice) -> type[Recipe]:
+    def select(self, name: str, choice: Choice) -> Selection:
         """The method, with the parts that `--with` or the configuration adds."""
-        method = self.find(name)
-        in_run = bool(choice.config and RunFolder.around(choice.config))
-        method = method.for_settings(*stored_and_named(method, choice, in_run))
-        method = with_parts(method, [self.built_in(part) for part in parts_in(choice)])
-        return subclass(
-            method, openers={rewards.JUDGE: self._judge, rewards.RUBRIC: _rubric, rewards.MODEL: ModelReward}
-        )
+        found, in_run = self.find(name), bool(choice.config and RunFolder.around(choice.config))
+        kind = found.kind if found.origin else found.kind.for_settings(*stored_and_named(found.kind, choice, in_run))
+        openers: dict[str, rewards.Opener] = {rewards.JUDGE: self._judge, rewards.RUBRIC: _rubric}
+        donors = tuple(map(self.built_in, parts_in(choice)))
+        return Selection(kind, found.origin, donors, openers | {rewards.MODEL: ModelReward})
 
     def _judge(self, name: str, folder: str, settings: Any) -> rewards.Reward:
         """`--reward judge:RUN`. Only its weights and wording are used, and none of the code that it may name."""

@@ -66,11 +66,11 @@ def _match_tokens(contest: Contest) -> None:
 
 def _check_scorable(recipe: Recipe) -> None:
     """A method that trains without labels still needs them to be compared."""
-    if not recipe.transductive:
+    if not recipe.task.transductive:
         return
     rows = load_rows(recipe)
     for flag, problems in (("--eval-data", rows.held_out), ("--validation-data", rows.validation)):
-        if problems and (reason := recipe.lacks_headline(problems)):
+        if problems and (reason := recipe.task.lacks_headline(problems)):
             raise UserError(
                 f"compare goes by {recipe.headline} on the rows that are scored, and {reason}. "
                 f"Name some labelled rows with {flag}. To adapt without any, use train."
@@ -129,4 +129,5 @@ def contest(
         choice = replace(choice, flags=choice.flags | {"validation_data": [HELD_OUT]})
     out = out or Path("runs") / f"compare-{recipe.name}-{recipe.preset}"
     rows = cache(lambda: load_rows(recipe).train)
-    return Contest(type(recipe), choice, variants, seeds, out, lambda own: active_stages(own, rows()), sweeps, match)
+    selection = catalog.select(method, choice)
+    return Contest(selection, choice, variants, seeds, out, lambda own: active_stages(own, rows()), sweeps, match)

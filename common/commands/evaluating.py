@@ -34,7 +34,7 @@ def subject(
     if run is None:
         assert method is not None
         recipe = open_recipe(catalog, method, choice)
-        if not choice.rows and "eval_data" in given(recipe.settings_type, choice):  # They count as `--data` does.
+        if not choice.rows and "eval_data" in given(type(recipe.settings), choice):  # They count as `--data` does.
             recipe = open_recipe(catalog, method, replace(choice, rows=recipe.settings.eval_data))
         name = model if endpoint and model else recipe.settings.model
         return Subject(recipe, name, endpoint=endpoint, inputs=[choice.config])
@@ -56,5 +56,5 @@ def subject(
 
 def row_limit(recipe: Recipe, choice: Choice) -> int | None:
     """A preset's or a run's `eval.limit` does not cut down rows that the user names."""
-    own = "eval.limit" in flatten(given(recipe.settings_type, replace(choice, config=None)))
+    own = "eval.limit" in flatten(given(type(recipe.settings), replace(choice, config=None)))
     return recipe.settings.eval.limit if own or not choice.rows else None

@@ -4,24 +4,20 @@ from typing import Any
 
 from rich.table import Table
 
-from ..recipe import Recipe
+from ..resolving.parts import Selection
 from ..resolving.precedence import Choice, fields, presets, resolve, variants
 from ..resolving.yamltext import flatten
 
 
-def overview(method: type[Recipe]) -> dict[str, Any]:
-    return {
-        "name": method.name,
-        "title": method.title,
-        "summary": method.summary,
-        "paper": method.paper,
-        "headline": method.headline,
-        "presets": presets(method),
+def overview(method: Selection) -> dict[str, Any]:
+    return method.description | {
+        "headline": method.kind.headline,
+        "presets": presets(method.kind),
         "variants": {name: variant["about"] for name, variant in variants(method).items()},
     }
 
 
-def details(method: type[Recipe], choice: Choice) -> dict[str, Any]:
+def details(method: Selection, choice: Choice) -> dict[str, Any]:
     """With every setting, and the value that it has in the default preset."""
     recipe = resolve(method, choice)
     tree = recipe.settings.model_dump(mode="json")
@@ -30,7 +26,7 @@ def details(method: type[Recipe], choice: Choice) -> dict[str, Any]:
         name: {"value": values.get(name, {}), "about": " ".join((info.description or "").split())}
         for name, info in fields(method.settings_type)
     }
-    return overview(method) | {"fields": list(recipe.fields), "settings": settings}
+    return overview(method) | {"fields": list(recipe.task.fields), "settings": settings}
 
 
 def methods_table(entries: list[dict[str, Any]]) -> Table:

@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 from ..recipe import Recipe
+from ..resolving.parts import Selection
 from ..resolving.precedence import Choice, parse_assignments, resolve
 from ..resolving.yamltext import Tree, flatten, merge, nested, read_settings
 from ..runs import trust
@@ -45,8 +46,8 @@ def given(section: type[Settings], choice: Choice) -> Tree:
 
 def vouch(recipe: Recipe, run: RunFolder, choice: Choice, training: bool) -> Recipe:
     """The recipe, unless it would run code that only `run` names."""
-    named = given(recipe.settings_type, choice) | {"method": recipe.origin}  # Whoever has the class has run its file.
-    trust.check(run, recipe.settings.model_dump(mode="json"), recipe.user_code(), named)
+    named = given(type(recipe.settings), choice) | {"method": recipe.origin}  # Whoever has the class has run its file.
+    trust.check(run, recipe.settings.model_dump(mode="json"), recipe.all_user_code(), named)
     trust.check_addresses(run, recipe.settings, named)
     return recipe
 
@@ -75,7 +76,7 @@ def on_run(run: RunFolder, choice: Choice) -> Choice:
     return replace(choice, preset=None, variant=None, config=run.config, flags=flags)
 
 
-def for_run(method: type[Recipe], run: RunFolder, choice: Choice, training: bool = False) -> Recipe:
+def for_run(method: Selection | type[Recipe], run: RunFolder, choice: Choice, training: bool = False) -> Recipe:
     """The recipe as a run had it, with the flags on top."""
     if (trained := run.record()["method"]) != method.name:
         raise UserError(f"{run.path} is a run of {trained}, not of {method.name}. Name that method.")

@@ -7,6 +7,7 @@ import typer
 
 from ..evaluation.subject import Endpoint
 from ..recipe import Recipe
+from ..resolving.parts import Selection
 from ..resolving.precedence import Choice, fields, presets, variants
 from ..system.errors import UserError
 
@@ -27,7 +28,7 @@ def _presets(context: typer.Context) -> list[str]:
 
 
 def _variants(context: typer.Context) -> list[str]:
-    return list(variants(_built_in(context)))
+    return list(variants(Selection(_built_in(context))))
 
 
 def _settings(context: typer.Context) -> list[str]:

@@ -29,7 +29,9 @@ from .opening import open_recipe, open_run
 
 def prepare(recipe: Recipe, out: Output, more_inputs: Inputs = ()) -> int:
     out.check([*inputs_of(recipe), *more_inputs], recipe.settings.data)
-    rows: Iterable[dict[str, Any]] = (problem.record() for problem in stream(recipe, recipe.settings.data, "prepare"))
+    rows: Iterable[dict[str, Any]] = (
+        problem.record() for problem in stream(recipe.task, recipe.settings.data, "prepare")
+    )
     if out.is_table:
         _check_table(recipe, rows := list(rows), out.path)
     return out.write_rows(rows)
@@ -39,7 +41,7 @@ def _check_table(recipe: Recipe, rows: list[dict[str, Any]], out: Path) -> None:
     """Prepared rows are for training on, and a table cannot hold every row as it is."""
     with tempfile.TemporaryDirectory() as folder, suppress(UserError):
         write_text(file := Path(folder, out.name), table(rows, out.suffix))
-        if [problem.record() for problem in stream(recipe, [str(file)], "prepare", columns={})] == rows:
+        if [problem.record() for problem in stream(recipe.task, [str(file)], "prepare", columns={})] == rows:
             return
     raise UserError(f"--out {out}: these rows would not read back from a table as they are. Name a .jsonl file.")
 

@@ -45,7 +45,8 @@ def _golds(row: Row) -> list[str]:
 @lru_cache(maxsize=16)
 def _by_questions(sources: tuple[str, ...], columns: tuple[tuple[str, str], ...], split: str, *_: object) -> str | None:
     """The checker, or None where the questions leave it open. No answer is read."""
-    questions, with_options = [], False
+    questions: list[str] = []
+    with_options = False
     for source in sources:
         enough = len(questions) + ROWS_SEEN
         for row in read_rows(source, Schema(QUESTION_FIELDS, dict(columns)), split):

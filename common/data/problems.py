@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..recipe import Recipe
 from ..rows.row import Row, RowError, Schema
@@ -14,7 +14,7 @@ from ..settings import Settings
 from ..system.errors import UserError, log, some, suggest
 from ..system.files import replacing
 from ..system.seeds import derive, rng
-from ..task import Problem, Purpose
+from ..task import Problem, Purpose, Task
 from .conventions import SETTINGS
 from .intake import Intake
 from .near_copies import near_copies
@@ -46,57 +46,66 @@ class Splits:
         return digest.hexdigest()
 
 
-def _rows(recipe: Recipe, source: str, purpose: Purpose, schema: Schema, passed: list[str]) -> Iterator[Row | RowError]:
+class Reader(NamedTuple):
+    """Reads rows in place of the task's own `fields` and `read`."""
+
+    fields: dict[str, tuple[str, ...]]
+    read: Callable[[Row, Purpose], Iterable[Any]]
+
+
+def _rows(task: Task, source: str, purpose: Purpose, schema: Schema, passed: list[str]) -> Iterator[Row | RowError]:
     if not source.startswith(BUILTIN):
         return read_rows(source, schema, "test" if purpose in ("eval", "predict") else "train", passed)
     name, schema = source.removeprefix(BUILTIN), replace(schema, columns={}, conventions={})
-    if (records := recipe.builtin(name)) is not None:
+    if (records := task.builtin(name)) is not None:
         return as_rows(numbered(records), source, schema)
     if not (file := embedded(f"{name}.jsonl")).is_file():
-        raise UserError(f"{recipe.name} has no data named '{source}'. Its README lists the built-in sets.")
+        raise UserError(f"{task.name} has no data named '{source}'. Its README lists the built-in sets.")
     return read_rows(str(file), schema)
 
 
 def stream(
-    recipe: Recipe,
+    task: Task,
     sources: Sequence[str],
     purpose: Purpose,
     columns: dict[str, str] | None = None,
     seen: Callable[[Row, Any], None] = lambda row, problem: None,
+    reader: Reader | None = None,
 ) -> Iterator[Any]:
     """The problems of all sources, in order. No row is left out without a word.
 
     `columns` replaces all that the settings say about the user's files: `{}` reads a file of our own.
     """
-    settings, rewarded = recipe.settings, recipe.gives_columns
+    fields, read_row = reader or (task.fields, task.read)
+    settings, rewarded = task.settings, task.gives_columns
     conventions = {name: getattr(settings, name) for name in SETTINGS} if columns is None else {}
-    whole = rewarded or recipe.keeps_cells
-    schema = Schema(recipe.fields, settings.columns if columns is None else columns, conventions, rewarded, whole)
+    whole = rewarded or task.keeps_cells
+    schema = Schema(fields, settings.columns if columns is None else columns, conventions, rewarded, whole)
     for name in schema.columns:
-        if name != "id" and name not in recipe.fields:
-            raise UserError(f"columns.{name}: {recipe.name} has no such field. {suggest(name, recipe.fields)}")
+        if name != "id" and name not in fields:
+            raise UserError(f"columns.{name}: {task.name} has no such field. {suggest(name, fields)}")
     if not sources:
         raise Unreachable("No data. Name a file, folder or Hub id with --data.")
     earlier = 0
 
     def read(row: Row) -> Iterable[Any]:
         row.number = earlier + intake.rows
-        for problem in recipe.read(row, purpose):
+        for problem in read_row(row, purpose):
             seen(row, problem)
             yield problem
 
     for source in sources:
         theirs = columns is None and not source.startswith(BUILTIN)
         intake = Intake(source, settings.bad_rows == "skip", names_columns=theirs and not rewarded)
-        yield from intake.take(_rows(recipe, source, purpose, schema, intake.passed), read)
+        yield from intake.take(_rows(task, source, purpose, schema, intake.passed), read)
         if not intake.kept:
             raise UserError(f"{source} has no usable rows. Check the file and the recipe's filters.")
         earlier += intake.rows
 
 
 def load(recipe: Recipe, sources: Sequence[str], purpose: Purpose) -> list[Any]:
-    problems = list(stream(recipe, sources, purpose))
-    recipe.survey(problems, purpose)
+    problems = list(stream(recipe.task, sources, purpose))
+    recipe.survey_all(problems, purpose)
     return problems
 
 
@@ -112,8 +121,8 @@ def load_to_predict(recipe: Recipe, sources: Sequence[str]) -> tuple[list[Any], 
         columns = written.get("columns", {}) | own[id(problem)]
         return written | ({"columns": columns} if columns else {})
 
-    problems = list(stream(recipe, sources, "predict", seen=keep))
-    recipe.survey(problems, "predict")
+    problems = list(stream(recipe.task, sources, "predict", seen=keep))
+    recipe.survey_all(problems, "predict")
     return problems, record
 
 
@@ -161,14 +170,14 @@ def hold_out(problems: list[Any], share: float, near: bool = True) -> Splits:
 def load_splits(recipe: Recipe) -> Splits:
     settings = recipe.settings
     train, near = load(recipe, settings.data, "train"), seeks_near_copies(settings)
-    if settings.eval_data or recipe.transductive:
+    if settings.eval_data or recipe.task.transductive:
         splits = Splits(train, load(recipe, settings.eval_data or settings.data, "eval"))
     else:
         splits = hold_out(train, settings.eval.holdout, near)
         log.info(f"Holding out {len(splits.held_out):,} of {len(train):,} rows for evaluation.")
-    if not recipe.transductive:
+    if not recipe.task.transductive:
         splits.train = apart_from(splits.held_out, "test", splits.train, recipe, near and bool(settings.eval_data))
-    splits.held_out, splits.rewarded = subset(splits.held_out, settings.eval.limit), recipe.gives_columns
+    splits.held_out, splits.rewarded = subset(splits.held_out, settings.eval.limit), recipe.task.gives_columns
     return splits
 
 
@@ -210,7 +219,7 @@ def with_room_for_answers(
     limit = settings.max_new_tokens
     if purpose == "eval" and settings.eval.max_new_tokens:
         name, limit = "eval.max_new_tokens", settings.eval.max_new_tokens
-    replies = [recipe.shortest_reply(problem) or "" for problem in problems]
+    replies = [recipe.task.shortest_reply(problem) or "" for problem in problems]
     distinct = list(set(replies))
     lengths = {reply: count + 1 for reply, count in zip(distinct, count_tokens(distinct), strict=True)}
     needed = [lengths[reply] for reply in replies]

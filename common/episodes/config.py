@@ -54,5 +54,10 @@ class EpisodeSettings(Section):
         """Whether an attempt is an episode, and not one reply."""
         return bool(self.tools or self.env or self.agent)
 
+    @property
+    def self_contained(self) -> bool:
+        """An environment or an agent may bring the prompt and the reward, so that a row needs neither."""
+        return bool(self.env or self.agent)
+
     def episode_code(self) -> list[str]:
         return [*self.tools, *(spec for spec in (self.env, self.agent) if ":" in spec and not spec.startswith(OPENENV))]

@@ -77,7 +77,8 @@ def application(
 async def _while_connected(request: Request, coming: Sequence[asyncio.Future[Answer]]) -> list[Answer]:
     """The answers. If the client leaves, or one of them fails, the rest are cancelled."""
     answers = asyncio.gather(*coming)
-    left = asyncio.ensure_future(request.receive())  # The body has been read, so only a disconnection can follow.
+    # The body has been read, so only a disconnection can follow.
+    left: asyncio.Future = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answers, left], return_when=asyncio.FIRST_COMPLETED)
         if not answers.done():

@@ -66,7 +66,7 @@ def in_chunks(recipe: Recipe, problems: list[Any], sampler: Any, journal: Journa
             advance(len(outputs))
         for start in range(len(outputs), len(problems), size):
             chunk = problems[start : start + size]
-            outputs += recipe.solve(chunk, sampler)
+            outputs += recipe.harness.solve(chunk, sampler)
             if journal:
                 journal.add([problem.id for problem in chunk], outputs[start:], sampler.drawn)
             advance(len(chunk))

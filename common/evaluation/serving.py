@@ -18,7 +18,6 @@ from ..data.questions import Question
 from ..episodes.config import EpisodeSettings
 from ..episodes.server import application, listening
 from ..episodes.wire import MOST_PIXELS, Answer, Asked, Refusal, image_header, shown
-from ..grpo.episodes import Episodes
 from ..grpo.task import QuestionTask
 from ..model.generation import Completion, Engine, Request, Sampler, Sampling
 from ..recipe import Recipe
@@ -117,6 +116,7 @@ class Service:
     def __init__(self, recipe: Recipe, engine: Engine, chat: Any) -> None:
         recipe.settings.eval = recipe.settings.eval.model_copy(update={"samples": 1})
         self.recipe, self.engine, self.chat = recipe, engine, chat
+        self.episodes = recipe.task.episodes if isinstance(recipe.task, QuestionTask) else None
         self.usual = Sampling.for_evaluation(recipe.settings)
         self._wanted = _WhileWanted(engine)
         self.sampler = Sampler(self._wanted, chat, self.usual, derive(recipe.settings.seed, "evaluation", 0))
@@ -124,7 +124,7 @@ class Service:
 
     def run(self, name: str, host: str, port: int, announce: Callable[[str], None]) -> None:
         """Until `stop`, or a signal."""
-        policies = list(self.recipe.policies())
+        policies = list(self.recipe.method.policies())
         app = application(self._submit, guard(host), policies if policies[1:] else [name])
         with self.engine.session(), listening(app, host, port) as url:
             announce(url)
@@ -186,7 +186,7 @@ class Service:
             max_new_tokens=min(options.max_completion_tokens or options.max_tokens or 2**31, usual.max_new_tokens),
         )
         self._check_images(asked)
-        policies, policy = list(recipe.policies()), None
+        policies, policy = list(recipe.method.policies()), None
         for_agent = isinstance(recipe.settings, EpisodeSettings) and recipe.settings.agent
         if asked.conversation[0].tools or for_agent:
             policy = asked.model if policies[1:] else policies[0]
@@ -196,8 +196,11 @@ class Service:
             contexts = [job.conversation]
         else:
             job.problem = self._read(asked, options.row)
-            job.conversation, contexts = recipe.conversation(job.problem), recipe.contexts(job.problem, "predict")
-        limit = min(recipe.settings.max_prompt_tokens, (self.chat.positions or 2**31) - recipe.generated_tokens())
+            job.conversation, contexts = (
+                recipe.task.conversation(job.problem),
+                recipe.all_contexts(job.problem, "predict"),
+            )
+        limit = min(recipe.settings.max_prompt_tokens, (self.chat.positions or 2**31) - recipe.task.generated_tokens())
         for context in contexts:
             if self.chat.overflows(context, limit) or len(self.chat.prompt(context).ids) > limit:
                 told = f"The prompt is too long: this server takes {limit:,} tokens (max_prompt_tokens)."
@@ -218,20 +221,22 @@ class Service:
         """The request as a row that `predict` reads."""
         cells = {"prompt": asked.body["messages"]} | columns
         problem = next(
-            iter(self.recipe.read(Row(cells, "The request", "its row", Schema(self.recipe.fields)), "predict"))
+            iter(
+                self.recipe.task.read(Row(cells, "The request", "its row", Schema(self.recipe.task.fields)), "predict")
+            )
         )
         if not all(image.startswith("data:") for image in problem.record().get("images", ())):
             raise Refusal("Images must be data: URLs.")
         return problem
 
     def _worded(self, conversation: Conversation, columns: dict[str, Any]) -> Conversation:
-        if isinstance(self.recipe, Episodes) and self.recipe.settings.agent:
-            return self.recipe.agent_wording(conversation, {name: str(cell) for name, cell in columns.items()})
+        if self.episodes and self.episodes.settings.agent:
+            return self.episodes.agent_wording(conversation, {name: str(cell) for name, cell in columns.items()})
         users = [place for place, message in enumerate(conversation) if message.role == "user"]
-        if not users or not isinstance(self.recipe, QuestionTask):
+        if not users or not isinstance(self.recipe.task, QuestionTask):
             return conversation
         last = conversation[users[-1]]
-        text = self.recipe.conversation(Question(id="", question=last.text))[-1].text
+        text = self.recipe.task.conversation(Question(id="", question=last.text))[-1].text
         worded = replace(last, parts=(*(part for part in last.parts if not isinstance(part, str)), text))
         return [worded if message is last else message for message in conversation]
 
@@ -239,15 +244,15 @@ class Service:
         """Tools act on the world, so an episode is played once, and never voted on or checked by a second one."""
         recipe, problems = self.recipe, [job.problem for job in batch]
         answers: list[Answer | Refusal] = []
-        if isinstance(recipe, Episodes):
-            for job, (episode,) in zip(batch, recipe.play(problems, self.sampler, 1), strict=True):
+        if self.episodes:
+            for job, (episode,) in zip(batch, self.episodes.play(problems, self.sampler, 1), strict=True):
                 sample = episode.sample()
                 answers.append(
                     _failed(episode.error) if episode.error else self._reply(job, sample.text, sample.truncated)
                 )
             return answers
-        for job, output in zip(batch, recipe.solve(problems, self.sampler), strict=True):
-            text = recipe.answer(job.problem, output).get("response") or output["outputs"][0]
+        for job, output in zip(batch, recipe.harness.solve(problems, self.sampler), strict=True):
+            text = recipe.task.answer(job.problem, output).get("response") or output["outputs"][0]
             answers.append(self._reply(job, text, bool(next(iter(output.get("truncated") or ()), False))))
         return answers
 

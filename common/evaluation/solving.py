@@ -26,7 +26,7 @@ ENGINE_CHUNK = 1024
 def locate_model(recipe: Recipe, name: str) -> str:
     """The Hub id with its commit, or the absolute folder that `name` stands for. A run folder stands for its model."""
     if name == "tiny":
-        return str(world.on_main(lambda: tiny_folder(recipe.tiny_model())))
+        return str(world.on_main(lambda: tiny_folder(recipe.task.tiny_model())))
     path = Path(name).expanduser()
     if (run := RunFolder(path)).exists():
         path = run.trained_model()
@@ -43,7 +43,7 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
     limit, fix = prompt_limit(recipe, chat.positions)
 
     def longest(problem: Any) -> int:
-        return max(len(chat.prompt(context).ids) for context in recipe.contexts(problem, purpose))
+        return max(len(chat.prompt(context).ids) for context in recipe.all_contexts(problem, purpose))
 
     lengths = world.split_work(problems, lambda own: [longest(problem) for problem in own])
     if over := [f"id {p.id} ({n:,})" for p, n in zip(problems, lengths, strict=True) if n > limit]:

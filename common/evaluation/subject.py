@@ -88,7 +88,7 @@ class Subject:
         from .serving import Service
 
         self._refuse_collapsed()
-        self.recipe.check("predict")
+        self.recipe.check_all("predict")
         return Service(self.recipe, self._engine, self._located[1])
 
     def _refuse_collapsed(self) -> None:
@@ -99,7 +99,7 @@ class Subject:
 
     def _answered(self, problem: Any, output: task.Output) -> dict[str, Any]:
         failure = {"unanswered": output["unanswered"]} if "unanswered" in output else {}
-        return self.recipe.answer(problem, output) | failure
+        return self.recipe.task.answer(problem, output) | failure
 
     @contextmanager
     def _towards(
@@ -122,8 +122,8 @@ class Subject:
         """The rows named, or else those that the run or the preset holds out."""
         recipe = self.recipe
         if self.run and not data:
-            problems = list(stream(recipe, [str(self.run.held_out)], "eval", columns={}))
-            recipe.survey(problems, "eval")
+            problems = list(stream(recipe.task, [str(self.run.held_out)], "eval", columns={}))
+            recipe.survey_all(problems, "eval")
             return problems
         sources = data or recipe.settings.eval_data
         return load(recipe, sources, "eval") if sources else load_splits(recipe).held_out
@@ -134,19 +134,19 @@ class Subject:
         recipe = self.recipe
         harmless = tuple(f"{name}." for name in marked(type(recipe.settings), Resume.ALWAYS))
         settings = {k: value for k, value in flatten(config_of(recipe)).items() if not f"{k}.".startswith(harmless)}
-        rows = Splits([], problems, recipe.gives_columns).fingerprint(recipe.side_files())
+        rows = Splits([], problems, recipe.task.gives_columns).fingerprint(recipe.all_side_files())
         return Journal(out.resolve(), digest(settings, code_digest(recipe), other_models(recipe), rows, model), rank)
 
     def _solve(
         self, problems: list[Any], purpose: task.Purpose, out: Path | None
     ) -> tuple[list[Any], list[task.Output], _Kept | None]:
         recipe = self.recipe
-        recipe.check(purpose)
+        recipe.check_all(purpose)
         if self.endpoint:
             from ..remote.endpoint import RemoteModel
 
             remote = RemoteModel(recipe.settings, self.model, self.endpoint.base_url, self.endpoint.api_key_env, out)
-            return problems, remote.solve(recipe, problems), remote
+            return problems, remote.solve(recipe.harness, problems), remote
         from ..system import world
         from . import solving
 

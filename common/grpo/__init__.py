@@ -30,7 +30,7 @@ class GRPO(QuestionTask[QuestionSettings], Recipe[QuestionSettings, Question]):
             self.headline = "mean_reward"
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
-        return tiny.rows(name) or word_problems.rows(name)
+        return tiny.rows(name) or word_problems.rows(name) or super().builtin(name)
 
     def tiny_model(self) -> TinyModel:
         return TinyModel(tiny.warm_up_conversation, steps=150, hidden=64, layers=2, vocabulary=270)

@@ -1,15 +1,14 @@
 """`--demonstrations`: a supervised stage before any method's own, on conversations or on rows with answers."""
 
-import copy
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..data.folders import files_of
-from ..data.problems import stream
+from ..data.problems import Reader, stream
 from ..data.questions import QUESTION_FIELDS, Question
 from ..data.turns import whole_conversation
 from ..method import Method
@@ -19,7 +18,6 @@ from ..settings.fields import fill
 from ..stages import WARM_START, Preference, Reinforcement, Stage, Supervised
 from ..system.errors import UserError, log
 from ..task import Problem, Purpose
-from .episodes import Episodes
 from .task import QuestionTask
 
 
@@ -52,20 +50,21 @@ def _questions(conversation: Conversation) -> list[str]:
     return [" ".join(message.text.split()) for message in conversation if message.role == "user"]
 
 
-class Demonstrating(Method[Any, Any]):
-    """It goes in front of any recipe. Demonstrations are worded as the task words its own prompts."""
+class Demonstrations(Method[Any, Any]):
+    """Adds their stage to any method. They are worded as the task words its own prompts."""
 
-    @cached_property
-    def _loaded(self) -> list[Any]:
+    def __init__(self, inner: Method) -> None:
+        super().__init__(inner)
+        self.episodes = self.task.episodes if isinstance(self.task, QuestionTask) else None
+        self._loaded: list[Any] = []
         """Every row of the run: for training, validation and testing."""
-        return []
+        self._kept: list[Conversation] | None = None
 
     def survey(self, problems: list[Any], purpose: Purpose) -> None:
-        super().survey(problems, purpose)
         self._loaded += problems
 
     def side_files(self) -> list[Path]:
-        return [*super().side_files(), *(file for source in self.settings.warm_start.data for file in files_of(source))]
+        return [file for source in self.settings.warm_start.data for file in files_of(source)]
 
     def stages(self, problems: list[Any]) -> list[Stage]:
         others = [stage for stage in super().stages(problems) if stage.name != WARM_START]
@@ -75,22 +74,20 @@ class Demonstrating(Method[Any, Any]):
 
         def taught(folder: Path) -> list[Conversation]:
             """Only running an agent shows its tools, so that waits until the stage begins."""
-            if isinstance(self, Episodes) and self.settings.agent and settings.like_agent:
-                return self.like_agent(problems, examples)
+            if self.episodes and self.settings.agent and settings.like_agent:
+                return self.episodes.like_agent(problems, examples)
             return examples
 
         return [*others[:place], Supervised(WARM_START, settings, len(examples), taught), *others[place:]]
 
-    _kept: list[Conversation] | None = None
-
     def _examples(self, training: list[Any]) -> list[Conversation]:
         """Without those that would give away a row that the run is scored on."""
         if self._kept is None:
-            trained = set() if self.transductive else set(map(id, training))
+            trained = set() if self.task.transductive else set(map(id, training))
             scored = [problem for problem in self._loaded if id(problem) not in trained]
-            secrets = _Secrets(map(self.conversation, scored))
+            secrets = _Secrets(map(self.task.conversation, scored))
             every = [self._taught(row) for row in self._rows()]
-            every = [self.offered(training[0], own) for own in every] if isinstance(self, Episodes) else every
+            every = [self.episodes.offered(training[0], own) for own in every] if self.episodes else every
             self._kept = [own for own in every if not secrets.given_away_by(own)]
             if not self._kept:
                 raise UserError("Every demonstration is of a test or validation row. Give --demonstrations others.")
@@ -100,46 +97,45 @@ class Demonstrating(Method[Any, Any]):
 
     def _rows(self) -> Iterator[Any]:
         """Read as the task reads its test rows, with their answers, unless a row holds a whole conversation."""
-        task, reader = self, copy.copy(self)
+        task = self.task
 
         def read(row: Row, purpose: Purpose) -> list[Any]:
             if conversation := whole_conversation(row):
                 return [_Written(id=row.id, conversation=conversation)]
-            if (reason := self.lacks("known answers")) and not isinstance(self, QuestionTask):
-                raise row.error(f"a demonstration for {self.name} must be a whole conversation, since {reason}.")
+            if (reason := self.task.lacks("known answers")) and not isinstance(self.task, QuestionTask):
+                raise row.error(f"a demonstration for {self.task.name} must be a whole conversation, since {reason}.")
             found = list(task.read(row, "eval"))
             if any(isinstance(own, Question) and own.answer is None for own in found):
                 raise row.error("a demonstration needs a reply or an answer. Add one.")
             return found
 
-        fields = QUESTION_FIELDS | self.fields
-        if self.lacks("known answers"):  # An environment's own `question` does not know a conversation's column.
+        fields = QUESTION_FIELDS | self.task.fields
+        if self.task.lacks("known answers"):  # An environment's own `question` does not know a conversation's column.
             fields |= {"question": QUESTION_FIELDS["question"]}
-        reader.read, reader.fields = read, fields  # type: ignore[method-assign, misc]
         for source in self.settings.warm_start.data:
             try:
-                yield from list(stream(reader, [source], "train"))  # type: ignore[arg-type]
+                yield from list(stream(task, [source], "train", reader=Reader(fields, read)))
             except UserError:
                 if not self.settings.columns:
                     raise
-                yield from stream(reader, [source], "train", columns={})  # type: ignore[arg-type]
+                yield from stream(task, [source], "train", columns={}, reader=Reader(fields, read))
 
     def _taught(self, row: Any) -> Conversation:
         if isinstance(row, _Written):
             return self._worded(row.conversation)
-        known = self.known(row)
+        known = self.task.known(row)
         ending = fill(getattr(self.settings, "answer_template", None) or known.template, answer=known.answer)
         working = known.solution or ""
         reply = working if working and known.right(working) else f"{working}{ending}".strip()
-        return [*self.conversation(row), assistant(reply)]
+        return [*self.task.conversation(row), assistant(reply)]
 
     def _worded(self, conversation: Conversation) -> Conversation:
         """Its first question gets the task's wording, unless it has that already."""
         place = next(i for i, message in enumerate(conversation) if message.role == "user")
         asked = conversation[place]
-        if not isinstance(self, QuestionTask):
+        if not isinstance(self.task, QuestionTask):
             return conversation
-        text = self.conversation(Question(id="", question=asked.text))[-1].text
+        text = self.task.conversation(Question(id="", question=asked.text))[-1].text
         if all(part.strip() in asked.text for part in text.split(asked.text or "\0")):
             return conversation
         pictures = (part for part in asked.parts if not isinstance(part, str))

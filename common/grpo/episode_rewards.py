@@ -3,22 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from ..credit import penalise_truncated
 from ..data.questions import Question
 from ..episodes.environments import checked_reward
 from ..episodes.episode import Episode
 from ..episodes.failures import floor, rank_last
-from ..episodes.returns import NumberReader, number_in
+from ..episodes.returns import NumberReader
 from ..grading.rewards import Reply
 from ..metrics import Metrics
 from ..samples import Group, Sample
 from ..settings.fields import fill
 from ..system.errors import UserError
-from ..task import Output, Purpose, Step
-from .rewarding import Parts
-from .task import QuestionTask
+from ..task import Output, Step
+from .rewarding import Parts, Rewarder
 
 _BROKEN = "(broken)"
 """Among a broken episode's rewards: the whole of them."""
@@ -28,17 +26,13 @@ def finished(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if not (sample.source.broken or sample.source.unscored)]
 
 
-class EpisodeRewards(QuestionTask[Any]):
-    _purpose: Purpose = "eval"
-
-    @property
-    def _self_contained(self) -> bool:
-        """An environment or an agent may bring the prompt and the reward, so that a row needs neither."""
-        return bool(self.settings.env or self.settings.agent)
+class EpisodeRewarder(Rewarder):
+    _earns = False
+    """Whether the last evaluation had rewards, so that one in which every episode broke has them too."""
 
     @property
     def has_rewards(self) -> bool:
-        return self._self_contained or super().has_rewards
+        return self.settings.self_contained or super().has_rewards
 
     @property
     def reward_arguments(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -48,7 +42,7 @@ class EpisodeRewards(QuestionTask[Any]):
         episode: Episode = sample.source
         messages = [{name: value for name, value in turn.items() if name != "reward"} for turn in episode.transcript]
         extras = dict.fromkeys(self.reward_arguments, episode.environment)
-        reply = replace(super().reply(problem, sample), messages=messages, extras=extras, earned=self._earned(episode))
+        reply = replace(super().reply(problem, sample), messages=messages, extras=extras, earned=self.earned(episode))
         if not (self.settings.env and episode.calls):
             return reply
         shown = episode.calls[0].conversation  # With the environment's opening.
@@ -58,30 +52,25 @@ class EpisodeRewards(QuestionTask[Any]):
         reply = super().placeholder(problem)
         return replace(reply, messages=[{"role": "assistant", "content": reply.text}])
 
-    def _earned(self, episode: Episode) -> dict[str, float | None]:
+    def earned(self, episode: Episode) -> dict[str, float | None]:
         return {} if episode.reward is None else {"agent" if self.settings.agent else "environment": episode.reward}
 
     # What an agent returns
 
     @cached_property
-    def _numbers(self) -> NumberReader:
+    def numbers(self) -> NumberReader:
         return NumberReader(self.settings.agent_returns)
 
-    def survey(self, problems: list[Question], purpose: Purpose) -> None:
-        super().survey(problems, purpose)
-        if self.settings.agent and (answers := [number_in(p.answer) for p in problems if p.answer is not None]):
-            self._numbers.small_answers = all(answer is not None and abs(answer) <= 1 for answer in answers)
-
-    def _read_numbers(self, played: Sequence[tuple[Question, Episode]]) -> None:
+    def read_numbers(self, played: Sequence[tuple[Question, Episode]], predicting: bool) -> None:
         """Each number that an agent returned becomes its episode's answer, or its reward."""
-        reader = self._numbers
-        are_answers = reader.are_answers([(episode, p.answer) for p, episode in played], self._purpose == "predict")
+        reader = self.numbers
+        are_answers = reader.are_answers([(episode, p.answer) for p, episode in played], predicting)
         for problem, episode in played:
             if not isinstance(number := episode.returned, float | bool):
                 continue
             if are_answers:
                 written = str(number) if isinstance(number, bool) else f"{number:.15g}"
-                episode.answer = fill(self.checker_for(problem).template, answer=written).strip()
+                episode.answer = fill(self.task.checker_for(problem).template, answer=written).strip()
             else:
                 episode.reward = checked_reward(number, "The agent")
                 episode.answer = "" if reader.gave_text else episode.answer  # It gave a number in place of one.
@@ -96,7 +85,7 @@ class EpisodeRewards(QuestionTask[Any]):
             super().reward_groups([problem for problem, _ in pairs], [group for _, group in pairs], step)
         for problem, group in zip(problems, groups, strict=True):
             group.answer = problem.answer
-        if pairs and self._self_contained and not self.settings.reward:
+        if pairs and self.settings.self_contained and not self.settings.reward:
             self._reward_by_checker([(problem, sample) for problem, group in pairs for sample in group.samples])
         rank_last(groups, self.settings.failure_reward)
 
@@ -110,27 +99,22 @@ class EpisodeRewards(QuestionTask[Any]):
             )
         for problem, sample in attempts:
             if unrewarded or isinstance(sample.source.returned, str):
-                sample.reward = self.reward(problem, sample)
+                sample.reward = self.task.reward(problem, sample)
                 penalise_truncated([sample], self.settings.truncation_penalty)
 
     # Evaluation
 
-    def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:
-        return [
-            [False if broken else verdict for verdict, broken in zip(verdicts, _broken_in(output), strict=True)]
-            for verdicts, output in zip(super().verdicts(problems, outputs), outputs, strict=True)
-        ]
-
-    def reward_metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
+    def metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         """Absent where the checker does the scoring, since `accuracy` then says it."""
         pairs = list(zip(problems, outputs, strict=True))
         checked = any(output.get("agent_answered") and problem.answer is not None for problem, output in pairs)
         broken = any("broken" in output for output in outputs)
-        expected = self.headline == "mean_reward" or all(problem.answer is None for problem in problems)
+        expected = self._earns or self.task.headline == "mean_reward" or all(p.answer is None for p in problems)
         earned = any("earned" in output for output in outputs) or (broken and expected)
-        if not (self.settings.reward or (earned and not checked)):
+        self._earns = earned and not checked
+        if not (self.settings.reward or self._earns):
             return {}
-        metrics = super().reward_metrics(problems, self._with_broken(pairs) if broken else outputs)
+        metrics = super().metrics(problems, self._with_broken(pairs) if broken else outputs)
         metrics.pop(f"mean_reward/{_BROKEN}", None)
         return metrics
 
@@ -139,9 +123,9 @@ class EpisodeRewards(QuestionTask[Any]):
         empty: Output = {"rewards": [], "logged": {}, "rewarded_by": self._rewards_key}
         rows = [output if output.get("rewarded_by") == self._rewards_key else empty for _, output in pairs]
         stale = {
-            place: [reply for reply, broken in zip(self._saved(p, o), _broken_in(o), strict=True) if not broken]
+            place: [reply for reply, broken in zip(self._saved(p, o), broken_in(o), strict=True) if not broken]
             for place, (p, o) in enumerate(pairs)
-            if rows[place] is empty and not all(_broken_in(o))
+            if rows[place] is empty and not all(broken_in(o))
         }
         for place, row in zip(stale, self._rewarded(list(stale.values())) if stale else (), strict=True):
             rows[place] = row
@@ -150,7 +134,7 @@ class EpisodeRewards(QuestionTask[Any]):
         worst: Parts = {name: floor(parts.get(name) for parts in given) for name in names}
         worst[_BROKEN] = floor(map(self._total, given)) if total is None else total
         return [
-            row | {"rewards": [*row["rewards"], *[worst] * sum(_broken_in(output))]}
+            row | {"rewards": [*row["rewards"], *[worst] * sum(broken_in(output))]}
             for row, (_, output) in zip(rows, pairs, strict=True)
         ]
 
@@ -158,5 +142,5 @@ class EpisodeRewards(QuestionTask[Any]):
         return parts[_BROKEN] if _BROKEN in parts else super()._total(parts)
 
 
-def _broken_in(output: Output) -> list[bool]:
+def broken_in(output: Output) -> list[bool]:
     return output.get("broken") or [False] * len(output["outputs"])

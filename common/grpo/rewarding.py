@@ -1,13 +1,11 @@
 """The question task's rewards: those that the settings name, in training and in evaluation."""
 
 import inspect
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ..credit import penalise_truncated
 from ..data.questions import Question
@@ -15,15 +13,15 @@ from ..grading import rewards
 from ..grading.reward_functions import PLACEHOLDER, FunctionReward
 from ..grading.rewards import Classifier, Opener, Reply, Reward
 from ..metrics import Metrics, fraction, quantity
-from ..model_interface import Sampler
 from ..samples import Group, Sample
 from ..settings import usercode
 from ..system.errors import UserError, log
 from ..system.files import digest
-from ..task import Output, Step, Task
-from .config import QuestionSettings
+from ..task import Output, Step
 
-Q = TypeVar("Q", bound=QuestionSettings)
+if TYPE_CHECKING:
+    from .task import QuestionTask
+
 Parts = dict[str, float | None]
 """What each reward gave one completion, by name."""
 KEPT_FOR_REWARDS = ("completion_ids", "rewards", "logged", "rewarded_by")
@@ -31,21 +29,21 @@ KEPT_FOR_REWARDS = ("completion_ids", "rewards", "logged", "rewarded_by")
 
 
 class _Checked(Reward):
-    def __init__(self, task: "Rewarding") -> None:
+    def __init__(self, task: "QuestionTask") -> None:
         self.task = task
 
     def score(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[float | None]:
         return [self.task.checker_reward(reply.problem, reply.text) for group in groups for reply in group]
 
 
-class Rewarding(Task[Q, Question]):
-    openers: ClassVar[Mapping[str, Opener]] = {}
-    """For each kind of reward that needs a model. The commands hand these in."""
+class Rewarder:
     reward_arguments: tuple[str, ...] = ()
     """The names in `Reply.extras`, where `reply` gives any."""
 
-    @abstractmethod
-    def checker_reward(self, problem: Question, text: str) -> float | None: ...
+    def __init__(self, task: "QuestionTask") -> None:
+        self.task, self.settings = task, task.settings
+        self.openers: Mapping[str, Opener] = {}
+        """For each kind of reward that needs a model. The commands hand these in."""
 
     @property
     def has_rewards(self) -> bool:
@@ -53,14 +51,8 @@ class Rewarding(Task[Q, Question]):
         return bool(self.settings.reward)
 
     def reply(self, problem: Question, sample: Sample) -> Reply:
-        """What rewards are told of one attempt. A task with episodes adds `messages`, `extras` and `earned`."""
+        """What rewards are told of one attempt. Episodes add `messages`, `extras` and `earned`."""
         return self._written(problem, sample.text, sample.ids)
-
-    def user_code(self) -> list[str]:
-        return [*super().user_code(), *filter(rewards.is_code, self.settings.reward)]
-
-    def side_files(self) -> list[Path]:
-        return [*super().side_files(), *rewards.rubrics(self.settings.reward)]
 
     @cached_property
     def judges(self) -> dict[str, Reward]:
@@ -71,7 +63,7 @@ class Rewarding(Task[Q, Question]):
     def _open(self, name: str, spec: str) -> Reward:
         kind, rest = rewards.kind_of(spec)
         if kind or spec == rewards.CHECKER:
-            return self.openers[kind](name, rest, self.settings) if kind else _Checked(self)
+            return self.openers[kind](name, rest, self.settings) if kind else _Checked(self.task)
         given = usercode.load(spec, "--reward")
         if not inspect.isclass(given) and hasattr(given, "config") and hasattr(given, "named_parameters"):
             given = Classifier(given)
@@ -88,7 +80,7 @@ class Rewarding(Task[Q, Question]):
             judge.try_on(replies, self.reward_arguments, call)
 
     def placeholder(self, problem: Question) -> Reply:
-        """Stands for an attempt in a dry run. A task with episodes gives it `messages`."""
+        """Stands for an attempt in a dry run. Episodes give it `messages`."""
         return self._written(problem, PLACEHOLDER, list(PLACEHOLDER.encode()))
 
     def _judged(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[list[Parts]]:
@@ -109,10 +101,19 @@ class Rewarding(Task[Q, Question]):
     # Training
 
     def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
+        task = self.task
+        pairs = [(p, sample) for p, group in zip(problems, groups, strict=True) for sample in group.samples]
+        for problem, group in zip(problems, groups, strict=True):
+            group.answer = problem.answer
+            group.info |= {} if problem.answer is None else {"answer": problem.answer}
+        for problem, sample in pairs if self.settings.uses_checker else ():
+            sample.answer = task.checker_for(problem).extract(task.gradable(problem, sample.text, sample.truncated))
+            step.tally.add("parse_rate", sample.answer is not None)
         if self.has_rewards:
             self._reward_by_judges(problems, groups, step)
         else:
-            super().reward_groups(problems, groups, step)
+            for problem, sample in pairs:
+                sample.reward = task.reward(problem, sample)
         for group in groups:
             penalise_truncated(group.samples, self.settings.truncation_penalty)
 
@@ -125,11 +126,6 @@ class Rewarding(Task[Q, Question]):
                     step.tally.add(f"reward/{name}", value or 0, value is not None)
 
     # Evaluation
-
-    def output(self, samples: Sequence[Sample], sampler: Sampler) -> Output:
-        """With the token ids where a reward may ask for them, and the model has real ones."""
-        asked = self.settings.reward and getattr(sampler.chat, "has_ids", True)
-        return super().output(samples, sampler) | ({"completion_ids": [s.ids for s in samples]} if asked else {})
 
     def rewarded(self, problems: Sequence[Question], drawn: Sequence[Sequence[Sample]]) -> list[Output]:
         """To add to each problem's output, where rewards need what is gone by the time that it is scored."""
@@ -145,7 +141,7 @@ class Rewarding(Task[Q, Question]):
         key, models = rewards.key_of(self.settings.reward), [judge.fingerprint() for judge in self.judges.values()]
         return digest(key, models)[:16] if any(models) else key
 
-    def reward_metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
+    def metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         """Rewards that an output carries are reused, unless they were given by other code."""
         if not self.has_rewards:
             return {}
@@ -182,4 +178,4 @@ class Rewarding(Task[Q, Question]):
         """The prompt is as TRL hands it to a reward: messages if the row had any, and otherwise text."""
         messages: list[dict[str, Any]] = [*map(dict, problem.history), {"role": "user", "content": problem.question}]
         prompt = messages if problem.chat else problem.question
-        return Reply(problem, prompt, text, ids, problem.cells(), self.conversation(problem))
+        return Reply(problem, prompt, text, ids, problem.cells(), self.task.conversation(problem))

@@ -1,13 +1,14 @@
 """The question task: a question or a conversation, judged by a checker, by the user's rewards, or by both."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, repeat
+from pathlib import Path
 from statistics import fmean
 from string import ascii_uppercase
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from ..data.images import picture
 from ..data.problems import subset
@@ -21,14 +22,19 @@ from ..grading.checkers import BUILT_IN, Checker, OptionChecker, make_checker
 from ..grading.fitting import check_golds, checker_for_questions, settle_labels, warn_unless_math
 from ..grading.objects import MAX_FIELDS, described, field_scores, json_value, schema_of
 from ..grading.options import lettered
+from ..harness import Harness
 from ..metrics import Metrics, fraction
-from ..rows.row import Row
+from ..model_interface import Sampler
+from ..rows.row import Row, RowError
 from ..samples import Conversation, Group, Sample, user
 from ..settings.fields import fill
 from ..system.errors import RunError, UserError
-from ..task import Ability, Known, Output, Purpose, Step, truncation_rate
+from ..task import Ability, Known, Output, Purpose, Step, Task, truncation_rate
 from .config import NeedsAnswers, QuestionSettings, around
-from .rewarding import KEPT_FOR_REWARDS, Rewarding
+from .episode_rewards import broken_in
+from .episodes import EpisodeHarness
+from .rewarding import KEPT_FOR_REWARDS, Rewarder
+from .situations import SEEDS, Situation, without_prompt
 
 Q = TypeVar("Q", bound=QuestionSettings)
 GOLDS_TRIED = 30
@@ -44,30 +50,30 @@ def worded(problem: Question, wording: str, labels: Sequence[str] = (), **slots:
     return conversation_of(problem.history, asked, problem.after_question, problem.tools)
 
 
-class QuestionTask(Rewarding[Q]):
-    fields = {**QUESTION_FIELDS, "q_lang": ()}
+class QuestionTask(Task[Q, Question]):
+    fields: ClassVar[dict[str, tuple[str, ...]]] = {**QUESTION_FIELDS, "q_lang": ()}
+    episodes: EpisodeHarness | None
+    """The harness, where the settings name tools, an environment or an agent."""
+    rewarder: Rewarder
+
+    def make_harness(self) -> Harness:
+        self.episodes = EpisodeHarness(self) if self.settings.plays else None
+        self.rewarder = self.episodes.rewarder if self.episodes else Rewarder(self)
+        return self.episodes or super().make_harness()
 
     # Data
 
     @property
-    def makes_calls(self) -> bool:
-        """Whether the model's tool calls are run. Those that a row holds after its question are then not shown."""
-        return False
-
-    @property
     def gives_columns(self) -> bool:
-        return bool(self.settings.reward)
+        return self.rewarder.has_rewards
 
     def labels_for(self, purpose: Purpose) -> Labels:
         """Whether rows must have answers, may have them, or are read without."""
-        own = self.settings.reward
+        settings = self.settings
         if purpose == "predict":
-            return "hidden"
-        return (
-            "optional"
-            if own and rewards.CHECKER not in own and not isinstance(self.settings, NeedsAnswers)
-            else "required"
-        )
+            return "optional" if settings.self_contained else "hidden"
+        unchecked = settings.self_contained or (settings.reward and rewards.CHECKER not in settings.reward)
+        return "optional" if unchecked and not isinstance(settings, NeedsAnswers) else "required"
 
     def read(self, row: Row, purpose: Purpose) -> Iterator[Question]:
         settings = self.settings
@@ -77,7 +83,16 @@ class QuestionTask(Rewarding[Q]):
         slots = slots_in(settings.prompt) + slots_in(settings.choice_prompt)
         slots += slots_in(getattr(settings, "hint_prompt", None), "answer") if labels != "hidden" else ()
         self._has_users_rows |= not row.source.startswith(BUILTIN)
-        yield read_question(row, labels, checker, settings.image_folder, slots, self.makes_calls)
+        try:
+            problem = read_question(row, labels, checker, settings.image_folder, slots, settings.plays)
+        except RowError:
+            if not settings.self_contained or row.has("question") or row.has("instruction"):
+                raise
+            problem = without_prompt(row, labels)
+        yield Situation(**vars(problem)) if settings.self_contained else problem
+
+    def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
+        return [{"seed": seed} for seed in SEEDS[name]] if self.episodes and name in SEEDS else None
 
     def survey(self, problems: list[Question], purpose: Purpose) -> None:
         settings, free = self.settings, [problem for problem in problems if not problem.choices]
@@ -125,15 +140,18 @@ class QuestionTask(Rewarding[Q]):
     _has_users_rows = False
 
     def user_code(self) -> list[str]:
-        own_checker = [self.settings.checker] * (self.settings.checker not in BUILT_IN)
-        return [*super().user_code(), *own_checker]
+        checker = [self.settings.checker] * (self.settings.checker not in BUILT_IN)
+        return [*super().user_code(), *filter(rewards.is_code, self.settings.reward), *checker]
+
+    def side_files(self) -> list[Path]:
+        return [*super().side_files(), *rewards.rubrics(self.settings.reward)]
 
     def check(self, purpose: Purpose) -> None:
         """Loads the user's code, so that a mistake in it shows at once."""
         super().check(purpose)
         self.checker_for(Question(id="", question=""))
         if purpose != "predict":
-            self.judges  # noqa: B018
+            self.rewarder.judges  # noqa: B018
 
     # Prompts and answers
 
@@ -174,7 +192,8 @@ class QuestionTask(Rewarding[Q]):
 
     def reworded(self, problem: Question, wording: str, **slots: object) -> Conversation:
         fields = ", ".join(self.settings.json_fields or ())
-        return worded(problem, wording, self.settings.labels, **{"fields": fields} | slots)
+        conversation = worded(problem, wording, self.settings.labels, **{"fields": fields} | slots)
+        return self.episodes.with_tools(conversation) if self.episodes else conversation
 
     def lacks(self, ability: Ability) -> str | None:
         if ability == "known answers" and self.labels_for("train") == "hidden":
@@ -208,20 +227,29 @@ class QuestionTask(Rewarding[Q]):
         return None if None in credits and 1 not in credits else max((own or 0.0 for own in credits), default=None)
 
     def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
-        pairs = [(p, sample) for p, group in zip(problems, groups, strict=True) for sample in group.samples]
-        for problem, group in zip(problems, groups, strict=True):
-            group.answer = problem.answer
-            group.info |= {} if problem.answer is None else {"answer": problem.answer}
-        for problem, sample in pairs if self.settings.uses_checker else ():
-            sample.answer = self.checker_for(problem).extract(self.gradable(problem, sample.text, sample.truncated))
-            step.tally.add("parse_rate", sample.answer is not None)
-        super().reward_groups(problems, groups, step)
+        self.rewarder.reward_groups(problems, groups, step)
 
     # Evaluation and use
 
+    def output(self, samples: Sequence[Sample], sampler: Sampler) -> Output:
+        """With the token ids where a reward may ask for them, and the model has real ones."""
+        asked = self.settings.reward and getattr(sampler.chat, "has_ids", True)
+        return super().output(samples, sampler) | ({"completion_ids": [s.ids for s in samples]} if asked else {})
+
     def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:
-        pairs = zip(problems, outputs, strict=True)
-        return [[self.is_right(problem, text) for text in self._gradable(problem, output)] for problem, output in pairs]
+        """An episode that the model broke is wrong."""
+        return [
+            [
+                not broken and self.is_right(problem, text)
+                for text, broken in zip(self._gradable(problem, output), broken_in(output), strict=True)
+            ]
+            for problem, output in zip(problems, outputs, strict=True)
+        ]
+
+    def headline_of(self, metrics: Metrics) -> str:
+        """What an environment or an agent gives comes before the checker's verdict."""
+        earned = self.episodes and self.headline == "accuracy" and "mean_reward" in metrics
+        return "mean_reward" if earned else self.headline
 
     def score(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         metrics: Metrics = {}
@@ -234,7 +262,7 @@ class QuestionTask(Rewarding[Q]):
                 for problem, output in zip(problems, outputs, strict=True)
             )
         partly = self._partly_right(problems, outputs) if self.settings.checker not in _ALL_OR_NOTHING else {}
-        return self.reward_metrics(problems, outputs) | metrics | truncation_rate(outputs) | partly
+        return self.rewarder.metrics(problems, outputs) | metrics | truncation_rate(outputs) | partly
 
     def _partly_right(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         """The mean credit, and each JSON field's share of right replies over the rows whose answer has it."""

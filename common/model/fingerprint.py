@@ -23,5 +23,5 @@ def of_module(module: Any) -> str:
     for name, tensor in module.state_dict().items():
         if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
             hashed.update(name.encode())
-            hashed.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            hashed.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()

@@ -191,7 +191,7 @@ def _from_hub(source: str) -> Path | None:
 
 def prompt_limit(recipe: Recipe, positions: int | None) -> tuple[int, str]:
     """The most tokens that a prompt may have on a model that reads so many, and how to make room for more."""
-    settings, generated = recipe.settings, recipe.generated_tokens()
+    settings, generated = recipe.settings, recipe.task.generated_tokens()
     if not positions or positions - generated >= settings.max_prompt_tokens:
         return settings.max_prompt_tokens, "Raise max_prompt_tokens"
     lower = "eval.max_new_tokens" if (settings.eval.max_new_tokens or 0) > settings.max_new_tokens else "max_new_tokens"

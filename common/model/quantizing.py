@@ -89,7 +89,7 @@ def save_four_bits(merged: Any, updates: Updates, file: Path) -> None:
     """Without their updates the merged weights lie on NF4's grid, so this rounding loses nothing."""
     from bitsandbytes.functional import quantize_4bit
 
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, (a, b) in updates.items():
         packed, state = quantize_4bit(merged.get_submodule(name).weight.data - b @ a, blocksize=64, quant_type="nf4")
         tensors |= {f"{name}.packed": packed, f"{name}.absmax": state.absmax, f"{name}.a": a, f"{name}.b": b}

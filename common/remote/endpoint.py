@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..harness import Harness
 from ..model.generation import Completion, Engine, Request, Sampler, Sampling
 from ..samples import Conversation, Message, Prompt, Sample
 from ..settings import Settings
@@ -15,7 +16,7 @@ from ..system.errors import UserError, log, require
 from ..system.files import digest
 from ..system.progress import counting, is_first_process
 from ..system.seeds import derive
-from ..task import Output, Task
+from ..task import Output
 from .client import NEUTRAL, ChatRequest, Client
 from .kept import KeptReplies
 from .wire import ChatReply, fingerprint
@@ -169,12 +170,12 @@ class RemoteModel:
         self.engine = EndpointEngine(client, chat, settings, KeptReplies(model, base_url, out))
         self.sampler = Sampler(self.engine, chat, Sampling.for_evaluation(settings))
 
-    def solve(self, task: Task, problems: Sequence[Any]) -> list[Output]:
+    def solve(self, harness: Harness, problems: Sequence[Any]) -> list[Output]:
         """One output for each problem. Where the server failed it, `unanswered` says how. It is not scored."""
         outputs: list[Output] = []
         with counting("evaluating", len(problems), is_first_process()) as advance:
             for start in range(0, len(problems), CHUNK):
-                outputs += self._solve(task, chunk := problems[start : start + CHUNK])
+                outputs += self._solve(harness, chunk := problems[start : start + CHUNK])
                 if all("unanswered" in output for output in outputs):
                     raise UserError(
                         f"{self.engine.client.model} gave no reply to any of {len(outputs):,} rows "
@@ -195,16 +196,16 @@ class RemoteModel:
             return [output | {"ignored_by_server": ignored} for output in outputs]
         return outputs
 
-    def _solve(self, task: Task, problems: Sequence[Any]) -> list[Output]:
+    def _solve(self, harness: Harness, problems: Sequence[Any]) -> list[Output]:
         engine = self.engine
         asked, failed = engine.asked.copy(), len(engine.failures)
-        outputs = task.solve(problems, self.sampler)
+        outputs = harness.solve(problems, self.sampler)
         if len(engine.failures) == failed:
             return outputs
         if len(problems) == 1:
             return [outputs[0] | {"unanswered": engine.failures[failed].failure}]
         engine.asked = asked  # A task does not say which row a request is for. Each is replayed alone, unpaid.
-        return [output for problem in problems for output in self._solve(task, [problem])]
+        return [output for problem in problems for output in self._solve(harness, [problem])]
 
     def discard(self) -> None:
         """Once the results are written, the replies need no keeping."""

@@ -1,60 +1,88 @@
-"""Putting recipes together: one method's part on another recipe, and a recipe from outside the package."""
+"""What the user has selected: a recipe, ours or theirs, and the parts of other methods that `--with` adds to it."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from ..episodes.config import CALL_TOKENS, EPISODE_TOKENS, WAYS_IN, EpisodeSettings
-from ..grpo.demonstrations import Demonstrating
-from ..grpo.episodes import Episodes
+from pydantic import create_model
+
+from ..episodes.config import CALL_TOKENS, EPISODE_TOKENS, WAYS_IN
+from ..grading.rewards import Opener
+from ..grpo.demonstrations import Demonstrations
 from ..grpo.task import QuestionTask
-from ..recipe import Recipe
+from ..recipe import Recipe, is_built_in
 from ..settings import Settings
+from ..stages import Reinforcement
 from ..system.errors import UserError
 from .yamltext import Tree
 
 
-def with_parts(base: type[Recipe], donors: Sequence[type[Recipe]]) -> type[Recipe]:
-    """`base`, with each donor's part wrapped around its rollout, credit and loss, and the parts' settings added."""
-    for donor in donors:
-        part = donor.part
-        if part is None or part.part_settings is None:
-            raise UserError(
-                f"--with {donor.name}: it has no part that stands without its own task. Name spine, expo or trimpi."
-            )
-        if issubclass(base, part):
-            raise UserError(f"--with {donor.name}: {base.name} has that part already. Leave the flag out.")
-        settings = type(base.settings_type.__name__, (base.settings_type, part.part_settings), {})
-        base = subclass(part, base, settings_type=settings, added=(*base.added, donor))
-    return base
+@dataclass(frozen=True)
+class Selection:
+    kind: type[Recipe]
+    origin: str = ""
+    """`FILE.py:CLASS`, for a recipe from outside the package."""
+    donors: tuple[type[Recipe], ...] = ()
+    """The recipes whose parts are added."""
+    openers: Mapping[str, Opener] = field(default_factory=dict)
+    """For each kind of reward that needs a model."""
+
+    def __post_init__(self) -> None:
+        for place, donor in enumerate(self.donors):
+            if donor.part is None or donor.part.part_settings is None:
+                raise UserError(
+                    f"--with {donor.name}: it has no part that stands without its own task. Name spine, expo or trimpi."
+                )
+            if issubclass(self.kind, donor | donor.part) or donor in self.donors[:place]:
+                raise UserError(f"--with {donor.name}: {self.name} has that part already. Leave the flag out.")
+
+    @property
+    def name(self) -> str:
+        return self.description["name"]
+
+    @cached_property
+    def description(self) -> dict[str, str]:
+        """A user's recipe goes by its own name, also where it extends one of ours."""
+        kind = self.kind
+        if not self.origin:
+            return {"name": kind.name, "title": kind.title, "summary": kind.summary, "paper": kind.paper}
+        summary = (kind.__doc__ or "").strip().partition("\n")[0]
+        usual = {"name": kind.__name__.lower(), "title": kind.__name__, "summary": summary, "paper": ""}
+        written = [vars(base) for base in kind.__mro__ if not is_built_in(base)]
+        return {key: next((found[key] for found in written if key in found), usual[key]) for key in usual}
+
+    @cached_property
+    def settings_type(self) -> type[Settings]:
+        """One schema for the recipe's settings and those of the parts, which the user sets side by side."""
+        sections: list[Any] = [donor.part.part_settings for donor in self.donors if donor.part]
+        schema = self.kind.settings_type
+        return create_model(schema.__name__, __base__=(schema, *sections)) if sections else schema
+
+    def build(self, settings: Settings, preset: str, variant: str) -> Recipe:
+        recipe = self.kind(settings, preset, variant)
+        recipe.name, recipe.title, recipe.origin = self.name, self.description["title"], self.origin
+        if isinstance(recipe.task, QuestionTask):
+            recipe.task.rewarder.openers = self.openers
+        for donor in self.donors:
+            assert donor.part
+            recipe.add(donor.part, f"--with {donor.name}")
+        changed = self.donors and variant not in recipe.baselines  # A baseline without RL stays as it is.
+        if changed and not any(isinstance(stage, Reinforcement) for stage in recipe.method.stages([])):
+            raise UserError(f"--with changes the RL stage, and the variant {variant} has none. Leave the flag out.")
+        if settings.warm_start.data:
+            recipe.add(Demonstrations)
+        return recipe
 
 
 def outside(found: Any, spec: str) -> type[Recipe]:
-    """A user's class as a recipe. It goes by its own name, also where it extends one of ours."""
+    """A user's class, if it is a whole recipe."""
     if not (inspect.isclass(found) and issubclass(found, Recipe)):
         raise UserError(f"{spec} is not a recipe. Derive the class from grpo_recipes.Recipe, or from a built-in one.")
     if missing := [*sorted(found.__abstractmethods__), *(n for n in ("fields", "headline") if not hasattr(found, n))]:
         raise UserError(f"{spec} does not define {', '.join(missing)}. Add them, or derive it from GRPO.")
-    own: dict[str, Any] = {}
-    for kind in reversed(found.__mro__):
-        if not kind.__module__.startswith("grpo_recipes."):
-            own |= vars(kind)
-    name = own.get("name", found.__name__.lower())
-    summary = own.get("summary", (found.__doc__ or "").strip().partition("\n")[0])
-    title, paper = own.get("title", found.__name__), own.get("paper", "")
-    return subclass(found, name=name, title=title, summary=summary, paper=paper, origin=spec)
-
-
-def subclass(*bases: type, **members: Any) -> type[Recipe]:
-    return type(bases[-1].__name__, bases, {"__module__": bases[-1].__module__, **members})
-
-
-def fitted(method: type[Recipe], settings: Settings) -> type[Recipe]:
-    """The recipe, with episodes and with a start from demonstrations where the settings ask for them."""
-    if isinstance(settings, EpisodeSettings) and settings.plays and issubclass(method, QuestionTask):
-        method = method if issubclass(method, Episodes) else subclass(Episodes, method)
-    wanted = settings.warm_start.data and not issubclass(method, Demonstrating)
-    return subclass(Demonstrating, method) if wanted else method
+    return found
 
 
 def implied(method: type[Recipe], tree: Tree, asked: Tree) -> Tree:

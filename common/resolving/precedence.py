@@ -18,7 +18,7 @@ from ..recipe import Recipe
 from ..settings import Settings
 from ..system.errors import UserError, suggest
 from . import upgrades
-from .parts import fitted, implied
+from .parts import Selection, implied
 from .yamltext import Tree, merge, nested, parse_value, read_settings, read_yaml
 
 DEFAULT_PRESET = "demo"
@@ -57,13 +57,25 @@ def presets(method: type[Recipe]) -> list[str]:
     return [name for name in order if name in found] + [name for name in found if name not in order]
 
 
-def variants(method: type[Recipe]) -> dict[str, Tree]:
-    """Name → `about` and `set`. The first is the method itself."""
-    folder = _holder(method, "variants.yaml")
+def variants(selection: Selection) -> dict[str, Tree]:
+    """Name → `about` and `set`. The first is the method itself.
+
+    Any recipe can be set against plain GRPO. That baseline, and those that it inherits, leave out its method's hooks.
+    """
+    kind, name = selection.kind, selection.name
+    folder = _holder(kind, "variants.yaml")
     known = read_yaml(folder / "variants.yaml") if folder else {}
-    if method.origin and method.name not in known:
-        return {method.name: {"about": method.summary}} | dict(list(known.items())[1:])
-    return known or {method.name: {"about": method.summary}}
+    inherited = bool(selection.origin) and folder == _holder(kind.built_in_base(), "variants.yaml")
+    if name not in known and (selection.origin or not known):
+        others = dict(list(known.items())[0 if kind.changes_method() and "grpo" in list(known)[:1] else 1 :])
+        known = {name: {"about": selection.description["summary"]}} | others
+    if not folder:
+        known["untrained"] = read_yaml(PLAIN / "variants.yaml")["untrained"]
+    if kind.changes_method() and name != "grpo":
+        known.setdefault("grpo", {"about": "Plain GRPO"})
+        for baseline in {"grpo", *(kind.built_in_base().baselines if inherited else ())} & set(known) - {"untrained"}:
+            known[baseline] = merge(known[baseline], {"set": {"method_hooks": False}})
+    return known
 
 
 def parts_in(choice: Choice) -> list[str]:
@@ -84,20 +96,22 @@ def stored_and_named(method: type[Recipe], choice: Choice, in_run: bool) -> tupl
     return stored, ({} if stored else config) | choice.flags | parse_assignments(method.settings_type, ways)
 
 
-def resolve(method: type[Recipe], choice: Choice) -> Recipe:
+def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
     """The recipe, with every layer applied and checked."""
+    selection = selected if isinstance(selected, Selection) else Selection(selected)
+    method = selection.kind
     config = upgrades.config(read_settings(choice.config), choice.config) if choice.config else {}
     stored = config.pop("format_version", None) is not None
-    if (written_for := config.pop("method", method.name)) != method.name:
-        raise UserError(f"{choice.config} is for '{written_for}', not '{method.name}'. Name that method.")
-    known, named = variants(method), {kind: config.pop(kind, None) for kind in ("preset", "variant")}
+    if (written_for := config.pop("method", selection.name)) != selection.name:
+        raise UserError(f"{choice.config} is for '{written_for}', not '{selection.name}'. Name that method.")
+    known, named = variants(selection), {kind: config.pop(kind, None) for kind in ("preset", "variant")}
     preset = choice.preset or named["preset"] or DEFAULT_PRESET
     variant = choice.variant or named["variant"] or next(iter(known))
     for kind, name, names in (("preset", preset, presets(method)), ("variant", variant, list(known))):
         if name not in names:
-            raise UserError(f"{method.name} has no {kind} '{name}'. {suggest(str(name), names)}")
-    flags = merge(choice.flags, parse_assignments(method.settings_type, choice.assignments))
-    _refuse_misplaced(method, config | flags)
+            raise UserError(f"{selection.name} has no {kind} '{name}'. {suggest(str(name), names)}")
+    flags = merge(choice.flags, parse_assignments(selection.settings_type, choice.assignments))
+    _refuse_misplaced(selection, config | flags)
 
     # A stored configuration is whole. A setting added since then takes its default, and never today's preset's value.
     upper = [{} if stored and variant == named["variant"] else known[variant].get("set", {}), config, flags]
@@ -105,7 +119,7 @@ def resolve(method: type[Recipe], choice: Choice) -> Recipe:
     if stored and "checker" in flags and flags["checker"] != config.get("checker", flags["checker"]):
         _forget_wording(config, method)
     tree = {} if stored else _preset(method, preset, asked)
-    for donor in method.added if not stored or "parts" in flags else ():
+    for donor in selection.donors if not stored or "parts" in flags else ():
         tree = merge(_part_preset(donor, preset, asked), tree)
     tree = tree if stored else merge(tree, implied(method, tree, asked))
     for layer in upper:
@@ -113,14 +127,14 @@ def resolve(method: type[Recipe], choice: Choice) -> Recipe:
             # A preset's test set says nothing about the user's own data.
             tree = {key: value for key, value in tree.items() if key not in _SCORED}
         tree = merge(tree, layer)
-    settings = validate(method.settings_type, tree)
+    settings = validate(selection.settings_type, tree)
     unnamed = not stored and "checker" not in tree
     if unnamed and (found := _fitting(method, settings, asked, _theirs(method, preset, asked), choice)):
         # A preset's `by_checker` is for replies of one turn. A team's `env` is no episode of that kind.
         if not (issubclass(method, grpo.QuestionTask) and any(asked.get(name) for name in WAYS_IN)):
-            return resolve(method, replace(choice, flags=choice.flags | found))
-        settings = validate(method.settings_type, tree | found)
-    return fitted(method, settings)(settings, preset, variant)
+            return resolve(selection, replace(choice, flags=choice.flags | found))
+        settings = validate(selection.settings_type, tree | found)
+    return selection.build(settings, preset, variant)
 
 
 def _fitting(method: type[Recipe], settings: Settings, given: Tree, theirs: bool, choice: Choice) -> Tree:
@@ -152,7 +166,7 @@ def _forget_wording(config: Tree, method: type[Recipe]) -> None:
             del config[name]
 
 
-def _refuse_misplaced(method: type[Recipe], given: Tree) -> None:
+def _refuse_misplaced(method: Selection, given: Tree) -> None:
     if isinstance(given.get("reward"), list) and not issubclass(method.settings_type, grpo.QuestionSettings):
         raise UserError(
             f"--reward does not apply to {method.name}, whose reward is part of the method. "
@@ -163,7 +177,7 @@ def _refuse_misplaced(method: type[Recipe], given: Tree) -> None:
             f"--{unknown[0]} does not apply to {method.name}, whose task is its own. Train grpo, expo, spine or atgrpo "
             "with it; --with trimpi adds PolicyRollout to those."
         )
-    if given.get("parts") and not method.added:
+    if given.get("parts") and not method.donors:
         raise UserError(f"Setting parts: {method.name} was chosen without them. Use --with.")
 
 

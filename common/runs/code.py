@@ -77,14 +77,14 @@ def _name(spec: str) -> str:
 
 def code_digest(recipe: Recipe) -> str:
     """Stands for all the user's code that `recipe` names, with its helpers, wherever it lies."""
-    return digest([(_name(spec), _hashes(spec)) for spec in recipe.user_code()])
+    return digest([(_name(spec), _hashes(spec)) for spec in recipe.all_user_code()])
 
 
 def code_changes(recipe: Recipe, run: RunFolder) -> list[str]:
     """The user's code that is no longer what `run` last trained with."""
     before = [entry for entry in run.record()["code"] if entry["copy"]]
     changes = []
-    for spec in recipe.user_code():
+    for spec in recipe.all_user_code():
         namesakes = [entry for entry in before if _name(entry["spec"]) == _name(spec)]
         if not namesakes or not (now := _hashes(spec)):
             continue
@@ -112,7 +112,7 @@ def keep_code(recipe: Recipe, run: RunFolder) -> None:
         }
 
     entries = []
-    for spec in recipe.user_code():
+    for spec in recipe.all_user_code():
         main, *helpers = [kept(*pair) for pair in _texts(spec).items()] or [dict.fromkeys(("path", "sha256", "copy"))]
         entries.append({"spec": usercode.stored(spec), **main, "helpers": helpers})
     run.update(code=entries)

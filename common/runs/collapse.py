@@ -52,8 +52,8 @@ def _earlier_tests(run: RunFolder) -> list[Json]:
 def falls(run: RunFolder) -> Iterator[Fall]:
     """The last step's clear falls from the best earlier score: one at most on each set of rows."""
     last_step = weights.last(run).step
-    compared = {"validation": ([weights.best_score(run)], "validation"), "test": (_earlier_tests(run), "after")}
-    for rows, (earlier, name) in compared.items():
+    best, tests = [weights.best_score(run)], list(_earlier_tests(run))
+    for rows, earlier, name in (("validation", best, "validation"), ("test", tests, "after")):
         later = run.evaluation(name)
         found = [Fall(rows, evaluation, later) for evaluation in earlier if evaluation and later]
         if clear := [fall for fall in found if fall.is_clear and fall.step <= last_step]:

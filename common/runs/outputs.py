@@ -48,8 +48,8 @@ def sources_of(recipe: Recipe) -> list[str]:
 
 def inputs_of(recipe: Recipe) -> list[str | Path | None]:
     named = paths_in(recipe.settings.model_dump(mode="json"))
-    code = (file for spec in recipe.user_code() for file in source_files(spec))
-    return [*sources_of(recipe), *named, *recipe.side_files(), *code]
+    code = (file for spec in recipe.all_user_code() for file in source_files(spec))
+    return [*sources_of(recipe), *named, *recipe.all_side_files(), *code]
 
 
 def _existing(inputs: Inputs) -> Iterator[Path]:

@@ -30,8 +30,12 @@ class Evaluation:
         if not scored:
             raise UserError(f"Every row of {model} is marked as unanswered, so there is nothing to score.")
         rows = [problems[place] for place in scored], [outputs[place] for place in scored]
-        metrics = _one_interval(_distinct_intervals(recipe, *rows, recipe.score(*rows)))
+        metrics = _one_interval(_distinct_intervals(recipe, *rows, recipe.harness.score(*rows)))
         return cls(recipe, model, metrics | _unanswered(outputs), named, problems)
+
+    @property
+    def headline(self) -> str:
+        return self.recipe.task.headline_of(self.metrics)
 
     def summary(self) -> dict[str, Any]:
         """What `eval --json` prints and `evals/*.json` hold."""
@@ -40,7 +44,7 @@ class Evaluation:
             "model": self.model,
             "n": sum(map(_is_scored, self.outputs)),
             **self._settings(),
-            "headline": self.recipe.headline,
+            "headline": self.headline,
             "metrics": {name: metric.as_dict() for name, metric in self.metrics.items()},
             "amounts": [name for name, metric in self.metrics.items() if not metric.is_fraction],
         } | ({"confusion": found} if (found := self._confusion()) else {})
@@ -58,10 +62,10 @@ class Evaluation:
     def _confusion(self) -> dict[str, dict[str, int]]:
         """Where answers are labels: each right one → the labels given for it, with "" for a reply that gives none."""
         found: dict[str, Counter[str]] = {}
-        if not isinstance(self.recipe, QuestionTask) or not self.recipe.settings.uses_checker:
+        if not isinstance(task := self.recipe.task, QuestionTask) or not task.settings.uses_checker:
             return {}
         for problem, output in zip(self.problems, self.outputs, strict=False):
-            checker = self.recipe.checker_for(problem)
+            checker = task.checker_for(problem)
             if not isinstance(checker, ChoiceChecker | OptionChecker):
                 return {}
             golds = [checker.extract(gold) or gold for gold in problem.golds()]
@@ -72,7 +76,7 @@ class Evaluation:
 
     def records(self) -> list[Output]:
         """One line per problem, in the form that `--predictions` reads, with its headline score."""
-        headline = self.metrics.get(self.recipe.headline)
+        headline = self.metrics.get(self.headline)
         scored = [place for place, output in enumerate(self.outputs) if _is_scored(output)]
         if headline is None or len(headline.items) != len(scored):
             return self.outputs
@@ -103,13 +107,13 @@ def _distinct_intervals(recipe: Recipe, problems: list[Any], outputs: list[Outpu
     """Copies of a problem are one observation, as its samples are. The values stay means over the rows."""
     copies: dict[str, list[int]] = {}
     for number, problem in enumerate(problems):
-        own = essence(problem, recipe.gives_columns) | {"id": None}
+        own = essence(problem, recipe.task.gives_columns) | {"id": None}
         copies.setdefault(repr(own), []).append(number)
     if len(copies) == len(problems):
         return metrics
     log.info(f"The {len(problems):,} rows hold {len(copies):,} distinct problems. Intervals are over those.")
     firsts = [rows[0] for rows in copies.values()]
-    once = cache(lambda: recipe.score([problems[i] for i in firsts], [outputs[i] for i in firsts]))
+    once = cache(lambda: recipe.harness.score([problems[i] for i in firsts], [outputs[i] for i in firsts]))
 
     def distinct(name: str, metric: Metric) -> Metric:
         if len(metric.items) != len(problems):

@@ -41,7 +41,7 @@ def _changes(run: RunFolder, recipe: Recipe) -> list[Change]:
     # Through validation, so that a setting added since the run began takes its default.
     old = flatten(validate(type(recipe.settings), run.settings()).model_dump(mode="json"))
     new = flatten(recipe.settings.model_dump(mode="json"))
-    side_files, code = [file.resolve() for file in recipe.side_files()], usercode.stored(recipe.user_code())
+    side_files, code = [file.resolve() for file in recipe.all_side_files()], usercode.stored(recipe.all_user_code())
 
     def moved(before: Any, now: Any) -> bool:
         if isinstance(before, list) and isinstance(now, list):
@@ -104,7 +104,7 @@ def check_resume(
     if record["method"] != recipe.name:
         raise _refusal(run, [f"the method ({record['method']} → {recipe.name})"])
     changes = _changes(run, recipe)
-    stages, finished = recipe.stages(splits.train), run.finished_stages()
+    stages, finished = recipe.method.stages(splits.train), run.finished_stages()
     planned = {own.name: _planned_steps(own, recipe, splits) for own in stages}
     rl = next((stage.name for stage in stages if isinstance(stage, Reinforcement)), None)
     if rl in finished and any(own.among(("steps", "epochs")) for own in changes):
@@ -117,7 +117,11 @@ def check_resume(
         refused.append(f"the number of processes ({record['processes']} → {provenance['processes']})")
     settings = recipe.settings
     if not refused and record["data_hash"] != provenance["data_hash"]:
-        sources = [*settings.data, *settings.eval_data, *(str(file) for file in recipe.side_files() if file.is_file())]
+        sources = [
+            *settings.data,
+            *settings.eval_data,
+            *(str(file) for file in recipe.all_side_files() if file.is_file()),
+        ]
         if _only_read_differently(run, recipe, splits, sources):
             log.warning(
                 f"{' and '.join(sources)}: the files look untouched, but this version reads some rows differently."

@@ -91,7 +91,7 @@ def _addresses(value: Any, prefix: str = "") -> Iterator[tuple[dict[str, str], s
 
 def remember(recipe: Recipe, run: RunFolder) -> None:
     """The user is training `run` with these settings, so all that they name is the user's choice."""
-    for spec in recipe.user_code():
+    for spec in recipe.all_user_code():
         for marker in _code_markers(spec, run):
             _remember(marker)
     settings = flatten(recipe.settings.model_dump())

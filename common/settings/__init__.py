@@ -231,6 +231,8 @@ class Settings(Section):
 
     parts: Annotated[Strings, Resume.BEFORE_RL] = []
     """Methods whose part is added to this one (`--with`)."""
+    method_hooks: bool = True
+    """Off, as in the baselines of a recipe of your own: its task is trained on without its changes to the method."""
     steps: Annotated[NonNegativeInt | None, Resume.RL] = None
     """Optimiser steps of the RL stage; 0 skips it. Unset: `epochs` decides."""
     epochs: Annotated[PositiveFloat, Resume.RL] = 1.0

@@ -86,7 +86,7 @@ class RubricReward(Reward):
 
     def fingerprint(self) -> object:
         settings = self.judge.settings
-        return [self.judge.folder.name, settings.turns, settings.base_url or fingerprint.of_source(settings.model)]
+        return [self.judge.folder.name, self.calls_per_group, settings.base_url or fingerprint.of_source(settings.model)]
 
     def score(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[float | None]:
         cases = [self._case(group, step.number) for group in groups]

@@ -143,7 +143,7 @@ class Checkpoints(TrainerCallback):
 
         found = world.on_main(usable)
         if found is not None:
-            self.recipe.state = read_json(found / MARKER)[world.rank()]
+            self.recipe.restore(read_json(found / MARKER)[world.rank()])
         return found
 
     def _prune(self) -> Path | None:
@@ -186,7 +186,7 @@ class Checkpoints(TrainerCallback):
     def _save_before_stopping(self, trainer: Any) -> None:
         step, saved = trainer.state.global_step, whole_checkpoints(self.folder)
         if self._unchanged is not None and step > (step_of(saved[-1]) if saved else 0):
-            self.recipe.state = self._unchanged
+            self.recipe.restore(self._unchanged)
             with suppress(Exception):  # The first error is the one to show.
                 save_now(trainer)
                 log.info(f"Saved a checkpoint of {self.stage} step {step} before stopping.")

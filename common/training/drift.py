@@ -21,7 +21,7 @@ def _logprobs(job: Job, policies: Policies) -> list[dict[str, list[float]]]:
     """Of each reply's tokens, by policy."""
     replies = [job.chat.demonstration([user(request), assistant(reply)]) for request, reply in EXCHANGES]
     found: list[dict[str, list[float]]] = [{} for _ in replies]
-    for name in (name for name, trained in job.recipe.policies().items() if trained):
+    for name in (name for name, trained in job.recipe.method.policies().items() if trained):
         for sample in replies:
             sample.policy = name
         Updater(policies, job.recipe.settings).prescore(replies)
@@ -31,7 +31,7 @@ def _logprobs(job: Job, policies: Policies) -> list[dict[str, list[float]]]:
 
 
 def _load(job: Job, model: str) -> Policies:
-    return Policies.load(model, job.chat, job.recipe.settings, job.recipe.policies())
+    return Policies.load(model, job.chat, job.recipe.settings, job.recipe.method.policies())
 
 
 def note_base(job: Job, policies: Policies | None = None) -> None:

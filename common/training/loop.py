@@ -71,7 +71,7 @@ class Loop:
         """Leave step `number`'s gradient on the weights. Returns its loss, its norm and the metrics."""
         rollout, update = divmod(number, self.settings.steps_per_rollout)
         step = self._step(number, Tally())
-        terms = self.recipe.loss(step)
+        terms = self.recipe.method.loss(step)
         if update == 0:
             with timed(step.tally, "rollout"):
                 pending = self.lag.take(number, step.tally) if self.lag else None
@@ -91,7 +91,8 @@ class Loop:
         self.engine.check_gap(metrics.get("sampler_gap", 0.0))
         supervised = any(term.weight and term.role is Role.SUPERVISED for term in terms)
         warnings = watch(metrics, norm, supervised, number + 1 == self.total, self.recipe.state, self.settings.collapse)
-        for warning in filter(None, [self.recipe.review(metrics) if update == 0 else None, *warnings]):
+        review = (self.recipe.harness.review(metrics) or self.recipe.method.review(metrics)) if update == 0 else None
+        for warning in filter(None, [review, *warnings]):
             self.recipe.state.setdefault("warnings", []).append(text := f"Step {number + 1}: {warning}")
             log.warning(text)
         return loss, norm, metrics
@@ -111,7 +112,7 @@ class Loop:
         counted = self._counters()
 
         def attempt(number: int) -> list[Group]:
-            groups = self.recipe.rollout(self.order.draw(rollout, number), sampler, step)
+            groups = self.recipe.roll_out(self.order.draw(rollout, number), sampler, step)
             describe(groups, step.tally)
             return [group.unfolded() for group in groups]
 
@@ -131,15 +132,15 @@ class Loop:
         return groups
 
     def _counters(self) -> dict[str, int]:
-        return {"grader_timeouts": math_grader().timeouts} | self.recipe.counters()
+        return {"grader_timeouts": math_grader().timeouts} | self.recipe.task.counters()
 
     def _prepare(self, step: Step, terms: list) -> None:
         samples = [sample for group in self.groups for sample in group.samples]
         asking = [sample for sample in samples if sample.prescore]
         self.updater.prescore(self.updater.fill_from_sampler(asking), entropy=True)
         for group in self.groups:
-            self.recipe.credit(group)
-        self.recipe.observe(self.groups, step.tally)
+            self.recipe.method.credit(group)
+        self.recipe.method.observe(self.groups, step.tally)
         if self.settings.steps_per_rollout > 1:
             self.updater.prescore([s for s in samples if not s.prescore and self.updater.is_scored(s, terms)])
 

@@ -189,7 +189,7 @@ def _score_again(recipe: Recipe, run: RunFolder, rows: RunRows, chat: Chat) -> N
 def _describe(recipe: Recipe, run: RunFolder, rows: RunRows) -> None:
     run.save_config(config_of(recipe))
     run.update(recipe=recipe.origin or recipe.name, validation_rows=len(rows.validation), rows_misread=False)
-    run.update(folder=str(run.path), policies=list(recipe.policies()), models=other_models(recipe))
+    run.update(folder=str(run.path), policies=list(recipe.method.policies()), models=other_models(recipe))
     trust.remember(recipe, run)
     keep_code(recipe, run)
     write_problems(run.held_out, rows.held_out)

@@ -26,7 +26,7 @@ def active_stages(recipe: Recipe, problems: list[Any]) -> list[Stage]:
             return recipe.settings.steps != 0
         return isinstance(stage, Preparation) or stage.settings.enabled
 
-    return [stage for stage in recipe.stages(problems) if enabled(stage)]
+    return [stage for stage in recipe.method.stages(problems) if enabled(stage)]
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Plan:
     def _reinforcement(self, settings: Settings, rows: int) -> dict[str, Any]:
         steps = settings.step_count(rows)
         rollouts = math.ceil(steps / settings.steps_per_rollout)
-        samples = settings.problems * self.recipe.samples_per_problem()
+        samples = settings.problems * self.recipe.method.samples_per_problem()
         return {
             "steps": steps or "unknown",
             "rollouts": rollouts or "unknown",
@@ -115,7 +115,7 @@ def _vllm_cache(budget: Budget) -> dict[str, int]:
 
 
 def check_processes(recipe: Recipe, stages: list[Stage], processes: int, sharded: bool) -> None:
-    settings, policies = recipe.settings, recipe.policies()
+    settings, policies = recipe.settings, recipe.method.policies()
     for stage in stages:
         if isinstance(stage, Supervised | Preference) and stage.settings.batch_size % processes:
             raise UserError(

@@ -13,11 +13,11 @@ from typing import Any
 
 from ..data.problems import with_room_for_answers
 from ..data.sources import Unreachable
-from ..model.engines.placement import placement
 from ..model.locating import model_files, prompt_limit, token_counter
 from ..model.memory.budget import Budget
 from ..model.memory.machine import Machine, detect
 from ..model.memory.shapes import known_shape, tiny_shape
+from ..model.placement import placement
 from ..recipe import Recipe
 from ..settings import Hardware, Settings, TrlSettings
 from ..stages import Preference, Reinforcement, Stage, Supervised
@@ -52,7 +52,7 @@ def preflight(recipe: Recipe, splits: RunRows | None, dry: bool = False, model: 
     folder = None if model == "tiny" else model_files(model)
     try:
         if splits or settings.data:  # A preset that names no data has said so, and can still be looked at.
-            recipe.check("train")
+            recipe.check_all("train")
     except Unreachable as error:
         if not dry:
             raise
@@ -64,7 +64,7 @@ def preflight(recipe: Recipe, splits: RunRows | None, dry: bool = False, model: 
         if (folder or model == "tiny") and (dry or settings.bad_rows == "error"):  # A run names skipped rows later.
             _check_answers(recipe, splits, model, folder)
         prompt = _longest_prompt(recipe, splits, model, folder, exact=dry) if folder or model == "tiny" else prompt
-    if not (shape := tiny_shape(recipe.tiny_model()) if model == "tiny" else known_shape(model, folder)):
+    if not (shape := tiny_shape(recipe.task.tiny_model()) if model == "tiny" else known_shape(model, folder)):
         return {"memory_gb": "unknown"}
     bfloat16 = settings.dtype == "bfloat16" or (settings.dtype == "auto" and machine.gpu)
     return memory_summary(Budget(recipe, shape, machine, prompt, bfloat16, evaluated), stages, engine)
@@ -149,7 +149,7 @@ def _check_lag(recipe: Recipe, machine: Machine) -> None:
         raise UserError("rollout_lag=1 needs a vLLM server to sample on. Set trl.vllm_mode=server, or rollout_lag=0.")
     if not settings.trl.vllm_importance_sampling_correction:
         raise UserError("rollout_lag=1 draws stale samples, which need trl.vllm_importance_sampling_correction=true.")
-    if len(recipe.policies()) > 1 and not settings.lora_rank:
+    if len(recipe.method.policies()) > 1 and not settings.lora_rank:
         raise UserError(
             "A server holds one full model at a time. With rollout_lag=1 and several policies, set lora_rank."
         )
@@ -227,7 +227,7 @@ def _lengths(recipe: Recipe, problems: list[Any], purpose: Purpose, counter: Cou
     lengths = []
     for problem in problems:
         own = [0]
-        for context in recipe.contexts(problem, purpose):
+        for context in recipe.all_contexts(problem, purpose):
             if any(not isinstance(part, str) for message in context for part in message.parts):
                 own.append(recipe.settings.max_prompt_tokens + 1)
             else:
@@ -244,6 +244,6 @@ def _chat(recipe: Recipe, model: str) -> Any:
 
     if model != "tiny":
         return load_chat(locate_model(recipe, model), recipe.settings)
-    spec = recipe.tiny_model()  # Its tokenizer alone, which spares the warm-up.
+    spec = recipe.task.tiny_model()  # Its tokenizer alone, which spares the warm-up.
     texts = [message.text for i in range(1000) for message in spec.conversation(i)]
     return Chat(build_processor(texts, spec), image_size=recipe.settings.image_size)

@@ -89,7 +89,7 @@ class _Evaluations(TrainerCallback):
     def _validate(self, step: int) -> Evaluation:
         """Keeps the weights if they are the best so far. Of equal scores, the earliest stays."""
         self.latest = found = self._evaluate(self.rows.validation, str(self.run.model))
-        headline = self.job.recipe.headline
+        headline = found.headline
         if headline not in found.metrics:
             raise UserError(f"The validation rows give no {headline} to choose by. Give --validation-data with labels.")
         best = world.on_main(lambda: weights.best_score(self.run))
@@ -137,7 +137,7 @@ def run_reinforcement(job: Job, rows: RunRows) -> None:
         if world.is_main() and every and (rollout % every == 0 or last):
             run.save_rollout(step + 1, transcript(groups, job.chat, settings.save_rollouts_problems))
 
-    policies = Policies.load(job.start, job.chat, settings, recipe.policies(), training=True)
+    policies = Policies.load(job.start, job.chat, settings, recipe.method.policies(), training=True)
     loop = Loop(recipe, rows.train, policies, open_engine(policies, recipe, world.sharded()), keep)
     evaluations = _Evaluations(job, loop, rows)
     trainer = evaluations.trainer = RecipeTrainer(loop, job.arguments(), [evaluations])

@@ -3,18 +3,18 @@
 import math
 from typing import Any
 
-from ..grpo.rewarding import Rewarding
+from ..grpo.task import QuestionTask
 from ..recipe import Recipe
 from .validation import RunRows
 
 
 def try_rewards(recipe: Recipe, rows: RunRows | None, dry: bool) -> dict[str, Any]:
     """Raises `UserError`, or returns lines for the plan. Only a dry run calls a function: a real one soon will."""
-    if not (rows and isinstance(recipe, Rewarding) and recipe.settings.reward):
+    if not (rows and isinstance(task := recipe.task, QuestionTask) and recipe.settings.reward):
         return {}
     for problems in filter(None, (rows.train, rows.held_out, rows.validation)):
-        recipe.try_rewards(problems, call=dry)
-    if not (calls := sum(judge.calls_per_group for judge in recipe.judges.values())):
+        task.rewarder.try_rewards(problems, call=dry)
+    if not (calls := sum(judge.calls_per_group for judge in task.rewarder.judges.values())):
         return {}
     settings = recipe.settings
     steps, every = settings.step_count(len(rows.train)), settings.eval.every

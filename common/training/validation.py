@@ -17,7 +17,7 @@ class RunRows(Splits):
 
     def hashes(self, recipe: Recipe) -> dict[str, str | None]:
         return {
-            "data_hash": self.fingerprint(recipe.side_files()),
+            "data_hash": self.fingerprint(recipe.all_side_files()),
             "validation_hash": Splits([], self.validation, self.rewarded).fingerprint() if self.validation else None,
         }
 
@@ -26,7 +26,7 @@ def load_rows(recipe: Recipe) -> RunRows:
     settings, rows = recipe.settings, RunRows(**vars(load_splits(recipe)))
     near = seeks_near_copies(settings)
     if settings.validation_data == [HELD_OUT]:
-        if recipe.transductive:
+        if recipe.task.transductive:
             raise UserError(
                 f"{recipe.name} learns without labels, so those of its own rows must not choose for it. "
                 "To let other labelled rows choose, name them with --validation-data."
@@ -37,7 +37,9 @@ def load_rows(recipe: Recipe) -> RunRows:
     elif settings.validation_data:
         rows.validation = _apart(load(recipe, settings.validation_data, "eval"), rows, near)
     if rows.validation:
-        rows.train = apart_from(rows.validation, "validation", rows.train, recipe, near and not recipe.transductive)
+        rows.train = apart_from(
+            rows.validation, "validation", rows.train, recipe, near and not recipe.task.transductive
+        )
     rows.validation = subset(rows.validation, settings.eval.limit)
     return rows
 

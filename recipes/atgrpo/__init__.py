@@ -18,51 +18,50 @@ from .data import Instance
 from .envs import Environment
 from .episodes import EpisodeTree
 from .task import EnvironmentTask
-from .team import Team
 
 
 class TreeMethod(Method[AtgrpoSettings, Instance]):
-    """It runs on any task that has a `team`."""
+    """Groups that branch at every (problem, agent, turn)."""
 
-    team: Team
+    task: EnvironmentTask
     _reviewed = False
 
     def check(self, purpose: Purpose) -> None:
         if purpose == "train" and not any(self.policies().values()):
             raise UserError("Every role is frozen, so nothing would be trained. Unfreeze one.")
-        super().check(purpose)
 
     def stages(self, problems: list[Instance]) -> list[Stage]:
-        if not self._reviewed and (warning := self.team.env.review([problem.task for problem in problems])):
+        if not self._reviewed and (warning := self.task.team.env.review([problem.task for problem in problems])):
             log.warning(warning)
         self._reviewed = True
         return super().stages(problems)
 
     def policies(self) -> dict[str, bool]:
-        return {self.team.policy(role): not self.settings.role(role).frozen for role in self.team.roles}
+        return {self.task.team.policy(role): not self.settings.role(role).frozen for role in self.task.team.roles}
 
     def samples_per_problem(self) -> int:
-        actions = [team.turns * len(team.roles) for team in self.team.in_training()]
+        actions = [team.turns * len(team.roles) for team in self.task.team.in_training()]
         return self.settings.group_size * sum(n * (n + 1) // 2 if self.settings.looks_ahead else n for n in actions)
 
     def rollout(self, problems: Sequence[Instance], sampler: Sampler, step: Step[Instance]) -> list[Group]:
-        teams = self.team.in_training()
+        teams = self.task.team.in_training()
         return [group for team in teams for group in rollout.roll_out(team, problems, sampler, step.tally)]
 
 
-class ATGRPO(TreeMethod, EnvironmentTask, Recipe[AtgrpoSettings, Instance]):
+class ATGRPO(EnvironmentTask, Recipe[AtgrpoSettings, Instance]):
     name = "atgrpo"
     title = "AT-GRPO"
     paper = "arXiv 2510.11062"
     summary = "Trains a team of agents by branching at every agent's turn and comparing replies to one prompt."
     settings_type = AtgrpoSettings
     baselines = ("grpo", "single-grpo")
+    methods = (TreeMethod,)
 
     @classmethod
     def for_settings(cls, stored: dict[str, Any], named: dict[str, Any]) -> type[Recipe]:
         """A team plays the built-in environments and any `Environment`. All else that `grpo` takes is an episode."""
         plays = "agent" in stored if stored else _names_episodes(named)
-        return EpisodeTree if plays and not cls.origin else cls
+        return EpisodeTree if plays else cls
 
 
 def _names_episodes(named: dict[str, Any]) -> bool:

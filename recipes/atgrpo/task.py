@@ -1,9 +1,9 @@
 """AT-GRPO's task: an environment, played by a team."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
@@ -17,7 +17,7 @@ from ...data import word_problems
 from . import data, envs, evaluate, tiny
 from .config import AtgrpoSettings
 from .data import Instance
-from .team import FRAMING_TOKENS, Team
+from .team import FRAMING_TOKENS, Team, TurnHarness
 
 
 class _Fields:
@@ -31,6 +31,7 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
     headline = "success"
     fields: ClassVar[Any] = _Fields()
     subject = ("data", "env")
+    harness_type = TurnHarness
 
     @cached_property
     def env(self) -> envs.Environment:
@@ -39,7 +40,7 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
 
     @cached_property
     def team(self) -> Team:
-        return Team(self.env)
+        return Team(self.env, self.draw)
 
     def read(self, row: Row, purpose: Purpose) -> Iterable[Instance]:
         return [data.instance(self.env, self.env.read(row, labelled=purpose != "predict"), row.id)]
@@ -76,7 +77,7 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
         state = self.team.begin(problem).state
         return [said for role in self.team.roles if (said := self.team.conversation(state, role))] or [[user("")]]
 
-    def asking(self, conversation: Callable[[Instance], Conversation]) -> Self:
+    def check_other_prompts(self, method: str) -> None:
         raise UserError(f"{self.name} writes a prompt for each role and turn, so none can be swapped. Drop --with.")
 
     def generated_tokens(self) -> int:

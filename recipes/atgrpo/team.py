@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, TypeVar
 
+from ...common.harness import Harness, Prompts
 from ...common.model_interface import Sampler
-from ...common.samples import DEFAULT_POLICY, Conversation, Message, Prompt, Sample, user
+from ...common.samples import DEFAULT_POLICY, Conversation, Message, Sample, user
 from ...common.system.errors import RunError, UserError, suggest
 from .data import Instance
 from .envs import Environment
@@ -28,9 +30,28 @@ class Episode:
     """Whatever the caller records of each action."""
 
 
+class TurnHarness(Harness):
+    """One role's replies in one turn. Later prompts quote earlier replies, so their length is checked here."""
+
+    def draw(
+        self, problems: Sequence[Any], sampler: Sampler, n: int, prompts: Prompts = (), policy: str = DEFAULT_POLICY
+    ) -> list[list[Sample]]:
+        encode = cache(lambda messages: sampler.chat.prompt(list(messages)))
+        encoded = [encode(tuple(conversation)) for conversation in self.conversations(problems, prompts)]
+        most = self.settings.max_prompt_tokens + self.settings.history_bytes + FRAMING_TOKENS
+        for problem, prompt in zip(problems, encoded, strict=True):
+            if len(prompt.ids) > most:
+                raise RunError(
+                    f"Problem {problem.id}: the prompt of a turn has {len(prompt.ids):,} tokens, over {most:,}. "
+                    "Quote earlier replies through `self.history`, or raise history_bytes."
+                )
+        return sampler.sample(encoded, n, policy)
+
+
 class Team:
-    def __init__(self, env: Environment, alone: str | None = None) -> None:
-        """With `alone`, that role plays by itself, whatever the settings say."""
+    def __init__(self, env: Environment, draw: Callable[..., list[list[Sample]]], alone: str | None = None) -> None:
+        """`draw` is the task's. With `alone`, that role plays by itself, whatever the settings say."""
+        self.draw = draw
         settings = self.settings = env.settings
         named = {f"roles.{name}": name for name in settings.roles} | {"solo_role": settings.solo_role}
         for setting, name in named.items():
@@ -46,7 +67,7 @@ class Team:
         """Who plays training episodes: this team, or each of its trained roles alone."""
         if not self.settings.apart:
             return [self]
-        return [Team(self.env, role) for role in self.roles if not self.settings.role(role).frozen]
+        return [Team(self.env, self.draw, role) for role in self.roles if not self.settings.role(role).frozen]
 
     def policy(self, role: str, evaluating: bool = False) -> str:
         """σ(i)."""
@@ -91,7 +112,6 @@ class Team:
         `after` is the turn and role that have just acted, in episodes that are under way.
         """
         live = list(episodes)
-        known: dict[tuple[Message, ...], Prompt] = {}
         first, acted = (after[0], self.roles.index(after[1]) + 1) if after else (1, 0)
         for turn in range(first, self.turns + 1):
             for episode in live:
@@ -99,26 +119,14 @@ class Team:
             for role in self.roles[acted if turn == first else 0 :]:
                 own = self.settings.role(role)
                 asked = [] if turn in own.skip_turns else [(e, self.conversation(e.state, role)) for e in live]
-                prompts = {e: self._prompt(e, tuple(said), sampler, known) for e, said in asked if said}
-                if prompts:
-                    count, policy = 1 if own.frozen else candidates, self.policy(role, evaluating)
-                    replies = sampler.sample(list(prompts.values()), count, policy, **self._sampling(role, evaluating))
+                if prompts := {episode: conversation for episode, conversation in asked if conversation}:
+                    problems, count = [episode.problem for episode in prompts], 1 if own.frozen else candidates
+                    options = {"prompts": list(prompts.values()), "policy": self.policy(role, evaluating)}
+                    with sampler.using(**self._sampling(role, evaluating)):
+                        replies = self.draw(problems, sampler, count, **options)
                     yield role, list(zip(prompts, replies, strict=True))
             ended = self.map(lambda episode: self.env.done(episode.state), live)
             live = [episode for episode, done in zip(live, ended, strict=True) if not done]
-
-    def _prompt(
-        self, episode: Episode, said: tuple[Message, ...], sampler: Sampler, known: dict[tuple[Message, ...], Prompt]
-    ) -> Prompt:
-        if said not in known:
-            known[said] = sampler.chat.prompt(list(said))
-        most = self.settings.max_prompt_tokens + self.settings.history_bytes + FRAMING_TOKENS
-        if (length := len(known[said].ids)) > most:
-            raise RunError(
-                f"Problem {episode.problem.id}: the prompt of turn {episode.turns} has {length:,} tokens, over "
-                f"{most:,}. Quote earlier replies through `self.history`, or raise history_bytes."
-            )
-        return known[said]
 
     def _is_twin(self, role: str) -> bool:
         """Whether an earlier member of a panel has the same prompt, so that greedy decoding would only repeat it."""

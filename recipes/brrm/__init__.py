@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 
+from ...common.method import Method
 from ...common.model_interface import Sampler
 from ...common.recipe import Recipe
 from ...common.samples import Conversation, Group
@@ -20,13 +21,9 @@ from .task import JudgingTask
 __all__ = ["BRRM", "RECIPE", "JudgingTask", "judge_reward"]
 
 
-class BRRM(JudgingTask, Recipe[BrrmSettings, Comparison]):
-    name = "brrm"
-    title = "BR-RM"
-    paper = "arXiv 2510.23596"
-    summary = "Trains a judge of two responses that first picks what to check, then rereads and decides."
-    settings_type = BrrmSettings
-    baselines = ("grpo", "direct")
+class BranchAndRethink(Method[BrrmSettings, Comparison]):
+    """A warm start on templated traces, then GRPO on whole traces by their verdict."""
+
     _warned = False
 
     def samples_per_problem(self) -> int:
@@ -44,7 +41,7 @@ class BRRM(JudgingTask, Recipe[BrrmSettings, Comparison]):
         return [Supervised("warm_start", warm, size, examples), Reinforcement()]
 
     def rollout(self, problems: Sequence[Comparison], sampler: Sampler, step: Step[Comparison]) -> list[Group]:
-        return roll_out(self, problems, sampler, step)
+        return roll_out(self.task, problems, sampler, step)
 
     def review(self, metrics: dict[str, float]) -> str | None:
         if self._warned or metrics["format_failures"] < 1:
@@ -54,6 +51,16 @@ class BRRM(JudgingTask, Recipe[BrrmSettings, Comparison]):
             "no trace kept the format, so there is nothing to learn from. "
             "Raise max_new_tokens if `truncated` is high; else raise warm_start.steps or set strict=false."
         )
+
+
+class BRRM(JudgingTask, Recipe[BrrmSettings, Comparison]):
+    name = "brrm"
+    title = "BR-RM"
+    paper = "arXiv 2510.23596"
+    summary = "Trains a judge of two responses that first picks what to check, then rereads and decides."
+    settings_type = BrrmSettings
+    baselines = ("grpo", "direct")
+    methods = (BranchAndRethink,)
 
     def as_reward(self, model: str | Path, reference: str | None = None) -> Callable[..., list[float | None]]:
         """The trained judge in the folder `model`, as a reward function for `--reward judge:RUN`."""

@@ -161,7 +161,7 @@ def run_reward(recipe: Recipe, model: str, reference: str | None = None) -> Call
 
     def fits(case: Case) -> bool:
         pair = Comparison(id="", prompt=case.request, responses=[case.response_1, case.response_2])
-        return len(loaded()[1].prompt(recipe.contexts(pair, "predict")[0]).ids) <= settings.max_prompt_tokens
+        return len(loaded()[1].prompt(recipe.all_contexts(pair, "predict")[0]).ids) <= settings.max_prompt_tokens
 
     def brrm_judge(prompts: list[Text], completions: list[Text], **columns: Any) -> list[float | None]:
         if reference and reference not in columns:

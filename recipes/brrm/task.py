@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ...common.harness import Harness, Prompts
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
 from ...common.rows.row import Row
-from ...common.samples import Conversation, Sample
+from ...common.samples import DEFAULT_POLICY, Conversation, Sample
 from ...common.stages import TinyModel
 from ...common.task import Ability, Output, Purpose, Task
 from . import data, demo, evaluate, kinds, rubric, tiny
@@ -19,9 +20,20 @@ from .rollout import judge
 from .turns import most_generated
 
 
+class TraceHarness(Harness):
+    def draw(
+        self, problems: Sequence[Any], sampler: Sampler, n: int, prompts: Prompts = (), policy: str = DEFAULT_POLICY
+    ) -> list[list[Sample]]:
+        """Whole traces of each row's first pair. `info["replies"]` has the text of each turn."""
+        cases = [problem.case(problem.pairs()[0]) for problem in problems]
+        drawn = judge(cases, n, sampler, self.settings, openings=self.conversations(problems, prompts))
+        return [[replace(trace.sample, info={"replies": trace.replies}) for trace in traces] for traces in drawn]
+
+
 class JudgingTask(Task[BrrmSettings, Comparison]):
     headline = "accuracy"
     fields = data.FIELDS
+    harness_type = TraceHarness
 
     def read(self, row: Row, purpose: Purpose) -> Iterable[Comparison]:
         return data.read(row, purpose, self.settings)
@@ -52,12 +64,6 @@ class JudgingTask(Task[BrrmSettings, Comparison]):
 
     def generated_tokens(self) -> int:
         return most_generated(self.settings)
-
-    def draw(self, problems: Sequence[Comparison], sampler: Sampler, n: int = 1) -> list[list[Sample]]:
-        """Whole traces of each row's first pair. `info["replies"]` has the text of each turn."""
-        cases = [problem.case(problem.pairs()[0]) for problem in problems]
-        traces = judge(cases, n, sampler, self.settings, openings=list(map(self.conversation, problems)))
-        return [[replace(trace.sample, info={"replies": trace.replies}) for trace in own] for own in traces]
 
     def lacks(self, ability: Ability) -> str | None:
         return "its answer is a verdict on a pair that is shown in both orders, and not one reply to one prompt"

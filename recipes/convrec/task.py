@@ -1,14 +1,12 @@
 """The task: answer a dialogue with a ranked list of catalog items."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from ...common.data.problems import hold_out, load, seeks_near_copies
+from ...common.data.problems import hold_out, seeks_near_copies, stream
 from ...common.metrics import Metrics
-from ...common.recipe import Recipe
 from ...common.rows.row import Row
 from ...common.samples import Conversation
 from ...common.stages import TinyModel
@@ -40,14 +38,14 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
         return catalog_of(_CATALOGS[name](), self.settings)
 
     @cached_property
-    def _census(self) -> Census:
+    def census(self) -> Census:
         return Census()
 
     def read(self, row: Row, purpose: Purpose) -> Iterator[Dialogue]:
         catalog = self.catalog if self.settings.catalog else None
         for problem in data.read(row, purpose, catalog):
             if catalog and purpose != "prepare":
-                self._census.add(problem, purpose, catalog)
+                self.census.add(problem, purpose, catalog)
             yield problem
 
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
@@ -63,7 +61,7 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
 
     def check(self, purpose: Purpose) -> None:
         settings, size = self.settings, len(self.catalog)
-        self._census.report(settings)
+        self.census.report(settings)
         if purpose == "train" and size < settings.list_length:
             raise UserError(
                 f"The catalog {settings.catalog} has {size} items, too few for lists of {settings.list_length}. "
@@ -84,13 +82,13 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
     @cached_property
     def _training_rows(self) -> list[Dialogue]:
         """For the popularity baseline. Read again, so that `eval --run` reports what the run did."""
-        settings, reader = self.settings, cast(Recipe, copy(self))
+        settings = self.settings
         family = settings.catalog.partition("/")[0]
         if any(name.startswith("builtin:") and name.partition("/")[0] != family for name in settings.data):
             log.info("For a popularity baseline, name this catalog's training rows with --set data=FILE.")
             return []
         try:
-            rows = load(reader, settings.data, "prepare")
+            rows = list(stream(self, settings.data, "prepare"))
             return (
                 rows if settings.eval_data else hold_out(rows, settings.eval.holdout, seeks_near_copies(settings)).train
             )
@@ -100,7 +98,7 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
 
     def score(self, problems: Sequence[Dialogue], outputs: Sequence[Output]) -> Metrics:
         catalog, scored = self.catalog, {problem.identity() for problem in problems}
-        self._census.report(self.settings)
+        self.census.report(self.settings)
         popular = evaluate.most_popular((row for row in self._training_rows if row.identity() not in scored), catalog)
         return evaluate.score(problems, outputs, catalog, self.settings, popular)
 

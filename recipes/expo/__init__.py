@@ -1,11 +1,11 @@
 """ExPO: learning from the model's own explanation of an answer that it could not find."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
-from ...common.data.questions import Labels, Question
+from ...common.data.questions import Question
 from ...common.grpo.task import QuestionTask
 from ...common.metrics import Metrics
 from ...common.recipe import Recipe
@@ -21,35 +21,8 @@ from .part import Explaining
 from .rollout import preference_pairs
 
 
-class ExPO(Explaining[Question], QuestionTask[ExpoSettings], Recipe[ExpoSettings, Question]):
-    name = "expo"
-    title = "ExPO"
-    paper = "arXiv 2507.02834"
-    summary = "Learns problems it never solves by explaining their known answers, with the answer then hidden."
-    headline = "pass@1"
-    settings_type = ExpoSettings
-    baselines = ("grpo", "answer-only")
-    fields = {name: others for name, others in QuestionTask.fields.items() if name != "id"}
-    part = Explaining
-    settings: ExpoSettings
-
-    def labels_for(self, purpose: Purpose) -> Labels:
-        return "hidden" if purpose == "predict" else "required"
-
-    def read(self, row: Row, purpose: Purpose) -> Iterator[Question]:
-        for problem in super().read(row, purpose):
-            if purpose == "train" and self.settings.targets == "expert" and problem.solution is None:
-                raise row.error("targets=expert needs a worked 'solution'. Add one, or use --variant expo.")
-            if purpose != "train" or not self.settings.levels or problem.level in self.settings.levels:
-                yield problem
-
-    def builtin(self, name: str) -> list[dict[str, Any]] | None:
-        return totals.rows(name) or tiny.rows(name) or word_problems.rows(name)
-
-    def tiny_model(self) -> TinyModel:
-        if any(source.startswith(f"builtin:{totals.PREFIX}") for source in self.settings.data):
-            return totals.MODEL
-        return TinyModel(tiny.warm_up_conversation, steps=500, learning_rate=2e-3, vocabulary=270)
+class ExplainingOrDpo(Explaining[Question]):
+    """With `algorithm=dpo`, the targets are the chosen sides of pairs, in place of RL."""
 
     @property
     def explains(self) -> bool:
@@ -73,11 +46,40 @@ class ExPO(Explaining[Question], QuestionTask[ExpoSettings], Recipe[ExpoSettings
                 lora_rank=settings.lora_rank,
             )
             own = list(islice(order, min(len(problems), steps * settings.problems)))
-            pairs = partial(preference_pairs, task=self)
+            pairs = partial(preference_pairs, task=self.task)
             stages.append(
                 Preference(f"dpo-{number + 1}" if dpo.online else "dpo", stage, len(own), own, pairs, dpo.beta)
             )
         return stages
+
+
+class ExPO(QuestionTask[ExpoSettings], Recipe[ExpoSettings, Question]):
+    name = "expo"
+    title = "ExPO"
+    paper = "arXiv 2507.02834"
+    summary = "Learns problems it never solves by explaining their known answers, with the answer then hidden."
+    headline = "pass@1"
+    settings_type = ExpoSettings
+    baselines = ("grpo", "answer-only")
+    fields = {name: others for name, others in QuestionTask.fields.items() if name != "id"}
+    methods = (ExplainingOrDpo,)
+    part = Explaining
+    settings: ExpoSettings
+
+    def read(self, row: Row, purpose: Purpose) -> Iterator[Question]:
+        for problem in super().read(row, purpose):
+            if purpose == "train" and self.settings.targets == "expert" and problem.solution is None:
+                raise row.error("targets=expert needs a worked 'solution'. Add one, or use --variant expo.")
+            if purpose != "train" or not self.settings.levels or problem.level in self.settings.levels:
+                yield problem
+
+    def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
+        return totals.rows(name) or tiny.rows(name) or word_problems.rows(name) or super().builtin(name)
+
+    def tiny_model(self) -> TinyModel:
+        if any(source.startswith(f"builtin:{totals.PREFIX}") for source in self.settings.data):
+            return totals.MODEL
+        return TinyModel(tiny.warm_up_conversation, steps=500, learning_rate=2e-3, vocabulary=270)
 
     def score(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         overall, by_level = evaluate.passes(problems, self.verdicts(problems, outputs))

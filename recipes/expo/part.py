@@ -24,14 +24,16 @@ class Explaining(Method[Any, P]):
         return self.settings.targets == "explanation" and self.settings.explanation_weight > 0
 
     def survey(self, problems: list[P], purpose: Purpose) -> None:
-        super().survey(problems, purpose)
         for problem in problems if purpose == "train" and self.settings.targets == "expert" else ():
-            if self.known(problem).solution is None:
+            if self.task.known(problem).solution is None:
                 raise UserError(f"targets=expert needs a worked 'solution', and id {problem.id} has none. Add one.")
 
     def contexts(self, problem: P, purpose: Purpose) -> list[Conversation]:
-        hinted = [lesson_of(problem, self).explaining] if purpose == "train" and self.explains else []
-        return [*super().contexts(problem, purpose), *hinted]
+        return [lesson_of(problem, self.task).explaining] if purpose == "train" and self.explains else []
+
+    def check(self, purpose: Purpose) -> None:
+        if purpose == "train" and self.explains:
+            self.task.check_other_prompts("ExPO")
 
     def samples_per_problem(self) -> int:
         return super().samples_per_problem() + self.explains
@@ -42,13 +44,13 @@ class Explaining(Method[Any, P]):
         own = groups if len(groups) == len(problems) else [first[problem.id] for problem in problems]
         chosen = []
         for problem, group in zip(problems, own, strict=True):
-            right = self.known(problem).right
+            right = self.task.known(problem).right
             all_wrong = not any(right(sample.text) for sample in group.members)
             step.tally.add("all_wrong_groups", all_wrong)
             if all_wrong or not self.settings.all_wrong_only:
                 chosen.append((problem, group))
         if self.settings.explanation_weight:
-            add_targets(self, chosen, sampler, step, self.state)
+            add_targets(self.task, chosen, sampler, step, self.state)
         return groups
 
     def loss(self, step: Step[P]) -> list[Term]:

@@ -95,8 +95,8 @@ def expert_target(lesson: Lesson, chat: Chat) -> Sample:
 
 
 def explain(task: Task, lessons: Sequence[Lesson], sampler: Sampler, tally: Tally) -> list[list[int] | None]:
-    hinted = task.asking(lambda problem: lesson_of(problem, task).explaining)
-    pairs = zip(lessons, hinted.draw([lesson.problem for lesson in lessons], sampler, 1), strict=True)
+    problems, hinted = [lesson.problem for lesson in lessons], [lesson.explaining for lesson in lessons]
+    pairs = zip(lessons, task.draw(problems, sampler, 1, prompts=hinted), strict=True)
     found = []
     for lesson, (sample,) in pairs:
         ids = (
@@ -104,7 +104,7 @@ def explain(task: Task, lessons: Sequence[Lesson], sampler: Sampler, tally: Tall
             if sample.text or not sample.source
             else None
         )
-        context = task.retold(lesson.problem, sample, sampler.chat).prompt
+        context = task.harness.under_training_prompt(lesson.problem, sample, sampler.chat).prompt
         own = ids is not None and context != sampler.chat.prompt(
             lesson.solving
         )  # As an environment or an agent made it.

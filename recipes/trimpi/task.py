@@ -5,25 +5,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...common.credit import penalise_truncated
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
 from ...common.rows.row import Row
-from ...common.samples import Conversation
+from ...common.samples import Conversation, Group
 from ...common.stages import TinyModel
 from ...common.system.errors import UserError, log
-from ...common.task import Ability, Known, Output, Purpose, Task
+from ...common.task import Ability, Known, Output, Purpose, Step, Task
 from ...common.teacher import check_teacher
 from . import data, evaluate, gta_examples, scenes, tiny, traces, trays
 from .config import TrimpiSettings
 from .data import Query
 from .prompts import Prompts, read_markdown
-from .reward import before_answer, reply
+from .reward import before_answer, reply, reward, well_formed
+from .rollout import half_of
 
 
 class PolicyTask(Task[TrimpiSettings, Query]):
     headline = "accuracy"
     fields = data.FIELDS
     subject = ("data", "policy")
+    opens_thinking = False
+    """Whether the chat template writes `<think>` itself. The rollout says."""
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -81,7 +85,7 @@ class PolicyTask(Task[TrimpiSettings, Query]):
         return tiny.MODEL
 
     def conversation(self, problem: Query) -> Conversation:
-        return evaluate.context(problem, self.prompts)
+        return self.prompts.context(problem)
 
     def contexts(self, problem: Query, purpose: Purpose) -> list[Conversation]:
         """Only the longest: a context with the policy holds the one without."""
@@ -110,6 +114,19 @@ class PolicyTask(Task[TrimpiSettings, Query]):
         hint = "{question}" + traces.ANSWER_NOTE.format("{answer}")
         solution = before_answer(reply(answer, trace)) if trace else None
         return Known(answer, f" {reply('{answer}')}", hint, before_answer, right, solution=solution, derives=derives)
+
+    def reward_groups(self, problems: Sequence[Query], groups: Sequence[Group], step: Step[Query]) -> None:
+        settings = self.settings
+        for query, group in zip(problems, groups, strict=True):
+            for sample in group.samples:
+                formatted = well_formed(sample.text, settings.reasoning, self.opens_thinking)
+                accuracy = self.prompts.scorer.accuracy(query, sample.text)
+                sample.reward, sample.label = reward(formatted, accuracy, settings.format_weight), half_of(sample)
+                sample.info = {"format": formatted, "accuracy": accuracy}
+                step.tally.add("format", formatted)
+                step.tally.add(f"accuracy/{sample.label.replace(' ', '_')}", accuracy)
+            penalise_truncated(group.samples, settings.truncation_penalty)
+            group.info["answer"] = query.answer
 
     def solve(self, problems: Sequence[Query], sampler: Sampler) -> list[Output]:
         return evaluate.solve(problems, sampler, self.prompts)

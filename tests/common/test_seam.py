@@ -8,7 +8,7 @@ import pytest
 import torch
 from grpo_recipes import QuestionTask, Term, quantity, recipes, user
 from grpo_recipes.common.loss import Scores, by_token
-from grpo_recipes.common.resolving.parts import with_parts
+from grpo_recipes.common.resolving.parts import Selection
 from grpo_recipes.common.resolving.precedence import Choice, resolve
 from grpo_recipes.common.runs.report.display import interval
 from grpo_recipes.common.runs.results import Evaluation
@@ -19,12 +19,12 @@ from playing import SUM, in_turn, pieces, roll
 
 
 class Twice(QuestionTask):
-    def draw(self, problems, sampler, n):
+    def draw(self, problems, sampler, n=1, **options):
         def again(first):
             inserted = sampler.chat.next_turn(first, user("Sure?"))
             return first.then(inserted, sampler.sample([first.context(inserted)])[0][0])
 
-        return [list(map(again, samples)) for samples in super().draw(problems, sampler, n)]
+        return [list(map(again, samples)) for samples in super().draw(problems, sampler, n, **options)]
 
     def score(self, problems, outputs):
         return super().score(problems, outputs) | {"turns": quantity([4, 5])}
@@ -40,7 +40,7 @@ def test_a_task_s_turns_and_metrics_hold_under_each_method_in_either_order(metho
     assert all("Sure?" in pieces(sample, sampler.chat)[1] for sample in group.samples)
     assert [sample.reward for sample in group.members] == [method == "spine"] * 2
     assert sum(sample.taught for sample in group.samples) == (method == "expo")
-    outputs = recipe.solve([SUM], kit.scripted(reply))
+    outputs = recipe.harness.solve([SUM], kit.scripted(reply))
     assert all(
         "So it is." in text for own in (outputs[0], outputs[0].get("voters", outputs[0])) for text in own["outputs"]
     )
@@ -52,9 +52,9 @@ def test_spine_masks_a_loss_whatever_it_is_called():
         def loss(self, step):
             return [Term("mine", lambda scores: -scores.logprobs * scores.advantages, by_token)]
 
-    recipe = resolve(with_parts(Own, [recipes.find("spine")]), Choice("tiny", flags={"parts": ["spine"]}))
+    recipe = resolve(Selection(Own, donors=(recipes.find("spine"),)), Choice("tiny", flags={"parts": ["spine"]}))
     sample = Sample(Prompt((1,)), [2, 3], [True] * 2, values={"forking": np.array([False, True])})
-    share = recipe.loss(Step())[0].share
+    share = recipe.method.loss(Step())[0].share
     assert share(sample)[0].tolist() == [0, 1] and share(replace(sample, compared=False))[0].tolist() == [1, 1]
 
 

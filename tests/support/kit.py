@@ -97,8 +97,8 @@ def recipe_gradient(recipe, policies, groups):
     updater, samples = Updater(policies, settings), [s for group in groups for s in group.samples]
     updater.prescore([s for s in samples if s.prescore or settings.steps_per_rollout > 1], entropy=True)
     for group in groups:
-        recipe.credit(group)
-    loss, _ = updater.backward(samples, recipe.loss(Step()), Tally())
+        recipe.method.credit(group)
+    loss, _ = updater.backward(samples, recipe.method.loss(Step()), Tally())
     return loss, gradient(policies)
 
 

@@ -42,7 +42,7 @@ def qwen_chat(template="qwen3"):
 def recipe_with(method="grpo", variant=None, **settings):
     """Functions and classes may be given as they are."""
     recipe = kit.make_recipe(method, variant=variant, **plain({"group_size": 2, "checker": "math"} | settings, []))
-    recipe.check("train")
+    recipe.check_all("train")
     return recipe
 
 
@@ -59,7 +59,7 @@ def roll(recipe, reply, problems=(SUM,), chat=None):
     """The groups of one rollout, what it logged, and the sampler."""
     sampler, step = kit.scripted(reply, chat), Step()
     step.upcoming = lambda count: list(problems)
-    return recipe.rollout(list(problems), sampler, step), step.tally.result(), sampler
+    return recipe.roll_out(list(problems), sampler, step), step.tally.result(), sampler
 
 
 def pieces(sample, chat):

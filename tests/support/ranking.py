@@ -18,8 +18,8 @@ WORKED = [f"{UP}\n{ELF}\n{HEAT}", f"{BIG}\n{UP}\n{ELF}", f"{ELF}\n{BIG}\n{AMELIE
 def rolled(texts, chat=None, variant=None, max_new_tokens=1000, **settings):
     recipe = kit.make_recipe("convrec", variant=variant, **{"list_length": 3, "group_size": len(texts)} | settings)
     recipe.catalog = catalog_of((Entry(named(label)) for label in (UP, HEAT, ELF, BIG, AMELIE)), recipe.settings)
-    (group,) = recipe.rollout([PROBLEM], kit.scripted(iter(texts), chat, max_new_tokens), Step())
-    recipe.credit(group)
+    (group,) = recipe.roll_out([PROBLEM], kit.scripted(iter(texts), chat, max_new_tokens), Step())
+    recipe.method.credit(group)
     return recipe, group
 
 

@@ -24,16 +24,16 @@ def problems(recipe, *boards):
 
 def roll_out(recipe, replies, *boards, chat=None):
     sampler = kit.scripted(iter(replies), chat)
-    groups = recipe.rollout(problems(recipe, *boards), sampler, Step())
+    groups = recipe.roll_out(problems(recipe, *boards), sampler, Step())
     for group in groups:
-        recipe.credit(group)
+        recipe.method.credit(group)
     return groups, lambda sample: sampler.chat.decode(sample.prompt.ids)
 
 
 def solve(recipe, replies, *boards):
     """The first problem's episode, and every prompt that was asked."""
     sampler = kit.scripted(iter(replies))
-    output, *_ = recipe.solve(problems(recipe, *boards), sampler)
+    output, *_ = recipe.harness.solve(problems(recipe, *boards), sampler)
     return output["episodes"][0], [sampler.chat.decode(request.prompt.ids) for request in sampler.engine.requests]
 
 

@@ -56,13 +56,13 @@ def run(case, folders, sharded=False):
         sample.prompt = chat.prompt([user(kit.noise(0), "?")])
     groups = groups if world.size() == 1 else (groups[:3], groups[3:])[world.rank()]
     for group in groups:
-        recipe.credit(group)
+        recipe.method.credit(group)
     updater, samples = Updater(policies, recipe.settings), [s for group in groups for s in group.samples]
     updater.prescore(samples)
     optimizer = torch.optim.SGD(policies.parameters("default"), 0.1)
     for _ in range(2):
         optimizer.zero_grad()
-        updater.backward(samples, recipe.loss(Step()), Tally())
+        updater.backward(samples, recipe.method.loss(Step()), Tally())
         optimizer.step()
     parts = [p.grad.full_tensor() if sharded else p.grad for p in policies.parameters("default")]
     with engine.session():
@@ -78,9 +78,9 @@ def reference_first(folder):
     shard(policies.first)
     groups = kit.rollouts(policies.first.chat)
     for group in groups:
-        recipe.credit(group)
+        recipe.method.credit(group)
     samples = [sample for group in groups for sample in group.samples]
-    return Updater(policies, recipe.settings).backward(samples, recipe.loss(Step()), Tally())[1]
+    return Updater(policies, recipe.settings).backward(samples, recipe.method.loss(Step()), Tally())[1]
 
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ from ..locating import is_packed
 from ..memory.budget import Budget
 from ..memory.machine import Machine
 from ..memory.shapes import shape_of
+from ..placement import ON_VLLM, Placement, local_placement, placement
 from ..policies import Policies
 from ..quantizing import is_quantized
-from .placement import ON_VLLM, Placement, local_placement, placement
 from .vllm_server import ServerEngine
 
 _expected: list[Recipe] = []
@@ -46,10 +46,10 @@ def load_engine(recipe: Recipe, model: str, chat: Chat) -> Engine:
     """An engine for a model that is not being trained. With vLLM, our copy of the weights stays on the host."""
     settings = recipe.settings
     if (where := _placement(settings, model)) in ON_VLLM:
-        policies = Policies.load(model, chat, settings, recipe.policies(), host=True)
+        policies = Policies.load(model, chat, settings, recipe.method.policies(), host=True)
         if engine := _open_vllm(policies, recipe, where):
             return engine
-    return _open_local(Policies.load(model, chat, settings, recipe.policies()), recipe)
+    return _open_local(Policies.load(model, chat, settings, recipe.method.policies()), recipe)
 
 
 def _placement(settings: Settings, model: str, quantized: bool = False) -> Placement:

@@ -109,7 +109,7 @@ def _engine(policies: Policies, recipe: Recipe, expected: Sequence[Recipe]) -> _
     gc.collect()  # The last stage's model.
     torch.cuda.empty_cache()
     share = _share(network, recipes, bool(expected or policies.trained))
-    slots = max(len(other.policies()) for other in recipes)
+    slots = max(len(other.method.policies()) for other in recipes)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     try:
         with _as_launched():

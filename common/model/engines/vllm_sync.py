@@ -27,7 +27,7 @@ TOKEN_PIXELS = 32
 
 def context_length(recipe: Recipe, chat: Chat) -> int:
     settings = recipe.settings
-    length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + recipe.generated_tokens()
+    length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + recipe.task.generated_tokens()
     return min(length, chat.positions or length)
 
 

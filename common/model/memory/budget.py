@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ...recipe import Recipe
 from ...settings import StageSettings
 from ...task import Step
-from ..engines.placement import local_placement
+from ..placement import local_placement
 from .machine import GB, Machine
 from .shapes import Shape
 
@@ -46,7 +46,7 @@ class Budget:
 
     @property
     def _episode(self) -> int:
-        return self.prompt + self.recipe.generated_tokens()
+        return self.prompt + self.recipe.task.generated_tokens()
 
     def supervised(self, stage: StageSettings, reference: bool = False) -> Parts:
         settings, examples = self.recipe.settings, min(stage.micro_batch_size, stage.batch_size)
@@ -93,10 +93,10 @@ class Budget:
     def vllm_rows(self) -> tuple[int, int]:
         """The rows that a colocated engine has room for when every reply reaches its limit, and those it is given."""
         recipe, settings = self.recipe, self.recipe.settings
-        each = recipe.samples_per_problem()
+        each = recipe.method.samples_per_problem()
         tokens = (self.vllm() - self.vllm_for(0)) / (2 * self.shape.cache)
         given = min(settings.sample_rows, -(-settings.problems // self.machine.processes) * each)
-        return min(given, max(1, int(tokens / (self.prompt / each + recipe.generated_tokens())))), given
+        return min(given, max(1, int(tokens / (self.prompt / each + recipe.task.generated_tokens())))), given
 
     def local_rows(self, trains: bool) -> int:
         """What the local sampler decodes at once: `sample_rows`, halved until it fits a GPU. No draw changes."""
@@ -116,25 +116,27 @@ class Budget:
         if not trains:
             return {"runtime": self._runtime(), "weights": self._frozen, "sampling": evaluating}
         copy = {"sampler's copy": self._weights(settings.lora_rank)} if self.machine.sharded else {}
-        each = self.recipe.samples_per_problem()
+        each = self.recipe.method.samples_per_problem()
         rollout = self._decoding(rows, settings.problems, each, settings.max_new_tokens, held)
         return self._reinforcing()[0] | copy | {"sampling": max(rollout, evaluating)}
 
     def vllm_for(self, sequences: int) -> float:
         """Weights, a cache for so many whole episodes, and room for logits, graphs and one pass."""
         shape, settings = self.shape, self.recipe.settings
-        length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + self.recipe.generated_tokens()
+        length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + self.recipe.task.generated_tokens()
         working = GB * (2.5 if shape.vision else 1.5) + 24 * settings.sample_rows * shape.vocabulary
-        adapters = len(self.recipe.policies()) * shape.adapter(settings.lora_rank)
+        adapters = len(self.recipe.method.policies()) * shape.adapter(settings.lora_rank)
         return 2 * (shape.parameters + adapters + sequences * length * shape.cache) + working
 
     def _reinforcing(self) -> tuple[Parts, Parts]:
         recipe, settings = self.recipe, self.recipe.settings
-        reference = any(term.weight and {"reference", "divergence"} & set(term.needs) for term in recipe.loss(Step()))
+        reference = any(
+            term.weight and {"reference", "divergence"} & set(term.needs) for term in recipe.method.loss(Step())
+        )
         problems = -(-settings.problems // (self.machine.processes * settings.minibatches))
-        step = problems * (self.prompt + recipe.samples_per_problem() * settings.max_new_tokens)
+        step = problems * (self.prompt + recipe.method.samples_per_problem() * settings.max_new_tokens)
         tokens = max(self._episode, min(settings.pack_tokens, step))
-        policies = len(recipe.policies())
+        policies = len(recipe.method.policies())
         return self._resident(settings.lora_rank, reference, policies), self._update(
             settings.lora_rank, tokens, policies
         )
@@ -193,14 +195,14 @@ class Budget:
         shape, machine = self.shape, self.machine
         prompts, context = -(-prompts // machine.processes), self._episode - turn
         rows, token = min(most, prompts * each), self._width * shape.cache
-        room, turns = machine.memory / (8 if machine.gpu else 4), self.recipe.generated_tokens() > turn
+        room, turns = machine.memory / (8 if machine.gpu else 4), self.recipe.task.generated_tokens() > turn
         linear = self._width * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
         prepared = (linear if weight_bytes > self._width else 0) if machine.gpu else min(linear, 2 * GB)
         if self._graphs:  # One pool, with headroom.
-            everything = token * prompts * (self.prompt + each * self.recipe.generated_tokens())
+            everything = token * prompts * (self.prompt + each * self.recipe.task.generated_tokens())
             running = token * (-(-rows // each) * context + rows * turn)
             pool = min(everything, running + (room if turns else min(room, token * 512 * most)))
-            return 1.25 * pool + prepared * len(self.recipe.policies()) + 24 * rows * shape.vocabulary
+            return 1.25 * pool + prepared * len(self.recipe.method.policies()) + 24 * rows * shape.vocabulary
         lanes = 1.5 * rows * turn * (4 + self._width) / 2 * shape.cache  # Keys are float32, and copied as they grow.
         read = min(token * -(-rows // each) * context, max(token * 256 * most, room / 2))
         remembered = min(token * prompts * (context + each * turn), room, room if turns else token * 512 * most)
@@ -225,7 +227,9 @@ def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
         "set trl.vllm_enable_sleep_mode=true": "vllm" in parts and not settings.trl.vllm_enable_sleep_mode,
         "set trl.vllm_gpu_memory_utilization=null": "vllm" in parts and settings.trl.vllm_gpu_memory_utilization,
         "sample on other GPUs with trl.vllm_mode=server": "vllm" in parts or "sampler's copy" in parts,
-        "launch on more GPUs with configs/fsdp2.yaml": machine.gpu and trains and len(budget.recipe.policies()) == 1,
+        "launch on more GPUs with configs/fsdp2.yaml": machine.gpu
+        and trains
+        and len(budget.recipe.method.policies()) == 1,
         f"set {'' if rl else 'its '}lora_rank=16": trains and not rank,
         f"set quantize=4bit{'' if rank or not trains else ' with it'}": rounds,
         "take a smaller model": True,

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ...recipe import Recipe
+from ...resolving.parts import Selection
 from ...resolving.precedence import Choice, resolve, variants
 from ...resolving.yamltext import flatten
 from ...system.errors import UserError
@@ -63,7 +64,7 @@ class Contest:
 
     def __init__(
         self,
-        method: type[Recipe],
+        method: Selection,
         choice: Choice,
         names: Sequence[str] | None,
         seeds: int,
@@ -191,9 +192,13 @@ def check_read(trials: list[Trial]) -> None:
             raise unread(assignment.partition("=")[0], trials[0].variant, " (every value trained alike)")
 
 
-def _names(method: type[Recipe], names: Sequence[str] | None) -> list[str]:
-    known = list(variants(method))
-    found = list(dict.fromkeys(names or [known[0], *(name for name in method.baselines if name in known)]))
+def _names(method: Selection, names: Sequence[str] | None) -> list[str]:
+    known, baselines = list(variants(method)), method.kind.baselines
+    if method.kind.changes_method():
+        baselines = ("grpo", *baselines)
+    elif not set(baselines) & set(known):
+        baselines = ("untrained",)
+    found = list(dict.fromkeys(names or [known[0], *(name for name in baselines if name in known)]))
     if len(found) > 1:
         return found
     if len(known) < 2:

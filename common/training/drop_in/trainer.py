@@ -20,11 +20,11 @@ from ...model.chat import Chat
 from ...model.decoding.eager import EagerDecoder
 from ...model.decoding.engine import generate
 from ...model.decoding.loop import Decoder
-from ...model.engines.placement import local_placement
 from ...model.generation import Request, Sampling
 from ...model.graph_probe import graph_decoder
 from ...model.network import Network
 from ...model.packing import Pack, each_pack, make_packs
+from ...model.placement import local_placement
 from ...model.probe import enable_sharing
 from ...model.scoring import Scored, score
 from ...samples import Conversation, Prompt, Sample

@@ -1,42 +1,28 @@
 """AT-GRPO on what plain GRPO trains on: tools, an environment, or the user's own agent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self, cast
+from typing import cast
 
 from ....common.data.questions import Question
 from ....common.episodes.episode import Call, Episode
 from ....common.grpo import GRPO
-from ....common.grpo.episodes import Episodes
+from ....common.method import Method, rewarded_groups
 from ....common.model_interface import Sampler
-from ....common.samples import Conversation, Group, Sample
+from ....common.samples import Group, Sample
 from ....common.system.errors import UserError
 from ....common.task import Ability, Step
 from ..rollout import CHOSEN, best
 from .config import EpisodeTreeSettings
 
 
-class EpisodeTree(Episodes, GRPO):
-    name = "atgrpo"
-    title = "AT-GRPO"
-    paper = "arXiv 2510.11062"
-    summary = "Branches an episode at every turn, and compares an agent's episodes role by role."
-    settings_type = EpisodeTreeSettings
-    settings: EpisodeTreeSettings
-    baselines = ("grpo",)
+class TreeOverEpisodes(Method[EpisodeTreeSettings, Question]):
+    task: GRPO
 
     def policies(self) -> dict[str, bool]:
         if self.settings.policies == "shared":
             return super().policies()
         return {name: not role.frozen for name, role in self.settings.roles.items()}
-
-    def lacks(self, ability: Ability) -> str | None:
-        return "its groups are single turns or roles, which do not end in an answer"
-
-    def asking(self, conversation: Callable[[Question], Conversation]) -> Self:
-        if self.settings.sampling == "tree":
-            raise UserError(f"{self.name} compares turns, which all need one prompt. Use grpo, or drop --with.")
-        return super().asking(conversation)
 
     def samples_per_problem(self) -> int:
         branches = self.settings.sampling == "tree" and not self.settings.agent
@@ -45,17 +31,15 @@ class EpisodeTree(Episodes, GRPO):
     def rollout(self, problems: Sequence[Question], sampler: Sampler, step: Step[Question]) -> list[Group]:
         if self.settings.sampling == "trajectory":
             return super().rollout(problems, sampler, step)
-        with self.during(step):
-            return (self._by_role if self.settings.agent else self._by_turn)(problems, sampler, step)
+        return (self._by_role if self.settings.agent else self._by_turn)(problems, sampler, step)
 
     def _played(
         self, problems: Sequence[Question], sampler: Sampler, step: Step, scripts: Sequence[Sequence[Sample]] = ()
     ) -> list[Group]:
         """K whole episodes of each problem, with their rewards. One that is unscored has none."""
-        played = self.play(problems, sampler, self.settings.group_size, scripts)
-        groups = [Group(p.id, [episode.sample() for episode in own]) for p, own in zip(problems, played, strict=True)]
-        self.reward_groups(problems, groups, step)
-        return groups
+        assert self.task.episodes
+        with self.task.episodes.replaying(scripts):
+            return rewarded_groups(self.task, problems, sampler, step, self.settings.group_size)
 
     def _by_turn(self, problems: Sequence[Question], sampler: Sampler, step: Step) -> list[Group]:
         """Each turn's K episodes replay the chosen earlier turns, and play on to the end.
@@ -99,6 +83,25 @@ class EpisodeTree(Episodes, GRPO):
                 for role, samples in sorted(roles.items())
             ]
         return groups
+
+
+class EpisodeTree(GRPO):
+    name = "atgrpo"
+    title = "AT-GRPO"
+    paper = "arXiv 2510.11062"
+    summary = "Branches an episode at every turn, and compares an agent's episodes role by role."
+    settings_type = EpisodeTreeSettings
+    settings: EpisodeTreeSettings
+    baselines = ("grpo",)
+    methods = (TreeOverEpisodes,)
+
+    def lacks(self, ability: Ability) -> str | None:
+        return "its groups are single turns or roles, which do not end in an answer"
+
+    def check_other_prompts(self, method: str) -> None:
+        if self.settings.sampling == "tree":
+            raise UserError(f"{self.name} compares turns, which all need one prompt. Use grpo, or drop --with.")
+        super().check_other_prompts(method)
 
 
 def _calls(attempt: Sample) -> list[Call]:

@@ -39,7 +39,7 @@ def test_demonstrations_get_the_agent_s_tools_and_system_message(tmp_path):
 
     def opening(**settings):
         recipe = recipe_with(agent=agent, data=data, warm_start=shown | settings)
-        return recipe.stages(load_splits(recipe).train)[0].examples(None)[0][0]
+        return recipe.method.stages(load_splits(recipe).train)[0].examples(None)[0][0]
 
     (group,), _, _ = roll(recipe_with(agent=agent), in_turn("5"))
     assert opening() == group.samples[0].source.calls[1].conversation[0]

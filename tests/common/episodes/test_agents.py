@@ -73,7 +73,7 @@ def test_calls_that_continue_nothing_are_samples_of_their_own_and_model_picks_th
         return f"draft {next(drafts)}" if policy == "writer" else "good" if "draft 0" in prompt else "bad"
 
     monkeypatch.setattr(recipe, "policies", lambda: {"writer": True, "critic": True})
-    recipe.credit(group := roll(recipe, reply)[0][0].unfolded())
+    recipe.method.credit(group := roll(recipe, reply)[0][0].unfolded())
     assert sorted((sample.policy, sample.reward, round(sample.advantages[0], 2)) for sample in group.samples) == [
         ("critic", 0, -0.71),
         ("critic", 1, 0.71),
@@ -96,7 +96,7 @@ def test_without_score_failures_an_agent_that_crashes_or_hangs_is_unscored_until
     assert logged["episode/crashed"] == 0.5
     with pytest.raises(RunError, match=r"(?s)3 of 4 episodes failed.*ZeroDivisionError"):
         roll(recipe, iter("0001"))
-    metrics = recipe.score([SUM] * 3, recipe.solve([SUM] * 3, kit.scripted(iter("120"))))
+    metrics = recipe.harness.score([SUM] * 3, recipe.harness.solve([SUM] * 3, kit.scripted(iter("120"))))
     assert (metrics["mean_reward"].value, metrics["crash_rate"].value) == (0.75, pytest.approx(1 / 3))
 
 

@@ -55,7 +55,7 @@ def test_a_class_written_for_trl_gives_tools_an_opening_and_a_reward(monkeypatch
     prompt = sampler.chat.decode(group.samples[0].prompt.ids)
     assert "Add 2 and 3. Reach 5." in prompt and "raise_by" in prompt and "get_reward" not in prompt + "close"
     assert [sample.reward for sample in group.samples] == [6, 6] and Counter.closed == 2
-    metrics = recipe.score([SUM], recipe.solve([SUM], kit.scripted(reply)))
+    metrics = recipe.harness.score([SUM], recipe.harness.solve([SUM], kit.scripted(reply)))
     assert [metrics[name].value for name in ("mean_reward", "mean_reward/environment", "accuracy")] == [6, 1, 0]
     assert Counter.closed == 3 and not metrics["mean_turns"].is_fraction
 
@@ -70,7 +70,7 @@ def test_a_template_that_drops_earlier_thinking_gives_each_turn_a_sample_with_th
     recipe = recipe_with(env=Guess, turns=2)
     replies = iter(f"<think>Hm.</think>{number}" for number in (1, 7, 7))
     (group,), _, sampler = roll(recipe, replies, chat=qwen_chat())
-    recipe.credit(group := group.unfolded())
+    recipe.method.credit(group := group.unfolded())
     assert "Hm." not in sampler.chat.decode(group.samples[1].prompt.ids) and all(group.samples[1].mask)
     assert [round(sample.advantages[0], 2) for sample in group.samples] == [-0.71, -0.71, 0.71]
 

@@ -86,7 +86,7 @@ def test_a_server_is_evaluated_with_the_tools(cli, train):
 def taught(method="grpo", **settings):
     recipe = recipe_with(method, prompt="{question} Box it.", **settings)
     rows = load_splits(recipe)
-    (stage,) = (stage for stage in recipe.stages(rows.train) if stage.name == "warm_start")
+    (stage,) = (stage for stage in recipe.method.stages(rows.train) if stage.name == "warm_start")
     return stage, stage.examples(None), rows
 
 

@@ -41,7 +41,7 @@ def rewards(recipe, replies):
 def evaluation(recipe, replies):
     rows = [replace(SUM, id=str(n), question=f"Add 2 and 3, {n}.") for n in range(len(replies))]
     sampler = kit.scripted(lambda prompt, _: replies[int(prompt.partition("3, ")[2].partition(".")[0])])
-    found = Evaluation.of(recipe, "model", rows, recipe.solve(rows, sampler))
+    found = Evaluation.of(recipe, "model", rows, recipe.harness.solve(rows, sampler))
     return found, {name: metric.value for name, metric in found.metrics.items()}
 
 
@@ -68,7 +68,7 @@ def test_running_out_of_turns_ranks_below_a_wrong_answer_and_is_not_blamed_on_ma
     recipe = recipe_with(tools=[add], turns=1, group_size=3)
     (group,), logged, _ = roll(recipe, iter([r"\boxed{4}", call(a=2, b=3), call(a=2, b=3)]))
     assert [(sample.reward, sample.truncated) for sample in group.samples] == [(0, False), (-1, False), (-1, False)]
-    assert "run out of turns. Raise turns" in recipe.review(logged) and recipe.review(logged) is None
+    assert "run out of turns. Raise turns" in recipe.harness.review(logged) and recipe.review(logged) is None
     _, metrics = evaluation(recipe, [r"\boxed{5}", call(a=2, b=3)])
     assert [metrics[name] for name in ("accuracy", "out_of_turns_rate", "truncation_rate")] == [0.5, 0.5, 0]
 
@@ -77,7 +77,7 @@ def test_running_out_of_context_names_max_prompt_tokens():
     recipe = recipe_with(tools=[add], max_prompt_tokens=700)
     (group,), logged, _ = roll(recipe, in_turn(call(a=2, b=3)))
     assert not any(sample.truncated for sample in group.samples)
-    assert "Raise max_prompt_tokens" in recipe.review(logged)
+    assert "Raise max_prompt_tokens" in recipe.harness.review(logged)
 
 
 def test_an_environment_s_reward_stands_when_the_turns_end():
@@ -105,10 +105,10 @@ def half(completions):
 )
 def test_a_broken_episode_is_wrong_in_a_score(way, replies, name, expected):
     found, metrics = evaluation(recipe := recipe_with(**way), ["{", *replies])
-    assert (recipe.headline, metrics[name], metrics["crash_rate"]) == (name, expected, 0.25)
+    assert (recipe.headline_of(metrics), metrics[name], metrics["crash_rate"]) == (name, expected, 0.25)
     saved = json.loads(json.dumps(found.records()))
     assert found.summary()["n"] == 4 and all("score" in line for line in saved)
-    assert recipe.score(found.problems, saved)[name].value == expected
+    assert recipe.harness.score(found.problems, saved)[name].value == expected
 
 
 def test_a_failure_that_is_not_the_model_s_is_left_out():
@@ -155,7 +155,7 @@ def test_text_is_checked_although_a_failure_returns_zero():
     recipe = recipe_with(agent=agent, group_size=3)
     assert rewards(recipe, [RIGHT, WRONG, r"\boxed{5}"]) == [0, 0, 1]
     _, metrics = evaluation(recipe, [RIGHT, RIGHT, RIGHT, r"\boxed{5}"])
-    assert (recipe.headline, metrics["accuracy"]) == ("accuracy", 0.75)
+    assert (recipe.headline_of(metrics), metrics["accuracy"]) == ("accuracy", 0.75)
 
 
 def test_a_numeric_answer_is_checked_and_is_no_reward():
@@ -163,7 +163,7 @@ def test_a_numeric_answer_is_checked_and_is_no_reward():
     assert rewards(recipe, ["5", "900", "1"]) == [0, 0, 1]
     assert rewards(recipe, ["1", "1", "0"]) == [0, 0, 0]
     _, metrics = evaluation(recipe := recipe_with(agent=parsing), ["5.0", "900"])
-    assert (recipe.headline, metrics["accuracy"]) == ("accuracy", 0.5)
+    assert (recipe.headline_of(metrics), metrics["accuracy"]) == ("accuracy", 0.5)
 
 
 def test_a_reward_stays_one_and_an_unclear_number_is_asked_about():

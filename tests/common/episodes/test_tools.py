@@ -204,7 +204,7 @@ def test_no_turn_reads_its_history_again(models, monkeypatch):
     recipe, chat = recipe_with(env=Echo, group_size=4, turns=4), policies.first.chat
     engine = LocalEngine(policies, 16)
     with engine.session():
-        groups = recipe.rollout([SUM, Question(id="2", question="Other.")], Sampler(engine, chat, Sampling(8)), Step())
+        groups = recipe.roll_out([SUM, Question(id="2", question="Other.")], Sampler(engine, chat, Sampling(8)), Step())
     paths = [(*sample.prompt.ids, *sample.ids) for group in groups for sample in group.samples]
     distinct = len({path[:end] for path in paths for end in range(1, len(path) + 1)})
     sampled = sum(read)

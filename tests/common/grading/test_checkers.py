@@ -147,7 +147,7 @@ def test_a_checker_words_the_prompt_the_hint_and_the_target(tmp_path, checker):
     name = f"{tmp_path}/own.py:Reversed" if checker == "own" else checker
     recipe, (problem, *_) = loaded(tmp_path, "expo", rows, checker=name)
     sampler = kit.scripted(cycle(["It never came."]))
-    (group,) = recipe.rollout([problem], sampler, Step(1, 2))
+    (group,) = recipe.roll_out([problem], sampler, Step(1, 2))
     *members, target = group.samples
     texts = [sampler.chat.decode(request.prompt.ids) for request in sampler.engine.requests]
     assert not any("boxed" in text for text in [*texts, target.text])
@@ -159,7 +159,7 @@ def test_a_checker_words_the_prompt_the_hint_and_the_target(tmp_path, checker):
 def test_an_explanation_ends_where_it_gives_the_label_and_a_missing_one_leaves_the_label_alone(tmp_path):
     def target(reply, **settings):
         recipe, (problem, *_) = loaded(tmp_path, "expo", checker="choice", **settings)
-        return recipe.rollout([problem], kit.scripted(cycle([reply])), Step(1, 2))[0].samples[-1].text
+        return recipe.roll_out([problem], kit.scripted(cycle([reply])), Step(1, 2))[0].samples[-1].text
 
     assert target("It never came. So late parcel. Bye.") == "It never came.\nlate_parcel"
     assert target("It never came.", filter_explanations=True, unexplained="answer") == "late_parcel"
@@ -169,7 +169,7 @@ def test_an_explanation_ends_where_it_gives_the_label_and_a_missing_one_leaves_t
 def test_spine_votes_on_labels_and_not_on_ticket_numbers(tmp_path):
     recipe, (problem, *_) = loaded(tmp_path, "spine", labels=["late_parcel", "refund"], votes=4, group_size=4)
     replies = ["Ticket 7: refund", "Refund.", "Ticket 7 is a late parcel", "7"]
-    (group,) = recipe.rollout([problem], kit.scripted(iter(replies)), Step())
+    (group,) = recipe.roll_out([problem], kit.scripted(iter(replies)), Step())
     assert problem.answer is None and group.info["votes"] == {"refund": 2, "late_parcel": 1}
     with pytest.raises(UserError, match=r"--set labels="):
         loaded(tmp_path, "spine", [{"question": "Hello?"}], checker="choice")
@@ -299,7 +299,7 @@ def test_json_tells_the_fields_pays_for_each_and_reports_each(tmp_path):
     assert recipe.conversation(problems[1])[-1].text.startswith(fields + "A cocoa.")
     replies = ['{"who": "Bo", "order": {"drink": "tea", "count": 3}, "tip": 1}', json.dumps(ORDERS[1]["answer"])]
     assert [recipe.checker_reward(*pair) for pair in zip(problems, replies, strict=True)] == [2 / 4, 1]
-    metrics = recipe.score(problems, [{"outputs": [reply]} for reply in replies])
+    metrics = recipe.harness.score(problems, [{"outputs": [reply]} for reply in replies])
     assert {name: metric.value for name, metric in metrics.items()} == {
         "accuracy": 0.5,
         "parse_rate": 1,

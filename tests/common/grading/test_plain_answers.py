@@ -15,7 +15,7 @@ def accuracy(tmp_path):
     def score(row, reply, method="grpo", preset="demo", truncated=False):
         recipe = kit.make_recipe(method, preset, data=kit.write_jsonl(tmp_path / "rows.jsonl", [row]))
         problems = load(recipe, recipe.settings.data, "eval")
-        return recipe.score(problems, [{"outputs": [reply], "truncated": [truncated]}])[recipe.headline].value
+        return recipe.harness.score(problems, [{"outputs": [reply], "truncated": [truncated]}])[recipe.headline].value
 
     return score
 

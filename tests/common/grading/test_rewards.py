@@ -81,7 +81,7 @@ def roll_out(tmp_path, names, rows=ROWS, replies=("x", "yyy"), **settings):
     reward = [name if ":" in name or name == "checker" else f"{file}:{name}" for name in names]
     recipe, step = kit.make_recipe("grpo", data=data, reward=reward, group_size=2, **settings), Step(4, 9)
     sampler = kit.scripted(cycle(replies))
-    groups = recipe.rollout(load(recipe, [data], "train"), sampler, step)
+    groups = recipe.roll_out(load(recipe, [data], "train"), sampler, step)
     return recipe, [sample for group in groups for sample in group.samples], step.tally.result(), sampler.chat
 
 
@@ -235,7 +235,7 @@ def test_evaluation_shows_what_is_logged_and_reuses_only_the_same_codes_rewards(
     recipe, samples, *_ = roll_out(tmp_path, ["seen", "length"])
     problems = load(recipe, recipe.settings.data, "eval")
     carried = [{"outputs": [""]} | own for own in recipe.rewarded(problems, [samples[:1], samples[1:2]])]
-    metrics = recipe.score(problems, carried)
+    metrics = recipe.harness.score(problems, carried)
     assert (metrics["mean_reward"].items, metrics["custom/mine"].value) == ((1, 3), 3)
     (tmp_path / "rewards.py").write_text(f"{REWARDS}# Mended.")
     mended = kit.make_recipe("grpo", reward=recipe.settings.reward)

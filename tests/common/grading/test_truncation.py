@@ -12,7 +12,7 @@ RUNS_ON = "van\n" + "and so on " * 30
 def rewards(recipe, *replies):
     problem = load(recipe, recipe.settings.data, "train")[0]
     recipe.settings.group_size = len(replies)
-    (group,) = recipe.rollout([problem], kit.scripted(iter(replies), max_new_tokens=40), Step())
+    (group,) = recipe.roll_out([problem], kit.scripted(iter(replies), max_new_tokens=40), Step())
     return [sample.reward for sample in group.members]
 
 

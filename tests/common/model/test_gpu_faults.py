@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import kit
 import pytest
 import torch
-from grpo_recipes.common.model import delta_kernel
+from grpo_recipes.common.model import delta_kernel, placement
 from grpo_recipes.common.model.decoding.eager import EagerDecoder
-from grpo_recipes.common.model.engines import choosing, placement
+from grpo_recipes.common.model.engines import choosing
 from grpo_recipes.common.model.engines.vllm_server import ServerEngine
 from grpo_recipes.common.model.loading import load_chat, load_model
 from grpo_recipes.common.model.tree.recurrent import DELTA_KERNEL

@@ -29,7 +29,7 @@ def solved(server, method, **settings):
     remote = RemoteModel(recipe.settings, "big", server.url)
     outputs = remote.solve(recipe, problems)
     remote.discard()
-    return problems, outputs, recipe.score(problems, outputs), recipe
+    return problems, outputs, recipe.harness.score(problems, outputs), recipe
 
 
 def draw(server, texts=("a",), n=1, api_key_env=None, **changes):

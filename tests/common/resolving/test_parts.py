@@ -75,16 +75,16 @@ def test_grpo_with_expo_is_expo(models):
     shared |= {"answer_template": " \\boxed{{answer}}", "prompt": "{question}"}
     for recipe in (combined("grpo", "expo", **shared), kit.make_recipe("expo", **shared)):
         replies = iter(["\\boxed{7}", "no", "no", "no", "Because.", "So."])
-        groups = recipe.rollout(problems, kit.scripted(replies, policies.first.chat), Step(1, 2))
+        groups = recipe.roll_out(problems, kit.scripted(replies, policies.first.chat), Step(1, 2))
         results.append(kit.recipe_gradient(recipe, policies, groups)[1])
     kit.assert_close(*results)
 
 
 def test_spine_leaves_a_supervised_target_whole():
     recipe = combined("expo", "spine", targets="answer", selection="top_fraction")
-    (group,) = recipe.rollout([Question(id="q", question="q", answer="7")], kit.scripted(lambda *_: "no"), Step(1, 2))
+    (group,) = recipe.roll_out([Question(id="q", question="q", answer="7")], kit.scripted(lambda *_: "no"), Step(1, 2))
     target = group.samples[-1]
-    weights = {term.name: term.share(target)[0] for term in recipe.loss(Step())}
+    weights = {term.name: term.share(target)[0] for term in recipe.method.loss(Step())}
     assert weights.pop("explanation").all() and not any(own.any() for own in weights.values())
 
 

@@ -68,8 +68,8 @@ def test_loss_and_gradient_equal_stock_grpo(models, tmp_path, ours, stock):
     updater.prescore(samples)
     shift(policies.first.module)
     for group in groups:
-        recipe.credit(group)
-    loss, _ = updater.backward(samples, recipe.loss(Step()), tally)
+        recipe.method.credit(group)
+    loss, _ = updater.backward(samples, recipe.method.loss(Step()), tally)
     expected_loss, expected = kit.stock_gradient(models(), groups, tmp_path, shift=shift, **stock)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     kit.assert_close(kit.gradient(policies), expected)
@@ -91,9 +91,9 @@ def test_the_gradient_does_not_depend_on_packing(models, average):
 def test_tied_groups_are_not_scored_but_still_step_the_optimiser(models):
     recipe, policies = plain_grpo(models)
     (group,) = kit.rollouts(policies.first.chat, rewards=[(1, 1, 1)])
-    recipe.credit(group)
+    recipe.method.credit(group)
     tally = Tally()
-    assert Updater(policies, recipe.settings).backward(group.samples, recipe.loss(Step()), tally) == (0, 0)
+    assert Updater(policies, recipe.settings).backward(group.samples, recipe.method.loss(Step()), tally) == (0, 0)
     assert "tokens/trained" not in tally.result()
     assert all(p.grad is not None and not p.grad.any() for p in policies.parameters("default"))
 
@@ -102,8 +102,8 @@ def test_gradients_are_clipped(models):
     recipe, policies = plain_grpo(models)
     recipe.settings.trl.max_grad_norm = 0.01
     group = kit.rollouts(policies.first.chat)[0]
-    recipe.credit(group)
-    _, norm = Updater(policies, recipe.settings).backward(group.samples, recipe.loss(Step()), Tally())
+    recipe.method.credit(group)
+    _, norm = Updater(policies, recipe.settings).backward(group.samples, recipe.method.loss(Step()), Tally())
     assert norm > 0.1
     assert kit.gradient(policies).norm().item() == pytest.approx(0.01, rel=1e-3)
 
@@ -126,11 +126,11 @@ def test_the_sampler_correction_is_per_token_so_long_samples_keep_their_gradient
     ids = np.random.default_rng(0).integers(10, 280, 400).tolist()
     sample = Sample(Prompt((5, 6)), ids, [True] * 400, advantages=np.ones(400))
     updater, tally = Updater(policies, recipe.settings, correct_sampler=True), Tally()
-    updater.backward([sample], recipe.loss(Step()), Tally())
+    updater.backward([sample], recipe.method.loss(Step()), Tally())
     uncorrected = kit.gradient(policies)
     updater.prescore([sample])
     sample.sampler_logprobs = sample.values["logprobs"] + 0.02  # A sequence-level weight would be e^−8.
-    updater.backward([sample], recipe.loss(Step()), tally)
+    updater.backward([sample], recipe.method.loss(Step()), tally)
     kit.assert_close(kit.gradient(policies), uncorrected * np.exp(-0.02))
     assert tally.result()["sampler_gap"] == pytest.approx(0.02, abs=1e-4)
     assert tally.result()["sampler_capped"] == 0
@@ -141,7 +141,7 @@ def test_non_finite_values_are_harmless_when_masked_and_fatal_when_not(models):
     sample = Sample(Prompt((5, 6)), [20, 21], [True, True], advantages=np.array([1.0, 0.0]))
     sample.values["logprobs"] = np.array([-5.0, -1e30])
     updater = Updater(policies, recipe.settings)
-    updater.backward([sample], recipe.loss(Step()), Tally())
+    updater.backward([sample], recipe.method.loss(Step()), Tally())
     assert kit.gradient(policies).isfinite().all()
     with pytest.raises(RunError, match="not finite"):
         updater.backward([sample], [Term("bad", lambda scores: scores.logprobs / 0, by_token)], Tally())

@@ -32,7 +32,7 @@ def open_rows(tmp_path):
 
 
 def rewards(recipe, problems, replies):
-    groups = recipe.rollout(problems, kit.scripted(iter(replies)), Step())
+    groups = recipe.roll_out(problems, kit.scripted(iter(replies)), Step())
     return [[(sample.info["team"], sample.info["local"]) for sample in group.samples] for group in groups]
 
 
@@ -92,7 +92,7 @@ def test_each_schema_is_scored_on_all_its_tests_and_reads_back(schema, open_rows
     row, right, first_test_only = SCHEMAS[schema]
     recipe, problems = open_rows("code", row)
     outputs = [{"outputs": [f"Here:\n```python\n{program}\n```"]} for program in (right, first_test_only)]
-    assert recipe.score(problems * 2, outputs)["success"].items == (1, 0)
+    assert recipe.harness.score(problems * 2, outputs)["success"].items == (1, 0)
     assert open_rows("code", problems[0].record())[1] == problems
     assert "62" not in recipe.conversation(problems[0])[0].text
 
@@ -137,7 +137,7 @@ def test_the_tester_is_scored_by_the_reference_and_a_passed_case_ends_the_episod
 @sandboxed
 def test_without_a_reference_only_gold_cases_count_and_the_user_is_told(open_rows, notices):
     recipe, problems = open_rows("code", MBPP | {"code": ""}, group_size=2, format_credit=True)
-    recipe.stages(problems)
+    recipe.method.stages(problems)
     assert "1 of 1 training rows have no Python reference" in notices.text
     replies = ["def double(x): return y", FUNCTION, "assert double(3) == 6", "assert double(2) == 4"]
     assert rewards(recipe, problems, replies) == [[(0, 0.1), (1, 1)], [(1, 0.2), (1, 1)]]
@@ -155,9 +155,9 @@ def test_code_evaluation_follows_the_tester_and_not_the_gold_tests(open_rows):
     sampler = kit.scripted(
         iter([FUNCTION, "assert double(1) == 3", "def double(x): return 3", "assert double(1) == 3"])
     )
-    outputs = recipe.solve(problems, sampler)
+    outputs = recipe.harness.solve(problems, sampler)
     assert "it returned 2" in sampler.chat.decode(sampler.engine.requests[2].prompt.ids)
-    metrics = recipe.score(problems, outputs)
+    metrics = recipe.harness.score(problems, outputs)
     assert (metrics["success"].value, metrics["mean_turns"].value) == (0, 2)
 
 
@@ -166,7 +166,7 @@ def test_math_stops_on_agreement_only_and_two_failures_do_not_agree(open_rows):
     recipe, problems = open_rows("math", {"problem": "Six sevens?", "answer": "42"})
     replies = ["1 / 0", "Hmm.", "print(41)", "\\boxed{42}", "print(41.0)", "\\boxed{41}"]
     sampler = kit.scripted(iter(replies))
-    (output,) = recipe.solve(problems, sampler)
+    (output,) = recipe.harness.solve(problems, sampler)
     assert (output["episodes"][0]["turns"], output["episodes"][0]["result"]) == (3, "41")
     prompts = [sampler.chat.decode(request.prompt.ids) for request in sampler.engine.requests]
     assert ["It printed: 41" in prompt for prompt in prompts] == [False] * 4 + [True] * 2

@@ -25,7 +25,7 @@ def spelled(tmp_path, **settings):
     (tmp_path / "word.py").write_text(WORD)
     recipe, openings = team(env=f"{tmp_path}/word.py:Word", **settings), iter("babc")
     sampler = kit.scripted(lambda prompt, _: next(openings) if "[]" in prompt else "a")
-    return recipe.rollout(problems(recipe, {"word": "aaaa"}), sampler, Step()), sampler.engine.requests
+    return recipe.roll_out(problems(recipe, {"word": "aaaa"}), sampler, Step()), sampler.engine.requests
 
 
 def test_a_candidate_earns_what_playing_it_out_does(tmp_path):
@@ -47,5 +47,5 @@ def test_a_panels_proposers_do_not_all_decode_greedily(settings, temperatures):
     generate = sampler.engine.generate
     sampler.engine.generate = lambda *call: used.append(call[1].temperature) or generate(*call)
     with sampler.using(temperature=recipe.settings.eval.temperature):
-        recipe.solve(problems(recipe), sampler)
+        recipe.harness.solve(problems(recipe), sampler)
     assert used == temperatures

@@ -69,7 +69,7 @@ def test_a_call_is_compared_by_the_answer_that_it_leads_to():
 
     recipe = recipe_with("atgrpo", tools=[add])
     (first, second), _, _ = roll(recipe, reply)
-    recipe.credit(first)
+    recipe.method.credit(first)
     assert rewards([first, second]) == [[0, 1], [1, 1]] and first.samples[1].advantages.min() > 0
     before = (*first.samples[1].prompt.ids, *first.samples[1].ids)
     assert second.samples[0].prompt.ids[: len(before)] == before
@@ -96,7 +96,7 @@ def test_an_agent_gets_a_group_for_each_role(own):
     recipe, drafts = recipe_with("atgrpo", agent=pair, **roles), cycle(["good", "poor"])
     groups, _, _ = roll(recipe, lambda prompt, _: "fine" if "Rate" in prompt else next(drafts))
     for group, name, count in zip(groups, ("critic", "writer"), (2, 1), strict=True):
-        recipe.credit(group)
+        recipe.method.credit(group)
         assert (group.name, {s.policy for s in group.samples}) == (name, {name if own else "default"})
         assert sorted(s.advantages[0] for s in group.samples) == pytest.approx([-0.7071, *[0.7071] * count], abs=1e-4)
 

@@ -64,9 +64,9 @@ def test_an_independent_solver_wins_every_generated_game(env, size, count):
     recipe = game(env, count, size=size)
     problems = load(recipe, ["builtin:generated/train", "builtin:generated/test"], "eval")
     solver = fill_in if env == "sudoku" else search
-    metrics = recipe.score(problems, [{"outputs": [f"So:\n#### {solver(p.task['board'])}"]} for p in problems])
+    metrics = recipe.harness.score(problems, [{"outputs": [f"So:\n#### {solver(p.task['board'])}"]} for p in problems])
     assert (metrics["success"].value, metrics["mean_turns"].value) == (1, 1)
-    assert recipe.score(problems, [{"outputs": ["no idea"]}] * len(problems))["success"].value == 0
+    assert recipe.harness.score(problems, [{"outputs": ["no idea"]}] * len(problems))["success"].value == 0
 
 
 @pytest.mark.parametrize(("env", "size"), [("plan-path", 3), ("sokoban", 5), ("sudoku", 4)])

@@ -72,7 +72,7 @@ def test_the_users_code_is_listed_and_runs_on_first_use_only(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     spec = f"{tmp_path}/own.py:Initial"
     recipe = team(env="question", checker=spec)
-    assert recipe.user_code() == [spec] and not (tmp_path / "ran").exists()
+    assert recipe.all_user_code() == [spec] and not (tmp_path / "ran").exists()
     assert team(env=spec).user_code() == [spec]
     episode, prompts = solve(recipe, ["plum", "pear"], {"question": "A fruit?", "answer": "peach"})
     assert episode["turns"] == 1 and prompts[0].count("Give one word.") == 1

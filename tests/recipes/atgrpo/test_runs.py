@@ -106,7 +106,7 @@ def test_the_manuals_own_environment_trains(cli, models, tmp_path, monkeypatch):
     assert any(record["grad_norm"] > 0 for record in contract.history("run"))
     recipe = kit.make_recipe("atgrpo", env="estimate.py:Estimate")
     rows = load(recipe, ["run/evals/rows.jsonl"], "eval")
-    assert recipe.score(rows, [{"outputs": [row.task["answer"]]} for row in rows])["success"].value == 1
+    assert recipe.harness.score(rows, [{"outputs": [row.task["answer"]]} for row in rows])["success"].value == 1
     monkeypatch.chdir("run")
     contract.check_run_folder(cli, "atgrpo", tmp_path / "run")
 

@@ -40,7 +40,7 @@ def test_every_group_has_one_prompt_and_requests_are_batched_over_live_episodes(
     recipe, replies = team(turns=3), itertools.cycle(["R", "L", "D", "U", "?"])
     sampler = kit.scripted(replies)
     calls = calls_of(sampler)
-    groups = recipe.rollout(problems(recipe, "SG", "S....G", "S.....G", "S......G", "S.......G"), sampler, Step())
+    groups = recipe.roll_out(problems(recipe, "SG", "S....G", "S.....G", "S......G", "S.......G"), sampler, Step())
     assert [len(requests) for requests, _, _ in calls] == [20, 20, 16, 16, 16, 16]
     assert len({(group.problem, group.name) for group in groups}) == len(groups) == 2 + 4 * 6
     assert all(len(group.samples) == 4 and len({s.prompt for s in group.samples}) == 1 for group in groups)
@@ -96,7 +96,7 @@ def test_an_update_from_one_role_leaves_the_other_bit_identical(variant, models)
     optimizer = torch.optim.AdamW([*own["tool"], *own["planner"]], 1e-2, weight_decay=0.1)
     for group, (moved, kept) in zip(groups, itertools.permutations(own), strict=True):
         before = {role: [parameter.clone() for parameter in own[role]] for role in own}
-        Updater(policies, recipe.settings).backward(group.samples, recipe.loss(Step()), Tally())
+        Updater(policies, recipe.settings).backward(group.samples, recipe.method.loss(Step()), Tally())
         optimizer.step()
         optimizer.zero_grad()
         assert all(map(torch.equal, own[kept], before[kept]))
@@ -108,21 +108,21 @@ def test_roles_have_their_own_sampling_and_can_skip_or_be_frozen():
     recipe = team("adapters", turns=2, roles={"tool": tool | {"frozen": True, "system": "Scout."}})
     sampler = kit.scripted(lambda prompt, policy: "DRL")
     calls, plain = calls_of(sampler), sampler.sampling
-    groups = recipe.rollout(problems(recipe), sampler, Step())
+    groups = recipe.roll_out(problems(recipe), sampler, Step())
     own = replace(plain, stop=("R",), temperature=1.5, max_new_tokens=7)
     assert [(len(r), s, p) for r, s, p in calls] == [(1, own, "tool"), (4, plain, "planner"), (4, plain, "planner")]
     assert (groups[0].samples[0].text, groups[0].members) == ("DR", [])
     assert sampler.chat.decode(groups[0].samples[0].prompt.ids).startswith("Scout.")
     assert recipe.policies() == {"tool": False, "planner": True}
-    recipe.solve(problems(recipe), sampler)
+    recipe.harness.solve(problems(recipe), sampler)
     assert calls[3][1] == replace(own, temperature=0.3)
 
 
 def test_swapping_applies_to_evaluation_only():
     recipe, sampler = team("models", swap=True, turns=1), kit.scripted(lambda prompt, policy: "D")
     calls = calls_of(sampler)
-    recipe.rollout(problems(recipe), sampler, Step())
-    recipe.solve(problems(recipe), sampler)
+    recipe.roll_out(problems(recipe), sampler, Step())
+    recipe.harness.solve(problems(recipe), sampler)
     assert [policy for _, _, policy in calls] == ["tool", "planner", "planner", "tool"]
 
 
@@ -130,9 +130,9 @@ def test_evaluation_never_branches_or_asks_for_a_reward():
     recipe, sampler = team(turns=2), kit.scripted(iter(["?", "R", "R", "L", "?", "?"]))
     recipe.env.reward = None
     own = problems(recipe, "SG", "S.G")
-    outputs = recipe.solve(own, sampler)
+    outputs = recipe.harness.solve(own, sampler)
     assert [output["outputs"] for output in outputs] == [["R"], ["L", "?"]]
-    values = {name: metric.value for name, metric in recipe.score(own, outputs).items()}
+    values = {name: metric.value for name, metric in recipe.harness.score(own, outputs).items()}
     expected = {"success": 0.5, "mean_turns": 1.5, "tool_invalid_rate": 0.75, "planner_invalid_rate": 0.25}
     assert values == expected | {"random_legal_success": 1, "truncation_rate": 0}
 

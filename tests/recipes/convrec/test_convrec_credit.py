@@ -42,7 +42,7 @@ def test_worked_example_ratio_is_a_geometric_mean_and_is_clipped():
     sample.ids, sample.mask, sample.segments = [1] * 4, [True] * 4, np.array([0, 0, 1, 1])
     sample.advantages = np.array([1.1545, 1.1545, -1, -1])
     new = torch.tensor([0.3, -0.1, 0.3, -0.1], requires_grad=True)
-    values = recipe.loss(Step())[0].value(Scores([sample], new, torch.zeros(4)))
+    values = recipe.method.loss(Step())[0].value(Scores([sample], new, torch.zeros(4)))
     assert values.tolist() == pytest.approx([-1.2469, -1.2469, 1.1052, 1.1052], abs=1e-4)
     values.sum().backward()
     assert new.grad.tolist() == pytest.approx([0, 0, 1.1052, 1.1052], abs=1e-4)

@@ -45,7 +45,7 @@ def test_credit_reads_nothing_that_is_only_for_display():
     expected = [sample.advantages.tolist() for sample in group.samples]
     for sample in group.samples:
         sample.info, sample.label = {}, ""
-    recipe.credit(group)
+    recipe.method.credit(group)
     assert [sample.advantages.tolist() for sample in group.samples] == expected
 
 
@@ -63,7 +63,7 @@ def test_off_policy_baselines_differ_only_in_their_updates(name):
 
 def test_dpo_prefers_the_list_with_the_highest_dcg_and_drops_level_ones():
     recipe, _ = rolled(WORKED, variant="dpo", learning_rate=0.02)
-    stage = recipe.stages([PROBLEM] * 2)[-1]
+    stage = recipe.method.stages([PROBLEM] * 2)[-1]
     ((chosen, rejected),) = stage.pairs(stage.problems, kit.scripted(iter([*WORKED[::-1], UP, UP, f"{UP}\n{ELF}"])))
     assert (chosen.text, rejected.text) == (WORKED[0], WORKED[2])
     assert (stage.settings.steps, stage.settings.learning_rate) == (recipe.settings.steps, 0.02)
@@ -92,7 +92,7 @@ def test_the_paper_preset_says_how_to_get_its_data_and_reads_the_unpacked_archiv
     recipe = kit.make_recipe("convrec", "paper", reddit_folder=str(tmp_path))
     splits = load_splits(recipe)
     assert [problem.dialogue for problem in (*splits.train, *splits.held_out)] == ["A film?", "Another?"]
-    metrics = recipe.score(splits.held_out, [{"outputs": [UP]}])
+    metrics = recipe.harness.score(splits.held_out, [{"outputs": [UP]}])
     assert metrics["filtered_recall@5"].value == metrics["popularity_recall@5"].value == 1
 
 

@@ -64,16 +64,16 @@ def test_another_year_is_another_product_in_reward_and_score(shop, preset):
     texts = ["Powder Ski (2024)", "Powder Ski (2023)"]
     for row in ({}, {"seen": ["s1"]}):
         recipe, problems = shop(row, preset, group_size=2)
-        (group,) = recipe.rollout(problems, kit.scripted(iter(texts)), Step())
+        (group,) = recipe.roll_out(problems, kit.scripted(iter(texts)), Step())
         assert [sample.reward for sample in group.samples] == [1, 0]
-        assert [recipe.score(problems, [{"outputs": [text]}])["recall@5"].value for text in texts] == [1, 0]
+        assert [recipe.harness.score(problems, [{"outputs": [text]}])["recall@5"].value for text in texts] == [1, 0]
     assert "film" not in recipe.conversation(problems[0])[0].text
 
 
 @pytest.mark.parametrize("settings", [{"preset": "paper"}, {"matching": "films"}, {"year_tolerance": 1}])
 def test_near_years_count_where_that_is_asked_for(shop, settings):
     recipe, problems = shop(**settings)
-    assert recipe.score(problems, [{"outputs": ["Powder Ski (2023)"]}])["recall@5"].value == 1
+    assert recipe.harness.score(problems, [{"outputs": ["Powder Ski (2023)"]}])["recall@5"].value == 1
 
 
 def test_an_id_of_several_items_is_refused_where_a_row_uses_it(shop):

@@ -31,7 +31,7 @@ def reply(prompt, policy):
 
 
 def roll_out(recipe, sampler=None, step=None):
-    return recipe.rollout([HARD, EASY], sampler or kit.scripted(reply), step or Step(1, 10))
+    return recipe.roll_out([HARD, EASY], sampler or kit.scripted(reply), step or Step(1, 10))
 
 
 def targets(groups):
@@ -46,7 +46,7 @@ def test_worked_example(average, loss, slope):
     samples = []
     for length in (3, 1):
         wrong = [Sample(Prompt((1,)), [2], [True], reward=0.0) for _ in range(4)]
-        recipe.credit(
+        recipe.method.credit(
             group := Group(
                 "q", [*wrong, Sample(Prompt((1,)), [2] * length, [True] * length, compared=False, taught=True)]
             )
@@ -54,7 +54,7 @@ def test_worked_example(average, loss, slope):
         samples += group.samples
     logprobs = torch.tensor([-9.0] * 4 + [-0.5, -1, -1.5] + [-9.0] * 4 + [-2], requires_grad=True)
     scores, total = Scores(samples, logprobs, logprobs.detach()), 0
-    for term in (term for term in recipe.loss(Step()) if term.weight):
+    for term in (term for term in recipe.method.loss(Step()) if term.weight):
         weights, counts = zip(*map(term.share, samples), strict=True)
         total = total + term.weight * term.value(scores) @ torch.tensor(np.concatenate(weights)).float() / sum(counts)
     total.backward()

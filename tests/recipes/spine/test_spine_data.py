@@ -122,13 +122,13 @@ def test_saved_text_is_scored_over_the_labelled_rows(cli):
 def test_a_prediction_is_the_vote_with_its_share():
     recipe = kit.make_recipe("spine", eval_votes=4, eval={"temperature": 0.6})
     problem = Question(id="q", question="Grass is", choices=["red", "green"], answer="B")
-    (output,) = recipe.solve([problem], kit.scripted(iter(["B", "A", "hm", "B. green", "A", "B"])))
+    (output,) = recipe.harness.solve([problem], kit.scripted(iter(["B", "A", "hm", "B. green", "A", "B"])))
     row = recipe.answer(problem, output)
     assert (row["answer"], row["choice"], row["vote_share"], row["greedy_answer"]) == ("B", "green", 0.5, "A")
     assert row["response"] == "B. green"
-    metrics = recipe.score([problem], [output])
+    metrics = recipe.harness.score([problem], [output])
     assert [metrics[name].value for name in ("pass@1", "greedy", "majority_vote")] == [1, 0, 1]
-    row = recipe.answer(problem, *recipe.solve([problem], kit.scripted(cycle(["hm"]))))
+    row = recipe.answer(problem, *recipe.harness.solve([problem], kit.scripted(cycle(["hm"]))))
     assert (row["answer"], row["choice"], row["vote_share"]) == (None, None, 0)
 
 

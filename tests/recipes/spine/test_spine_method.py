@@ -26,7 +26,7 @@ ENTROPY = np.array([0, 0.05, 0.11, 0.15, 0.21, 0.305, 1.21, 1.61, 1.81, 2.0])
 def roll_out(answers, **settings):
     recipe = kit.make_recipe("spine", **{"votes": len(answers), "group_size": len(answers)} | settings)
     step, replies = Step(), ("no idea" if a is None else f"\\boxed{{{a}}}" for a in answers)
-    (group,) = recipe.rollout([QUESTION], kit.scripted(replies), step)
+    (group,) = recipe.roll_out([QUESTION], kit.scripted(replies), step)
     return recipe, group, step.tally.result()
 
 
@@ -36,12 +36,12 @@ def worked_example(variant, **settings):
     recipe, group, _ = roll_out(ANSWERS, variant=variant, **shared | settings)
     for sample in group.samples:
         sample.ids, sample.mask, sample.values = [1] * 10, [True] * 10, {"entropy": ENTROPY}
-    recipe.credit(group)
+    recipe.method.credit(group)
     sample = group.samples[0]
     logprobs = torch.zeros(10, dtype=torch.float64, requires_grad=True)
     extras = {"entropy": torch.tensor(ENTROPY, requires_grad=True), "divergence": torch.arange(10.0)}
     scores, losses = Scores([sample], logprobs, logprobs.detach(), extras=extras), {}
-    for term in recipe.loss(Step()):
+    for term in recipe.method.loss(Step()):
         weights, denominator = term.share(sample)
         losses[term.name] = term.weight * (term.value(scores) * torch.tensor(weights)).sum() / denominator
     return recipe, group, scores, losses
@@ -85,7 +85,7 @@ def test_the_anchor_is_a_mean_over_forking_tokens():
 
 def test_what_is_logged_about_tokens():
     recipe, group, _, _ = worked_example("v2")
-    recipe.observe([group], tally := Tally())
+    recipe.method.observe([group], tally := Tally())
     expected = {"selected_share": 0.4, "forking_entropy": 1.6575, "band/below": 0.25, "band/above": 0.5}
     assert tally.result() == pytest.approx(expected)
 
@@ -124,9 +124,9 @@ def test_ties_go_to_the_first_answer_and_leave_one_out_takes_a_response_s_own_vo
 def test_a_response_that_was_cut_off_does_not_vote(trusted, answers):
     recipe = kit.make_recipe("spine", votes=3, group_size=3, eval_votes=3, answer_format="any", trust_truncated=trusted)
     sampler = kit.scripted(cycle(["1" * 30, "\\boxed{4} " + "1" * 30, "5"]), max_new_tokens=12)
-    (group,) = recipe.rollout([QUESTION], sampler, Step())
+    (group,) = recipe.roll_out([QUESTION], sampler, Step())
     assert [sample.info["answer"] for sample in group.samples] == answers
-    assert recipe.answer(QUESTION, *recipe.solve([QUESTION], sampler))["votes"] == group.info["votes"]
+    assert recipe.answer(QUESTION, *recipe.harness.solve([QUESTION], sampler))["votes"] == group.info["votes"]
 
 
 def test_untrained_responses_still_vote():
@@ -140,7 +140,7 @@ def test_multiple_choice_votes_pool_letters_and_texts():
     recipe = kit.make_recipe("spine", votes=4, group_size=4)
     problem = Question(id="q", question="Grass?", choices=["red", "green"])
     sampler = kit.scripted(cycle(["A", "\\boxed{green}", "The answer is (B).", "\\boxed{F}"]))
-    (group,) = recipe.rollout([problem], sampler, Step())
+    (group,) = recipe.roll_out([problem], sampler, Step())
     assert [sample.label for sample in group.samples] == ["minority", "majority", "majority", "no answer"]
     assert "A. red\nB. green" in sampler.chat.decode(group.samples[0].prompt.ids)
 
@@ -226,9 +226,9 @@ def test_the_band_has_no_pull_on_a_token_that_is_its_own_edge(models):
 
 def test_a_question_that_comes_round_again_is_not_a_repeated_answer():
     recipe, sampler = kit.make_recipe("spine"), kit.scripted(cycle(["\\boxed{7}"]))
-    recipe.rollout([QUESTION] * 3, sampler, step := Step())
+    recipe.roll_out([QUESTION] * 3, sampler, step := Step())
     assert "repeated_answer" not in step.tally.result()
-    recipe.rollout([Question(id="r", question="Another?")], sampler, step)
+    recipe.roll_out([Question(id="r", question="Another?")], sampler, step)
     assert step.tally.result()["repeated_answer"] == 1
 
 
@@ -236,7 +236,7 @@ def test_random_tokens_are_as_many_as_forking_ones_but_ignore_entropy():
     recipe, masks = kit.make_recipe("spine", variant="random-tokens"), []
     for first in range(200):
         sample = Sample(Prompt((1,)), [first] * 10, [True] * 10, reward=0.0, values={"entropy": ENTROPY})
-        recipe.credit(Group("q", [sample]))
+        recipe.method.credit(Group("q", [sample]))
         masks.append(sample.values["forking"])
     assert {mask.sum() for mask in masks} == {2}
     assert np.mean(masks, axis=0) == pytest.approx([0.2] * 10, abs=0.1)
@@ -253,4 +253,4 @@ def test_a_multiple_choice_reply_that_was_cut_off_does_not_vote():
     recipe = kit.make_recipe("spine", votes=3, group_size=3)
     problem = Question(id="q", question="Grass?", choices=["red", "green"])
     sampler = kit.scripted(iter(["A. " + "so " * 20, "A. " + "so " * 20, "B"]), max_new_tokens=8)
-    assert recipe.rollout([problem], sampler, Step())[0].info["votes"] == {"B": 1}
+    assert recipe.roll_out([problem], sampler, Step())[0].info["votes"] == {"B": 1}

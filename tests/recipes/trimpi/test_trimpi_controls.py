@@ -67,7 +67,7 @@ def test_the_paper_s_traces_come_from_a_teacher_that_sees_the_policy(tmp_path, m
     monkeypatch.setattr(traces, "ask", lambda own, _: asked.extend(own) or [reply(queries[0].answer, "so")] * len(own))
     recipe = kit.make_recipe("trimpi", preset, clevr={"drawn_train": 1}, similarity_model="")
     queries = load(recipe, recipe.settings.data, "train")[:10]
-    writing, pretrain, sft, _ = recipe.stages(queries)
+    writing, pretrain, sft, _ = recipe.method.stages(queries)
     writing.run(tmp_path / writing.name)
     assert len(asked) == 10 and asked[0][0].text.startswith(recipe.prompts.policy(queries[0])[0])
     assert (len(sft.examples(tmp_path)) == 10) == told
@@ -82,7 +82,7 @@ def test_a_wrong_answer_is_placed_at_the_test_where_it_left_the_path():
     recipe = kit.make_recipe("trimpi", clevr={"drawn_test": 1})
     query = replace(load(recipe, ["builtin:clevr/test"], "eval")[0], answer="Case 1")
     texts = [reply(answer) for answer in ("case 1", "Case 0", "Case 2", "Case 3", "Case 9")]
-    metrics = recipe.score([query], [{"outputs": texts}])
+    metrics = recipe.harness.score([query], [{"outputs": texts}])
     found = {name.partition("/")[2]: m.value for name, m in metrics.items() if name.startswith("wrong_turn/")}
     assert found == {"depth_1": 0.4, "depth_2": 0.2, "took_yes": 0.2, "took_no": 0.4, "no_case": 0.2}
 

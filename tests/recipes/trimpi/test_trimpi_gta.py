@@ -151,7 +151,7 @@ def test_the_embedded_set_uses_every_tool_and_its_gold_scores_full_marks(notices
     assert "also test rows" not in notices.text
     assert {gta.unversioned(parse_call(query.answer).name) for query in queries} == set(gta.TOOLS)
     outputs = [{"outputs": [reply(q.answer)], "override_outputs": [reply(q.answer)]} for q in queries]
-    metrics = recipe.score(queries, outputs)
+    metrics = recipe.harness.score(queries, outputs)
     assert [metrics[name].value for name in ("accuracy", "name_accuracy", "argument_score")] == [1, 1, 1]
     unversioned = sum("_v" not in parse_call(query.answer).name for query in queries)
     assert metrics["override_accuracy"].value == pytest.approx(unversioned / len(queries))

@@ -21,7 +21,7 @@ from grpo_recipes.common.training.supervised import IGNORED, supervised_batch
 from grpo_recipes.recipes.trimpi import trays
 from grpo_recipes.recipes.trimpi.data import Query
 from grpo_recipes.recipes.trimpi.reward import boxed_answer, reply, well_formed
-from grpo_recipes.recipes.trimpi.rollout import WITH, WITHOUT, merge_halves
+from grpo_recipes.recipes.trimpi.rollout import WITH, WITHOUT
 
 VISION = ["llava", "idefics3", "qwen2_5_vl"]
 
@@ -46,13 +46,13 @@ def test_the_worked_example():
         [Sample(prompt, [5], [True], reward=r, sampler_logprobs=np.log([0.8])) for r in rewards]
         for prompt, rewards in ((plain, (0, 0)), (guided, (0, 1)))
     ]
-    group = Group("1", merge_halves(*halves))
-    recipe.credit(group)
+    group = Group("1", [*halves[0], *(sample.under(plain) for sample in halves[1])])
+    recipe.method.credit(group)
     assert [s.advantages[0] for s in group.samples] == pytest.approx([-0.5, -0.5, -0.5, 1.5], abs=1e-3)
     assert group.samples[3].prompt == plain and group.samples[3].sampler_logprobs is None
 
     new, old = torch.tensor([0.5, 0.5, 0.5, 0.12]).log(), torch.tensor([0.5, 0.5, 0.5, 0.10]).log()
-    term = recipe.loss(Step())[0]
+    term = recipe.method.loss(Step())[0]
     assert -term.value(Scores(group.samples, new, old)).mean().item() == pytest.approx(0.075, abs=1e-4)
 
 
@@ -64,7 +64,7 @@ def test_both_halves_form_one_group_and_the_policy_can_rescue_it(models):
     def answer(prompt, policy):
         return reply("Case 9" if prompt == chat.decode(plain.ids, control=True) else query.answer, "so")
 
-    (group,) = recipe.rollout([query], kit.scripted(answer, chat), step)
+    (group,) = recipe.roll_out([query], kit.scripted(answer, chat), step)
     assert [(s.label, s.reward) for s in group.samples] == [(WITHOUT, 0.1)] * 4 + [(WITH, 1.0)] * 4
     assert [len(s.sampled_under.pictures) for s in group.samples[4:]] == [4] * 4
     logged = step.tally.result()
@@ -75,7 +75,7 @@ def test_both_halves_form_one_group_and_the_policy_can_rescue_it(models):
 def test_plain_grpo_never_shows_the_policy(models, equal, size):
     recipe, (query, _) = pictured(variant="grpo", equal_samples=equal)
     sampler = kit.scripted(lambda *_: "a", kit.load_policies(models("llava")).first.chat)
-    (group,) = recipe.rollout([query], sampler, Step())
+    (group,) = recipe.roll_out([query], sampler, Step())
     assert len(group.samples) == recipe.samples_per_problem() == size
     assert {request.prompt for request in sampler.engine.requests} == {sampler.chat.prompt(recipe.conversation(query))}
 
@@ -108,7 +108,7 @@ def test_new_old_and_reference_scores_never_see_the_policy(models, monkeypatch, 
 def test_pretraining_trains_every_token_but_the_visual_ones(models, tmp_path, name):
     recipe, queries = pictured()
     network = network_of(name, models)
-    chat, (writing, pretrain, sft, _) = network.chat, recipe.stages(queries)
+    chat, (writing, pretrain, sft, _) = network.chat, recipe.method.stages(queries)
     writing.run(tmp_path / writing.name)
     samples = [chat.demonstration(conversation) for conversation in pretrain.examples(tmp_path)]
     batch = supervised_batch(network.base, chat, samples, pretrain.whole_sequence)
@@ -145,7 +145,7 @@ def test_without_policy_rollout_the_gradient_is_stock_grpos(models, tmp_path):
     recipe = kit.make_recipe("trimpi", variant="grpo", group_size=2)
     policies = kit.load_policies(models("llama"), recipe.settings)
     sampler = Sampler(LocalEngine(policies, 16), policies.first.chat, Sampling(6))
-    groups = recipe.rollout([Query(id=word, query=word, answer="1") for word in ("sum", "step")], sampler, Step())
+    groups = recipe.roll_out([Query(id=word, query=word, answer="1") for word in ("sum", "step")], sampler, Step())
     for number, sample in enumerate(sample for group in groups for sample in group.samples):
         sample.reward = float(number % 3)
     loss, gradient = kit.recipe_gradient(recipe, policies, groups)

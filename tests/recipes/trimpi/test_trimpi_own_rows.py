@@ -31,8 +31,8 @@ def own(tmp_path):
 
 def marks(recipe, queries, text):
     """The accuracy in training, and in evaluation."""
-    (group,) = recipe.rollout(queries, kit.scripted(lambda *_: text), Step())
-    return group.samples[0].info["accuracy"], recipe.score(queries, [{"outputs": [text]}])["accuracy"].value
+    (group,) = recipe.roll_out(queries, kit.scripted(lambda *_: text), Step())
+    return group.samples[0].info["accuracy"], recipe.harness.score(queries, [{"outputs": [text]}])["accuracy"].value
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_an_answer_is_right_or_wrong(own, gold, right, wrong):
 
 def test_an_invented_argument_lowers_the_argument_score_and_partial_credit_can_be_asked_for(own):
     recipe, queries = own([GOLD])
-    metrics = recipe.score(queries, [{"outputs": [reply(refund(order="A-17", amount=45, to="me"))]}])
+    metrics = recipe.harness.score(queries, [{"outputs": [reply(refund(order="A-17", amount=45, to="me"))]}])
     assert (metrics["name_accuracy"].value, metrics["argument_score"].value) == (1, pytest.approx(2 / 3))
     assert marks(*own([GOLD], matching="paper"), reply(refund(order="A-17"))) == (0.75, 0.75)
 
@@ -73,10 +73,10 @@ def test_a_checker_judges_in_training_evaluation_and_prediction(own, tmp_path):
     recipe, queries = own(["45"], checker=f"{tmp_path}/near.py:Near")
     assert [marks(recipe, queries, text) for text in ("About 45.5", "About 47")] == [(1, 1), (0, 0)]
     assert recipe.answer(queries[0], {"outputs": ["About 45.5"]})["answer"] == "45.5"
-    assert recipe.user_code() == [recipe.settings.checker]
+    assert recipe.all_user_code() == [recipe.settings.checker]
 
 
 def test_the_default_preset_warms_up_on_every_trace(own):
     recipe, queries = own(["deny"] * 54)
-    _, pretrain, sft, _ = recipe.stages(queries)
+    _, pretrain, sft, _ = recipe.method.stages(queries)
     assert [stage.settings.step_count(stage.size) * stage.settings.batch_size for stage in (pretrain, sft)] == [54, 54]

@@ -27,20 +27,23 @@ def obedient():
 def test_half_of_a_group_sees_the_policy_and_evaluation_does_not(added, tmp_path):
     recipe, sampler, tally = added("grpo"), obedient(), Tally()
     problems = load(recipe, [kit.write_jsonl(tmp_path / "rows.jsonl", [{"question": "Pick.", "answer": 7}])], "train")
-    (group,) = recipe.rollout(problems, sampler, Step())
+    (group,) = recipe.roll_out(problems, sampler, Step())
     assert [sample.reward for sample in group.samples] == [0, 1, 0, 1]
     assert {sample.prompt for sample in group.samples} == {sampler.chat.prompt(recipe.conversation(problems[0]))}
     assert [sample.sampler_logprobs is None for sample in group.samples] == [False, True, False, True]
-    recipe.observe([group], tally)
+    recipe.method.observe([group], tally)
     assert tally.result() == {"reward/with_policy": 1, "reward/without_policy": 0, "rescued_groups": 1}
-    assert set(recipe.solve(problems, sampler)[0]["outputs"]) == {"\\boxed{1}"}
-    assert [RULE in recipe.contexts(problems[0], purpose)[0][0].text for purpose in ("train", "eval")] == [True, False]
+    assert set(recipe.harness.solve(problems, sampler)[0]["outputs"]) == {"\\boxed{1}"}
+    assert [RULE in recipe.all_contexts(problems[0], purpose)[-1][0].text for purpose in ("train", "eval")] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("method", ["spine", "expo", "convrec", "brrm"])
 def test_every_other_method_trains_both_halves_without_the_policy(added, method):
     recipe, sampler = added(method), obedient()
-    for group in recipe.rollout(
+    for group in recipe.roll_out(
         load(recipe, recipe.settings.eval_data or recipe.settings.data, "train")[:1], sampler, Step()
     ):
         saw = [bool(s.sampled_under) and RULE in sampler.chat.decode(s.sampled_under.ids) for s in group.members]
@@ -75,4 +78,4 @@ def test_half_of_a_groups_episodes_see_it(tmp_path, way):
 )
 def test_what_cannot_work_is_refused(added, method, more, message):
     with pytest.raises(UserError, match=message):
-        added(method, **more).check("train")
+        added(method, **more).check_all("train")

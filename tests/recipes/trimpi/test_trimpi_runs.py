@@ -63,7 +63,7 @@ def test_the_teacher_sees_the_policy_and_wrong_traces_are_dropped(own, tmp_path,
     for show_answer, kept in ((None, 2), (True, 4)):
         recipe = kit.make_recipe("trimpi", **own, teacher={"model": "a/b"}, traces={"show_answer": show_answer})
         queries = load(recipe, [own["data"]], "train")
-        writing, pretrain, sft, _ = recipe.stages(queries)
+        writing, pretrain, sft, _ = recipe.method.stages(queries)
         writing.run(tmp_path / writing.name)
         assert all("# Refunds" in text for text in asked)
         assert ("deny" in asked[-1]) == bool(show_answer)
@@ -74,7 +74,7 @@ def test_the_teacher_sees_the_policy_and_wrong_traces_are_dropped(own, tmp_path,
 
     recipe = kit.make_recipe("trimpi", **own, teacher={"model": "a/b"})
     with pytest.raises(UserError, match="none of 2 rows"):
-        recipe.stages(queries[2:])[0].run(tmp_path)
+        recipe.method.stages(queries[2:])[0].run(tmp_path)
 
 
 def test_a_text_only_model_learns_from_a_local_teacher(cli, own, models, whole_replies):
@@ -92,14 +92,14 @@ def test_override_blank_images_and_savings(models):
     queries, prompts = load(recipe, ["builtin:clevr/test"], "eval"), recipe.prompts
     chat = kit.load_policies(models("llava")).first.chat
     sampler = kit.scripted(lambda *_: reply("Case 1", "so"), chat)
-    outputs = recipe.solve(queries, sampler)
+    outputs = recipe.harness.solve(queries, sampler)
     plain, changed, blank = ([r.prompt for r in sampler.engine.requests[n : n + 24]] for n in (0, 24, 48))
     assert plain == [chat.prompt(prompts.context(query)) for query in queries]
     assert changed == [chat.prompt(prompts.with_policy(query, changed=True)) for query in queries]
     assert prompts.policy(queries[0], changed=True) != prompts.policy(queries[0])
     assert all(len(prompt.pictures[0].load().getcolors()) == 1 for prompt in blank)
 
-    metrics = recipe.score(queries, outputs)
+    metrics = recipe.harness.score(queries, outputs)
     assert metrics["accuracy"].items == tuple(query.answer == "Case 1" for query in queries)
     assert metrics["override_accuracy"].items == tuple(prompts.changed_answer(q) == "Case 1" for q in queries)
     assert metrics["override_accuracy"].items != metrics["accuracy"].items
@@ -117,7 +117,7 @@ def test_an_own_policy_is_overridden_by_a_second_file(own, tmp_path):
     file = kit.write_jsonl(tmp_path / "e.jsonl", [{"query": "5 days", "answer": "refund", "override_answer": "deny"}])
     queries = load(recipe, [file], "eval")
     sampler = kit.scripted(lambda prompt, _: reply("deny" if "Deny everything" in prompt else "refund"))
-    metrics = recipe.score(queries, recipe.solve(queries, sampler))
+    metrics = recipe.harness.score(queries, recipe.harness.solve(queries, sampler))
     assert metrics["accuracy"].value == metrics["override_accuracy"].value == 1
 
 
@@ -128,7 +128,7 @@ def test_referral_is_the_judges_mean_rating(own, monkeypatch):
 
     monkeypatch.setattr(evaluate, "ask", ask)
     recipe = kit.make_recipe("trimpi", **own, judge={"model": "a/b"})
-    metrics = recipe.score(load(recipe, [own["data"]], "eval"), [{"outputs": ["by rule 1"]}] * 4)
+    metrics = recipe.harness.score(load(recipe, [own["data"]], "eval"), [{"outputs": ["by rule 1"]}] * 4)
     assert (metrics["referral"].value, metrics["referral_unrated"].value) == (pytest.approx(0.35), 0.5)
 
 
@@ -137,7 +137,9 @@ def test_forgetting_is_measured_apart_from_the_policy(samples, source):
     recipe = kit.make_recipe("trimpi", "demo", data="builtin:clevr/train", checks={"with_policy": True})
     queries = load(recipe, ["builtin:clevr/test", str(samples / source)], "eval")
     assert "\nB. " in recipe.conversation(queries[-1])[0].text and not recipe.prompts.policy(queries[-1])
-    metrics = recipe.score(queries, [{"outputs": [reply(q.answer if q.choices else "none", "so")]} for q in queries])
+    metrics = recipe.harness.score(
+        queries, [{"outputs": [reply(q.answer if q.choices else "none", "so")]} for q in queries]
+    )
     assert (metrics["accuracy"].value, metrics["general_accuracy"].value) == (0, 1)
 
 
@@ -206,6 +208,6 @@ def test_the_tiny_preset_learns_its_policies_from_the_images(cli):
 def test_a_rows_own_trace_needs_no_teacher(own, tmp_path):
     rows = [{"query": "5 days", "answer": "refund", "reasoning": "<think>Rule 1.</think>"}, {"query": "?", "answer": 7}]
     recipe = kit.make_recipe("trimpi", **own)
-    writing, _, sft, _ = recipe.stages(load(recipe, [kit.write_jsonl(tmp_path / "traced.jsonl", rows)], "train"))
+    writing, _, sft, _ = recipe.method.stages(load(recipe, [kit.write_jsonl(tmp_path / "traced.jsonl", rows)], "train"))
     writing.run(tmp_path / writing.name)
     assert [example[1].text for example in sft.examples(tmp_path)] == [reply("refund", "Rule 1.")]

@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 from typing import Literal
 
-from ...settings import Settings
-from ...system.errors import require
+from ..settings import Settings
+from ..system.errors import require
 
 Placement = Literal["local", "graphs", "colocate", "server"]
 ON_VLLM = ("colocate", "server")
