@@ -37,7 +37,7 @@ $(TRITON)/.installed: constraints.txt | $(INSTALLED)
 	touch $@
 
 test-graphs: install $(TRITON)/.installed
-	TRITON_INTERPRET=1 PYTHONPATH=$(TRITON) $(BIN)/pytest -q -n 2 -m graphs tests/common/model/test_graphs.py
+	TRITON_INTERPRET=1 PYTHONPATH=$(TRITON) $(BIN)/pytest -q -n 2 -m graphs tests/common/sampling/test_graphs.py
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check --out gpu-check.json

@@ -25,7 +25,7 @@ from .common.resolving.precedence import Choice
 from .common.runs.compare.sweep import parse_sweeps
 from .common.runs.compare.tables import comparison_tables
 from .common.runs.folder import RunFolder, as_yaml, config_of
-from .common.runs.outputs import Output
+from .common.runs.outputs import OutputFile
 from .common.runs.report.display import metrics_table, show_result, text_table
 from .common.runs.report.page import write_report
 from .common.system.errors import Interrupted, UserError
@@ -101,7 +101,7 @@ def prepare(
     choice = o.choice(preset, None, config, assignments, data=data, reward=reward, parts=parts, **ways)
     with quiet(out) as file:
         count = training.prepare(
-            opening.open_recipe(CATALOG, method, choice), Output(file, "prepare", overwrite), [config]
+            opening.open_recipe(CATALOG, method, choice), OutputFile(file, "prepare", overwrite), [config]
         )
     say(f"Wrote {count:,} rows to {out}.")
 

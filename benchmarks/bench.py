@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from grpo_recipes.common.model.kernels.matmul import product
+from grpo_recipes.common.kernels.matmul import product
 from grpo_recipes.common.resolving.yamltext import merge
 from grpo_recipes.common.runs.provenance import hardware, versions
 from grpo_recipes.common.system.files import write_json

@@ -27,9 +27,9 @@ ROOT = Path(__file__).parents[1]
 GRACE_SECONDS = 10
 SECONDS = 550
 CHECKS = {
-    "graphs": ["tests/common/model/test_graphs.py", "-m", "gpu or graphs"],
-    "families": ["tests/common/model/test_families.py", "-m", "gpu"],
-    "tree": ["tests/common/model/test_gpu.py", "-m", "gpu", "-k", "not every_recipe"],
+    "graphs": ["tests/common/sampling/test_graphs.py", "-m", "gpu or graphs"],
+    "families": ["tests/common/scoring/test_families.py", "-m", "gpu"],
+    "tree": ["tests/common/scoring/test_gpu.py", "-m", "gpu", "-k", "not every_recipe"],
 }
 """Draws, scores and gradients against the plain path and stock TRL. `families` has windows, sinks and recurrence."""
 CHECK_SHARE = 1 / 5

@@ -8,25 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from grpo_recipes.common.model.decoding.eager import EagerDecoder
-from grpo_recipes.common.model.engines.choosing import open_engine
-from grpo_recipes.common.model.generation import Request, Sampling
-from grpo_recipes.common.model.loading import load_chat
-from grpo_recipes.common.model.memory.budget import Budget, total
-from grpo_recipes.common.model.memory.machine import detect
-from grpo_recipes.common.model.memory.shapes import shape_of
-from grpo_recipes.common.model.placement import placement
-from grpo_recipes.common.model.policies import Policies
-from grpo_recipes.common.model.vision import vision_parameters
 from grpo_recipes.common.model_interface import Sampler
 from grpo_recipes.common.recipe import Recipe
 from grpo_recipes.common.runs.folder import RunFolder
 from grpo_recipes.common.samples import DEFAULT_POLICY, Group, Message, Picture, Prompt, Sample, user
+from grpo_recipes.common.sampling.decoding.eager import EagerDecoder
+from grpo_recipes.common.sampling.engines.choosing import open_engine
+from grpo_recipes.common.sampling.generation import Request, Sampling
+from grpo_recipes.common.sampling.memory.budget import Budget, total
+from grpo_recipes.common.sampling.memory.machine import detect
+from grpo_recipes.common.sampling.memory.shapes import shape_of
+from grpo_recipes.common.sampling.placement import placement
+from grpo_recipes.common.sampling.policies import Policies
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.task import Problem, Step
 from grpo_recipes.common.training.job import Job
 from grpo_recipes.common.training.loop import Loop
 from grpo_recipes.common.training.trainer import RecipeTrainer
+from grpo_recipes.common.weights.loading import load_chat, vision_parameters
 
 from .clock import Clock, now, peak_gb
 from .shapes import Shape, image_of, messages_of, result_of, reward_of, words_for

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from grpo_recipes.common.model.loading import load_chat, uses_bfloat16
-from grpo_recipes.common.model.placement import ON_VLLM, placement
-from grpo_recipes.common.model.vision import vision_parameters
+from grpo_recipes.common.sampling.placement import ON_VLLM, placement
+from grpo_recipes.common.weights.loading import load_chat, uses_bfloat16, vision_parameters
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import split_pixel_values_by_grid, split_tensor_dict, unsplit_pixel_values_by_grid

@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from grpo_recipes import recipes
 from grpo_recipes.common.data.problems import load
-from grpo_recipes.common.model import tiny
-from grpo_recipes.common.model.engines.choosing import open_engine
-from grpo_recipes.common.model.loading import load_chat
-from grpo_recipes.common.model.policies import Policies
 from grpo_recipes.common.recipe import Recipe
 from grpo_recipes.common.resolving.precedence import Choice, resolve
 from grpo_recipes.common.resolving.yamltext import merge
 from grpo_recipes.common.samples import Group, Prompt
+from grpo_recipes.common.sampling.engines.choosing import open_engine
+from grpo_recipes.common.sampling.policies import Policies
+from grpo_recipes.common.scoring import tiny_model as tiny
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training.loop import Loop
+from grpo_recipes.common.weights.loading import load_chat
 
 from .clock import Clock
 from .ours import train

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import transformers
-from grpo_recipes.common.model import tiny
+from grpo_recipes.common.scoring import tiny_model as tiny
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.system.files import cache_folder, replacing_folder
 

@@ -12,7 +12,7 @@ import kit
 import pytest
 from grpo_recipes import recipes
 from grpo_recipes.common.evaluation import solving
-from grpo_recipes.common.model.tiny import tiny_folder
+from grpo_recipes.common.scoring.tiny_model import tiny_folder
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from grpo_recipes.benchmarks import gpu_check
-from grpo_recipes.common.model.placement import GRAPHS_PASSED
+from grpo_recipes.common.sampling.placement import GRAPHS_PASSED
 
 
 def test_without_a_gpu_it_says_so_and_still_describes_the_machine(tmp_path):

@@ -13,7 +13,7 @@ from ..runs import starts, weights
 from ..runs.compare.summary import summarise, tokens_of
 from ..runs.compare.sweep import Contest, Trial, check_read
 from ..runs.compare.tables import comparison_tables, doubts, markdown
-from ..runs.outputs import COMPARISON_FILES, Output, check_outside_data, inputs_of, sources_of
+from ..runs.outputs import COMPARISON_FILES, OutputFile, check_outside_data, inputs_of, sources_of
 from ..runs.report.page import write_report
 from ..runs.resuming import check_resume
 from ..system.errors import RunError, UserError, log
@@ -35,7 +35,7 @@ def _finish(trial: Trial, place: str, contest: Contest) -> None:
     log.info(f"[{place}] {trial}: {'already finished' if finished else 'training'}")
     if not finished:
         planned = plan(recipe, resumed=run)
-        from ..model.engines.choosing import expecting
+        from ..sampling.engines.choosing import expecting
 
         with expecting(contest.recipes()):
             train(planned, run, "resume", strict=True)
@@ -80,7 +80,7 @@ def _check_scorable(recipe: Recipe) -> None:
 def compare(contest: Contest, overwrite: bool = False) -> dict[str, Any]:
     """Train what is not finished yet, then write the comparison into its folder."""
     out = contest.out
-    as_json, as_text, page = files = [Output(out / name, "compare", overwrite) for name in COMPARISON_FILES]
+    as_json, as_text, page = files = [OutputFile(out / name, "compare", overwrite) for name in COMPARISON_FILES]
     check_outside_data(out, sources_of(contest.first))
     for file in files:
         file.check([*inputs_of(contest.first), contest.choice.config])

@@ -17,7 +17,7 @@ from ..data.images import data_uri
 from ..episodes.config import WAYS_IN
 from ..grading.rewards import Classifier
 from ..resolving.precedence import Choice
-from ..resolving.yamltext import Tree, merge, nested
+from ..resolving.yamltext import SettingsTree, merge, nested
 from ..settings import usercode
 from ..system.errors import UserError
 from ..system.files import digest, write_text
@@ -85,7 +85,7 @@ def plain(value: Any, taken: list[str]) -> Any:
     if isinstance(value, BaseModel) and not hasattr(value, "extract"):
         return value.model_dump(exclude_unset=True)
     if isinstance(value, Mapping):
-        return reduce(merge, (nested(str(key), plain(item, taken)) for key, item in value.items()), Tree())
+        return reduce(merge, (nested(str(key), plain(item, taken)) for key, item in value.items()), SettingsTree())
     if isinstance(value, list | tuple):
         return [plain(item, taken) for item in value]
     if isinstance(value, os.PathLike):
@@ -120,7 +120,7 @@ def choice(settings: dict[str, Any], folder: Path, scored: Data | None = None) -
     if isinstance(settings.get("env"), Mapping):  # TRL's factories by name, which are no section of the settings.
         settings["env"] = usercode.register(settings["env"])
     settings = {name: value for name, value in settings.items() if value is not None or name not in WAYS_IN}
-    flags: Tree = plain(settings, []) | data
+    flags: SettingsTree = plain(settings, []) | data
     if shown is not None:
         flags = merge(flags, {"warm_start": {"data": sources(shown, "demonstrations", folder)}})
     rows = [] if scored is None else sources(scored, "data", folder)

@@ -7,7 +7,7 @@ from typing import Any
 from ..recipe import Recipe
 from ..resolving.parts import Selection
 from ..resolving.precedence import Choice, parse_assignments, resolve
-from ..resolving.yamltext import Tree, flatten, merge, nested, read_settings
+from ..resolving.yamltext import SettingsTree, flatten, merge, nested, read_settings
 from ..runs import trust
 from ..runs.folder import CHOSEN, RunFolder
 from ..settings import Settings
@@ -34,11 +34,11 @@ def open_run(catalog: Catalog, method: str | None, run: RunFolder, choice: Choic
     return for_run(catalog.select(method, on_run(run, choice)), run, choice, training)
 
 
-def _file_settings(choice: Choice) -> Tree:
+def _file_settings(choice: Choice) -> SettingsTree:
     return {k: v for k, v in read_settings(choice.config).items() if k not in CHOSEN} if choice.config else {}
 
 
-def given(section: type[Settings], choice: Choice) -> Tree:
+def given(section: type[Settings], choice: Choice) -> SettingsTree:
     """The settings that the user wrote. A run's own `config.yaml` may be anyone's, and does not count."""
     own_file = {} if choice.config and RunFolder.around(choice.config) else _file_settings(choice)
     return merge(merge(own_file, choice.flags), parse_assignments(section, choice.assignments))
@@ -52,7 +52,7 @@ def vouch(recipe: Recipe, run: RunFolder, choice: Choice, training: bool) -> Rec
     return recipe
 
 
-def _moved_code(run: RunFolder) -> Tree:
+def _moved_code(run: RunFolder) -> SettingsTree:
     """The settings that name code in the project that `run` was copied from, with the copy's files instead."""
 
     def moved(value: Any) -> Any:
@@ -61,7 +61,9 @@ def _moved_code(run: RunFolder) -> Tree:
         return run.beside(value) if isinstance(value, str) and ".py:" in value else value
 
     stored = flatten(run.settings())
-    return reduce(merge, (nested(name, new) for name, old in stored.items() if (new := moved(old)) != old), Tree())
+    return reduce(
+        merge, (nested(name, new) for name, old in stored.items() if (new := moved(old)) != old), SettingsTree()
+    )
 
 
 def on_run(run: RunFolder, choice: Choice) -> Choice:

@@ -15,7 +15,7 @@ from ..resolving.precedence import Choice
 from ..runs import starts, weights
 from ..runs.collapse import refuse_collapsed
 from ..runs.folder import Mode, RunFolder
-from ..runs.outputs import Inputs, Output, check_outside_data, check_overwrite, inputs_of, sources_of, table
+from ..runs.outputs import Inputs, OutputFile, check_outside_data, check_overwrite, inputs_of, sources_of, table
 from ..runs.resuming import check_choice, check_sources
 from ..system.errors import UserError, log
 from ..system.files import write_text
@@ -27,7 +27,7 @@ from .catalog import Catalog
 from .opening import open_recipe, open_run
 
 
-def prepare(recipe: Recipe, out: Output, more_inputs: Inputs = ()) -> int:
+def prepare(recipe: Recipe, out: OutputFile, more_inputs: Inputs = ()) -> int:
     out.check([*inputs_of(recipe), *more_inputs], recipe.settings.data)
     rows: Iterable[dict[str, Any]] = (
         problem.record() for problem in stream(recipe.task, recipe.settings.data, "prepare")

@@ -14,7 +14,7 @@ from typing import Any
 from ..samples import DEFAULT_POLICY, Conversation, Message, assistant
 from ..settings import usercode
 from ..system.errors import RunError, UserError, first_line
-from .desk import Desk, in_thread
+from .batcher import RequestBatcher, in_thread
 from .episode import Call, Episode, OutOfRoom
 from .limits import TICK_SECONDS, Work
 from .returns import WatchedRow
@@ -114,8 +114,10 @@ def requests_of(agent: Agent, row: Mapping[str, Any], turns: int, seconds: float
 class Agents:
     """Plays episodes with the agent. Where there are several policies, a request's `model` picks one."""
 
-    def __init__(self, agent: Agent, desk: Desk, seconds: float, policies: Sequence[str] = (DEFAULT_POLICY,)) -> None:
-        self.agent, self.desk, self.seconds, self.policies = agent, desk, seconds, policies
+    def __init__(
+        self, agent: Agent, batcher: RequestBatcher, seconds: float, policies: Sequence[str] = (DEFAULT_POLICY,)
+    ) -> None:
+        self.agent, self.batcher, self.seconds, self.policies = agent, batcher, seconds, policies
         self._seats: dict[str, _Seat] = {}
         self._url = ""
 
@@ -133,7 +135,7 @@ class Agents:
         if policy not in self.policies:
             raise Refusal(f"The model must be one of: {', '.join(self.policies)}.", 404, "model_not_found")
         conversation = seat.worded(asked.conversation)
-        answer = answer_of(asked, self.desk.ask(seat.episode, conversation, policy, asked.model, asked.stop))
+        answer = answer_of(asked, self.batcher.ask(seat.episode, conversation, policy, asked.model, asked.stop))
         seat.calls.append(answer)
         answer.add_done_callback(seat.answered)
         return answer

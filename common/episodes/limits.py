@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from ..settings import usercode
 from ..system.errors import log
-from .desk import in_thread
+from .batcher import in_thread
 from .episode import Unscorable
 from .watchdog import BEAT_SECONDS, GRACE_SECONDS, WAKE, watchdog
 

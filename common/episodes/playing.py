@@ -13,8 +13,8 @@ from ..samples import DEFAULT_POLICY, Conversation, Sample
 from ..system.errors import UserError, log
 from . import environments
 from .agent import Agent, Agents, load_agent
+from .batcher import RequestBatcher
 from .config import OPENENV
-from .desk import Desk
 from .episode import Episode
 from .tools import Caller, Tool, load_tools
 from .world import World
@@ -110,8 +110,8 @@ class Player:
         self, starts: Sequence[Start], sampler: Sampler, n: int, policies: Sequence[str] = (DEFAULT_POLICY,)
     ) -> list[list[Episode]]:
         """`n` episodes of each problem."""
-        settings, desk = self.settings, Desk(sampler, self.settings.max_prompt_tokens)
-        caller, seeds = Caller(settings, desk), iter(sampler.seeds(len(starts) * n))
+        settings, batcher = self.settings, RequestBatcher(sampler, self.settings.max_prompt_tokens)
+        caller, seeds = Caller(settings, batcher), iter(sampler.seeds(len(starts) * n))
         score_failures = settings.score_failures or settings.failure_reward is not None
         new = partial(Episode, turns=settings.turns, score_failures=score_failures)
         groups = [[new(next(seeds), script=start.script) for _ in range(n)] for start in starts]
@@ -129,7 +129,7 @@ class Player:
             if start.hinted:
                 hinted = world.opened(start.hinted, schemas)
                 episode.hinted = lambda conversation: [*hinted, *conversation[len(opened) :]]
-            world.play(episode, opened, desk)
+            world.play(episode, opened, batcher)
 
         def play(episode: Episode) -> None:
             start, openings = begun[episode]
@@ -144,12 +144,12 @@ class Player:
 
         with self.keeping(), ExitStack() as stack:
             if settings.agent:
-                agents = Agents(self.agent, desk, settings.agent_seconds, policies)
+                agents = Agents(self.agent, batcher, settings.agent_seconds, policies)
                 stack.enter_context(agents.serving())
             elif not settings.env.startswith(OPENENV):
                 for start, group in zip(starts, groups, strict=True):
                     worlds.update(zip(group, self.worlds(start, n, caller), strict=True))
-            desk.run(list(begun), play, settings.sample_rows)
+            batcher.run(list(begun), play, settings.sample_rows)
             for start, group in zip(starts, groups, strict=True):
                 if settings.env and group[0].calls:
                     self._check_seed(start, group[0].calls[0].conversation, caller)

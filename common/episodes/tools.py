@@ -15,8 +15,8 @@ from ..samples import Message, ToolCall
 from ..settings import usercode
 from ..system.errors import UserError, first_line
 from . import limits
+from .batcher import RequestBatcher
 from .config import EpisodeSettings
-from .desk import Desk
 from .episode import Episode, Unscorable
 
 Tool = Callable[..., Any]
@@ -77,8 +77,8 @@ def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
 class Caller:
     """Runs the user's functions for the episodes, each within the time limit."""
 
-    def __init__(self, settings: EpisodeSettings, desk: Desk | None = None) -> None:
-        self.settings, self.desk = settings, desk
+    def __init__(self, settings: EpisodeSettings, batcher: RequestBatcher | None = None) -> None:
+        self.settings, self.batcher = settings, batcher
         self._on_main: set[str] = set()
 
     def __call__(self, function: Tool, /, *values: Any, **named: Any) -> Any:
@@ -96,7 +96,7 @@ class Caller:
                     return limits.awaited(result, f"The tool {name}", seconds)
             self._on_main.add(name)
         limited = partial(limits.on_this_thread, work, f"The tool {name}", seconds)
-        return limits.awaited(self.desk.on_main(limited) if self.desk else limited(), f"The tool {name}", seconds)
+        return limits.awaited(self.batcher.on_main(limited) if self.batcher else limited(), f"The tool {name}", seconds)
 
     def cut(self, text: str, episode: Episode) -> str:
         """Both ends stay, because a question or an error stands at one of them."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..samples import Conversation, Message, offering, user
 from ..system.errors import RunError, UserError
-from .desk import Desk
+from .batcher import RequestBatcher
 from .environments import TextEnvironment, checked_reward, tools_of
 from .episode import Episode, OutOfRoom
 from .openenv import Session
@@ -73,13 +73,13 @@ class World:
             last = checked_reward(self.caller(environment.get_reward), f"{type(environment).__name__}.get_reward")
             episode.reward = episode.reward if last is None else (episode.reward or 0.0) + last
 
-    def play(self, episode: Episode, conversation: Conversation, desk: Desk) -> None:
+    def play(self, episode: Episode, conversation: Conversation, batcher: RequestBatcher) -> None:
         """Where it runs out of room, an environment's reward stands, and so does a reply that called no tool."""
         try:
             over = False
             while not over:
                 try:
-                    call = desk.ask(episode, conversation).result()
+                    call = batcher.ask(episode, conversation).result()
                 except OutOfRoom as error:
                     if not episode.calls:
                         raise UserError(f"An episode cannot begin: {error}.") from None

@@ -19,10 +19,10 @@ from ..episodes.config import EpisodeSettings
 from ..episodes.server import application, listening
 from ..episodes.wire import MOST_PIXELS, Answer, Asked, Refusal, image_header, shown
 from ..grpo.task import QuestionTask
-from ..model.generation import Completion, Engine, Request, Sampler, Sampling
 from ..recipe import Recipe
 from ..rows.row import Row, Schema
 from ..samples import Conversation, assistant
+from ..sampling.generation import Completion, Engine, Request, Sampler, Sampling
 from ..system.errors import RunError, UserError, first_line, log
 from ..system.seeds import derive
 

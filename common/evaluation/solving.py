@@ -4,19 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from ..data.problems import with_room_for_answers
-from ..model.chat import Chat
-from ..model.engines.choosing import load_engine
-from ..model.generation import Engine, Sampler, Sampling
-from ..model.locating import pinned, prompt_limit
-from ..model.tiny import tiny_folder
 from ..recipe import Recipe
 from ..runs.folder import RunFolder
 from ..runs.results import Evaluation
 from ..runs.weights import check_base
+from ..sampling.engines.choosing import load_engine
+from ..sampling.generation import Engine, Sampler, Sampling
+from ..scoring.tiny_model import tiny_folder
 from ..system import world
 from ..system.errors import UserError, log, some
 from ..system.seeds import derive
 from ..task import Output, Purpose
+from ..text.chat import Chat
+from ..weights.locating import pinned, prompt_limit
 from .journal import CHUNK, Journal, in_chunks
 
 ENGINE_CHUNK = 1024

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from .. import task
 from ..data.problems import Splits, load, load_splits, load_to_predict, stream, subset
 from ..recipe import Recipe
 from ..resolving.yamltext import flatten
@@ -16,11 +15,12 @@ from ..runs.code import code_digest
 from ..runs.collapse import refuse_collapsed
 from ..runs.folder import RunFolder, config_of
 from ..runs.models import other_models
-from ..runs.outputs import Output, inputs_of, is_stream, sources_of
+from ..runs.outputs import OutputFile, inputs_of, is_stream, sources_of
 from ..runs.results import Evaluation
 from ..settings.fields import Resume, marked
 from ..system.files import digest
 from ..system.progress import is_first_process
+from ..task import Output, Purpose
 from .journal import Journal
 from .predictions import read_predictions
 
@@ -63,7 +63,7 @@ class Subject:
         overwrite: bool = False,
     ) -> dict[str, Any]:
         """What `eval --json` prints. `out` gets each row's outputs. `predictions` stands in for the model."""
-        with self._towards(Output(out, "eval", overwrite) if out else None, data, predictions) as write:
+        with self._towards(OutputFile(out, "eval", overwrite) if out else None, data, predictions) as write:
             problems = self.evaluation_rows(data)
             if predictions:
                 pairs = subset(list(zip(problems, read_predictions(predictions, problems), strict=True)), limit)
@@ -76,7 +76,7 @@ class Subject:
 
     def predict(self, data: Sequence[str], out: Path | None = None, overwrite: bool = False) -> list[dict[str, Any]]:
         self._refuse_collapsed()
-        with self._towards(Output(out, "predict", overwrite) if out else None, data) as write:
+        with self._towards(OutputFile(out, "predict", overwrite) if out else None, data) as write:
             problems, record = load_to_predict(self.recipe, data)
             problems, outputs, kept = self._solve(problems, "predict", out)
             rows = [record(p) | self._answered(p, output) for p, output in zip(problems, outputs, strict=True)]
@@ -97,13 +97,13 @@ class Subject:
         if not (self.endpoint or self.step_named) and run.exists():
             refuse_collapsed(run, folders=self.run is None)
 
-    def _answered(self, problem: Any, output: task.Output) -> dict[str, Any]:
+    def _answered(self, problem: Any, output: Output) -> dict[str, Any]:
         failure = {"unanswered": output["unanswered"]} if "unanswered" in output else {}
         return self.recipe.task.answer(problem, output) | failure
 
     @contextmanager
     def _towards(
-        self, out: Output | None, data: Sequence[str], *more: Path | None
+        self, out: OutputFile | None, data: Sequence[str], *more: Path | None
     ) -> Iterator[Callable[[list[dict[str, Any]], _Kept | None], None]]:
         """Checks and locks `out`. Yields what writes the rows, and only then discards the work kept for them."""
 
@@ -138,8 +138,8 @@ class Subject:
         return Journal(out.resolve(), digest(settings, code_digest(recipe), other_models(recipe), rows, model), rank)
 
     def _solve(
-        self, problems: list[Any], purpose: task.Purpose, out: Path | None
-    ) -> tuple[list[Any], list[task.Output], _Kept | None]:
+        self, problems: list[Any], purpose: Purpose, out: Path | None
+    ) -> tuple[list[Any], list[Output], _Kept | None]:
         recipe = self.recipe
         recipe.check_all(purpose)
         if self.endpoint:
@@ -157,8 +157,8 @@ class Subject:
 
     @cached_property
     def _located(self) -> tuple[str, Any]:
-        from ..model.loading import load_chat
         from ..system import world
+        from ..weights.loading import load_chat
         from . import solving
 
         world.start()
@@ -167,6 +167,6 @@ class Subject:
 
     @cached_property
     def _engine(self) -> Any:
-        from ..model.engines.choosing import load_engine
+        from ..sampling.engines.choosing import load_engine
 
         return load_engine(self.recipe, *self._located)

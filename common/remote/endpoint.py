@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..harness import Harness
-from ..model.generation import Completion, Engine, Request, Sampler, Sampling
 from ..samples import Conversation, Message, Prompt, Sample
+from ..sampling.generation import Completion, Engine, Request, Sampler, Sampling
 from ..settings import Settings
 from ..settings.teacher import AUTO, plain_address, variable_name
 from ..system.errors import UserError, log, require

@@ -16,7 +16,7 @@ from ..recipe import Recipe, is_built_in
 from ..settings import Settings
 from ..stages import Reinforcement
 from ..system.errors import UserError
-from .yamltext import Tree
+from .yamltext import SettingsTree
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,9 @@ def outside(found: Any, spec: str) -> type[Recipe]:
     return found
 
 
-def implied(method: type[Recipe], tree: Tree, asked: Tree) -> Tree:
+def implied(method: type[Recipe], tree: SettingsTree, asked: SettingsTree) -> SettingsTree:
     """The defaults that episodes and demonstrations bring, beneath what was `asked` and above the preset."""
-    found: Tree = {}
+    found: SettingsTree = {}
     if issubclass(method, QuestionTask) and any(asked.get(name) for name in WAYS_IN):
         found["max_prompt_tokens"] = max(tree.get("max_prompt_tokens", 0), EPISODE_TOKENS)
         found["max_new_tokens"] = max(tree.get("max_new_tokens", 256), CALL_TOKENS)

@@ -19,7 +19,7 @@ from ..settings import Settings
 from ..system.errors import UserError, suggest
 from . import upgrades
 from .parts import Selection, implied
-from .yamltext import Tree, merge, nested, parse_value, read_settings, read_yaml
+from .yamltext import SettingsTree, merge, nested, parse_value, read_settings, read_yaml
 
 DEFAULT_PRESET = "demo"
 PLAIN = Path(grpo.__file__).parent
@@ -34,7 +34,7 @@ class Choice:
     preset: str | None = None
     variant: str | None = None
     config: Path | None = None
-    flags: Tree = field(default_factory=dict)
+    flags: SettingsTree = field(default_factory=dict)
     assignments: Sequence[str] = ()
     rows: Sequence[str] = ()
     """The sources that `eval` or `predict` reads, which then decide whether the data is the preset's own."""
@@ -57,7 +57,7 @@ def presets(method: type[Recipe]) -> list[str]:
     return [name for name in order if name in found] + [name for name in found if name not in order]
 
 
-def variants(selection: Selection) -> dict[str, Tree]:
+def variants(selection: Selection) -> dict[str, SettingsTree]:
     """Name → `about` and `set`. The first is the method itself.
 
     Any recipe can be set against plain GRPO. That baseline, and those that it inherits, leave out its method's hooks.
@@ -85,7 +85,7 @@ def parts_in(choice: Choice) -> list[str]:
     return [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
 
 
-def stored_and_named(method: type[Recipe], choice: Choice, in_run: bool) -> tuple[Tree, Tree]:
+def stored_and_named(method: type[Recipe], choice: Choice, in_run: bool) -> tuple[SettingsTree, SettingsTree]:
     """What a run stored, and the tools, environment or agent that the user names. They may decide the class.
 
     A file `in_run` may be anyone's, so nothing in it counts as named.
@@ -137,7 +137,9 @@ def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
     return selection.build(settings, preset, variant)
 
 
-def _fitting(method: type[Recipe], settings: Settings, given: Tree, theirs: bool, choice: Choice) -> Tree:
+def _fitting(
+    method: type[Recipe], settings: Settings, given: SettingsTree, theirs: bool, choice: Choice
+) -> SettingsTree:
     """The checker, where none is named: by the other settings, or else by the user's own rows."""
     if getattr(settings, "checker", None) != "math" or not getattr(settings, "uses_checker", False):
         return {}
@@ -151,22 +153,22 @@ def _fitting(method: type[Recipe], settings: Settings, given: Tree, theirs: bool
     return checker_settings(sources, settings.columns, not choice.rows, reads_labels=not method.transductive)
 
 
-def _theirs(method: type[Recipe], preset: str, asked: Tree) -> bool:
+def _theirs(method: type[Recipe], preset: str, asked: SettingsTree) -> bool:
     """Whether the user names other data than the preset's."""
     tree = _read_preset(folder_of(method) / "presets" / f"{preset}.yaml")
     return not _is_own("data", asked.get("data", []), tree, method)
 
 
-def _forget_wording(config: Tree, method: type[Recipe]) -> None:
+def _forget_wording(config: SettingsTree, method: type[Recipe]) -> None:
     """A run writes its checker's wording out. Under another checker, only wording that the user chose stays."""
-    worded_by: Tree = {name: config[name] for name in ("checker", "json_fields") if name in config}
+    worded_by: SettingsTree = {name: config[name] for name in ("checker", "json_fields") if name in config}
     usual = validate(method.settings_type, worded_by).model_dump()
     for name in ("prompt", "choice_prompt", "hint_prompt", "answer_template"):
         if name in config and config[name] == usual.get(name):
             del config[name]
 
 
-def _refuse_misplaced(method: Selection, given: Tree) -> None:
+def _refuse_misplaced(method: Selection, given: SettingsTree) -> None:
     if isinstance(given.get("reward"), list) and not issubclass(method.settings_type, grpo.QuestionSettings):
         raise UserError(
             f"--reward does not apply to {method.name}, whose reward is part of the method. "
@@ -181,7 +183,7 @@ def _refuse_misplaced(method: Selection, given: Tree) -> None:
         raise UserError(f"Setting parts: {method.name} was chosen without them. Use --with.")
 
 
-def _preset(method: type[Recipe], name: str, asked: Tree) -> Tree:
+def _preset(method: type[Recipe], name: str, asked: SettingsTree) -> SettingsTree:
     """A preset's values, with those for built-in data and its task or for other data, then those for the checker."""
     tree = _read_preset(folder_of(method) / "presets" / f"{name}.yaml")
     own, other, by_checker = (tree.pop(section, {}) for section in ("own_data", "other_data", "by_checker"))
@@ -208,13 +210,13 @@ def _preset(method: type[Recipe], name: str, asked: Tree) -> Tree:
     }
 
 
-def _read_preset(file: Path) -> Tree:
+def _read_preset(file: Path) -> SettingsTree:
     """Empty where a part's method lacks the preset. `extends` names one beside it to start from."""
     tree = read_yaml(file) if file.exists() else {}
     return merge(_read_preset(file.with_stem(tree.pop("extends"))), tree) if "extends" in tree else tree
 
 
-def _is_own(key: str, value: Any, preset: Tree, method: type[Recipe]) -> bool:
+def _is_own(key: str, value: Any, preset: SettingsTree, method: type[Recipe]) -> bool:
     if key != "data":
         return value == preset.get(key, method.settings_type.model_fields[key].default)
     own = [source for name in ("data", *_SCORED) for source in _listed(preset.get(name, []))]
@@ -225,7 +227,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _part_preset(donor: type[Recipe], name: str, asked: Tree) -> Tree:
+def _part_preset(donor: type[Recipe], name: str, asked: SettingsTree) -> SettingsTree:
     """What the donor's preset of the same name sets of its part, on data that is not its own."""
     assert donor.part and donor.part.part_settings
     tree = _preset(donor, name, asked | {"data": ["other"]})
@@ -241,9 +243,9 @@ def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + name, info
 
 
-def parse_assignments(section: type[Settings], assignments: Sequence[str]) -> Tree:
+def parse_assignments(section: type[Settings], assignments: Sequence[str]) -> SettingsTree:
     types = {name: info.annotation for name, info in fields(section)}
-    tree: Tree = {}
+    tree: SettingsTree = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not key:
@@ -252,7 +254,7 @@ def parse_assignments(section: type[Settings], assignments: Sequence[str]) -> Tr
     return tree
 
 
-def validate(section: type[Settings], tree: Tree) -> Settings:
+def validate(section: type[Settings], tree: SettingsTree) -> Settings:
     # Merged over the defaults, so that a recipe's own defaults for a section survive a partial override.
     defaults = {
         name: info.default.model_dump()

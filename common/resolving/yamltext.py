@@ -9,7 +9,7 @@ import yaml
 from ..data.text import read_text
 from ..system.errors import UserError
 
-Tree = dict[str, Any]
+SettingsTree = dict[str, Any]
 MAX_VALUES = 100_000
 """Anchors can make a short file stand for far more values than it holds, or for itself."""
 
@@ -39,7 +39,7 @@ def _load(text: str) -> Any:
     return loaded
 
 
-def read_yaml(path: Path) -> Tree:
+def read_yaml(path: Path) -> SettingsTree:
     try:
         tree = _load(read_text(path))
     except ValueError as error:
@@ -49,9 +49,9 @@ def read_yaml(path: Path) -> Tree:
     return tree or {}
 
 
-def read_settings(path: Path) -> Tree:
+def read_settings(path: Path) -> SettingsTree:
     """A file of settings, in which a dotted key means what it does after `--set`."""
-    tree: Tree = {}
+    tree: SettingsTree = {}
     for key, value in read_yaml(path).items():
         layer = nested(key, value)
         if twice := flatten(tree).keys() & flatten(layer).keys():
@@ -82,13 +82,13 @@ def _is_text(annotation: Any) -> bool:
     return str in (annotation, getattr(annotation, "__origin__", None)) or get_origin(annotation) is Literal
 
 
-def nested(key: str, value: Any) -> Tree:
+def nested(key: str, value: Any) -> SettingsTree:
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
 
 
-def merge(base: Tree, layer: Mapping[str, Any]) -> Tree:
+def merge(base: SettingsTree, layer: Mapping[str, Any]) -> SettingsTree:
     merged = dict(base)
     for key, value in layer.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -96,8 +96,8 @@ def merge(base: Tree, layer: Mapping[str, Any]) -> Tree:
     return merged
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
-    flat: Tree = {}
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> SettingsTree:
+    flat: SettingsTree = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
-from ..model.chat import Chat
-from ..model.locating import name_and_revision
-from ..model.tool_format import is_plain
 from ..resolving.yamltext import flatten
 from ..settings.fields import fill
+from ..text.chat import Chat
+from ..text.tool_format import is_plain
+from ..weights.locating import name_and_revision
 from .collapse import is_collapsed
 from .folder import RunFolder
 from .weights import Checkpoint, best_score

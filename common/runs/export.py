@@ -8,8 +8,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from ..model.loading import load_base, load_chat, load_model, save_merged
-from ..model.locating import (
+from ..settings import Settings
+from ..system.errors import UserError, log
+from ..system.files import FOUR_BITS, read_json, write_json, write_text
+from ..text.tool_format import is_plain
+from ..weights.integrity import check_finite, load_adapter
+from ..weights.loading import load_base, load_chat, load_model, save_merged
+from ..weights.locating import (
     ADAPTER_CONFIG,
     BASE_MARK,
     base_mark,
@@ -19,12 +24,7 @@ from ..model.locating import (
     policy_folders,
     trained_base,
 )
-from ..model.quantizing import dequantized
-from ..model.tool_format import is_plain
-from ..model.whole import check_finite, load_adapter
-from ..settings import Settings
-from ..system.errors import UserError, log
-from ..system.files import FOUR_BITS, read_json, write_json, write_text
+from ..weights.quantizing import dequantized
 from .card import Contents, model_card
 from .folder import RunFolder
 from .rounding import Update, check_export

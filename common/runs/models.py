@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..grading import rewards
-from ..model import fingerprint
 from ..recipe import Recipe
 from ..resolving.yamltext import flatten
 from ..settings import usercode
 from ..system.errors import UserError
+from ..weights import fingerprint
 from . import weights
 from .folder import RunFolder
 from .outputs import paths_in

@@ -16,12 +16,12 @@ from typing import IO, Any, Literal
 from filelock import FileLock, Timeout
 
 from ..data.folders import SUFFIXES, WORKBOOKS, is_pattern, place_and_part
-from ..model.locating import base_of, is_adapter, policy_folders
 from ..recipe import Recipe
 from ..resolving.yamltext import flatten
 from ..settings.usercode import file_of
 from ..system.errors import UserError
 from ..system.files import cache_folder, digest, file_digest, is_comparison, read_json, replacing, write_json
+from ..weights.locating import base_of, is_adapter, policy_folders
 from . import contents
 from .code import source_files
 from .folder import RunFolder
@@ -114,7 +114,7 @@ def is_stream(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFile:
     """It replaces what the same command wrote there, if that is unchanged. Anything else needs `overwrite`."""
 
     path: Path

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..model.locating import ADAPTER_CONFIG, base_of
 from ..system.files import CONFIGS, link, read_json, write_json
+from ..weights.locating import ADAPTER_CONFIG, base_of
 from .contents import MARKER, REPLACEMENT, VALIDATION, remove
 
 LEDGER = ".replaced.json"

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.loading import load_base, load_model, uses_bfloat16
-from ..model.locating import is_adapter, policy_folders
-from ..model.quantizing import dequantized
 from ..settings import Settings
 from ..system.errors import UserError, first_line, log
 from ..system.files import FOUR_BITS
+from ..weights.loading import load_base, load_model, uses_bfloat16
+from ..weights.locating import is_adapter, policy_folders
+from ..weights.quantizing import dequantized
 from . import weights
 from .folder import RunFolder
 

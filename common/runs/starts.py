@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from shutil import copytree
 
-from ..model.locating import base_of, is_adapter, pinned, policy_folders
 from ..recipe import Recipe
 from ..system.errors import UserError, first_line, log, some
 from ..system.files import link, replacing_folder
+from ..weights.locating import base_of, is_adapter, pinned, policy_folders
 from . import weights
 from .code import code_changes
 from .contents import VALIDATION

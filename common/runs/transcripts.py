@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..data.images import data_uri
-from ..model.chat import Chat
 from ..samples import Group, Picture, Prompt, Sample
+from ..text.chat import Chat
 
 THUMBNAIL = 192
 

@@ -15,7 +15,7 @@ from typing import Any, Protocol, runtime_checkable
 from pydantic import BaseModel
 
 from ..recipe import Recipe
-from ..resolving.yamltext import Tree, flatten, merge, nested
+from ..resolving.yamltext import SettingsTree, flatten, merge, nested
 from ..settings import Settings, TrlSettings, usercode
 from ..settings.teacher import AUTO, DEFAULT_KEY, JudgeSettings, key_variable
 from ..settings.usercode import is_live
@@ -102,7 +102,7 @@ def remember(recipe: Recipe, run: RunFolder) -> None:
     _objects[run.record()["id"]] = {name: value for name, value in settings.items() if usercode.stored(value) != value}
 
 
-def objects_of(run: RunFolder) -> Tree:
+def objects_of(run: RunFolder) -> SettingsTree:
     """The objects that this process trained `run` with, as settings. No other object answers to their names."""
     stored, known = flatten(run.settings()), _objects.get(run.record()["id"], {})
     return reduce(

@@ -5,10 +5,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..model.locating import ADAPTER_CONFIG, base_of, is_adapter, policy_folders, trained_base
 from ..resolving import upgrades
 from ..system.errors import UserError, log
 from ..system.files import digest, file_digest, link, read_json, replacing_folder, write_json
+from ..weights.locating import ADAPTER_CONFIG, base_of, is_adapter, policy_folders, trained_base
 from .contents import MARKER as MARKER
 from .contents import VALIDATION as VALIDATION
 from .contents import numbered

@@ -129,21 +129,21 @@ class Teacher:
 
     @cached_property
     def _chat(self) -> Any:
-        from ..model.loading import load_chat
+        from ..weights.loading import load_chat
 
         return load_chat(self.settings.model, Settings(image_size=self.settings.image_size))
 
     @cached_property
     def _engine(self) -> Any:
-        from ..model.decoding.engine import LocalEngine
-        from ..model.policies import Policies
+        from ..sampling.decoding.engine import LocalEngine
+        from ..sampling.policies import Policies
 
         loading = Settings(image_size=self.settings.image_size)
         policies = Policies.load(self.settings.model, self._chat, loading, {DEFAULT_POLICY: True})
         return LocalEngine(policies, self.settings.concurrency)
 
     def _ask_local(self, questions: dict[str, Conversation], keep: Keep) -> None:
-        from ..model.generation import Request, Sampling
+        from ..sampling.generation import Request, Sampling
 
         settings, chat, requests = self.settings, self._chat, []
         for key, conversation in questions.items():

@@ -6,11 +6,11 @@ from functools import cache, cached_property
 from typing import Any
 
 from ..grading.rewards import Classifier, Reply, Reward
-from ..model import fingerprint
-from ..model.locating import model_files
 from ..settings import Settings
 from ..system.errors import RunError, UserError, first_line, log
 from ..task import Step
+from ..weights import fingerprint
+from ..weights.locating import model_files
 
 
 class ModelReward(Reward):
@@ -35,7 +35,7 @@ class ModelReward(Reward):
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
-        from ..model.loading import load_reward_model
+        from ..weights.loading import load_reward_model
 
         trusted = self.settings.trl.trust_remote_code
         model, tokenizer = (
@@ -51,7 +51,7 @@ class ModelReward(Reward):
     def _given(self, given: Classifier) -> tuple[Any, Any]:
         from transformers import AutoTokenizer
 
-        from ..model.whole import check_finite
+        from ..weights.integrity import check_finite
 
         model, tokenizer = given.model, given.tokenizer
         if model.can_generate():

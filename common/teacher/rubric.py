@@ -10,7 +10,6 @@ from pathlib import Path
 from ..data.text import read_text
 from ..grading.answers import after_thinking
 from ..grading.rewards import Reply, Reward
-from ..model import fingerprint
 from ..remote.wire import ChatReply
 from ..samples import Conversation, Message, Picture, assistant, user
 from ..settings.fields import fill
@@ -19,6 +18,7 @@ from ..system.errors import RunError, UserError, log
 from ..system.files import digest
 from ..system.seeds import rng
 from ..task import Step
+from ..weights import fingerprint
 from . import Teacher
 from .position import PositionCheck
 
@@ -86,7 +86,11 @@ class RubricReward(Reward):
 
     def fingerprint(self) -> object:
         settings = self.judge.settings
-        return [self.judge.folder.name, self.calls_per_group, settings.base_url or fingerprint.of_source(settings.model)]
+        return [
+            self.judge.folder.name,
+            self.calls_per_group,
+            settings.base_url or fingerprint.of_source(settings.model),
+        ]
 
     def score(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[float | None]:
         cases = [self._case(group, step.number) for group in groups]

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..grading.reward_functions import FunctionReward
 from ..grading.rewards import Reply
-from ..model import fingerprint
 from ..system.errors import UserError, suggest
+from ..weights import fingerprint
 
 
 class TrainedJudge(FunctionReward):

@@ -3,9 +3,9 @@
 from pathlib import Path
 from statistics import fmean
 
-from ..model.policies import Policies
 from ..runs.weights import kept_start
 from ..samples import assistant, user
+from ..sampling.policies import Policies
 from ..system import world
 from ..system.files import read_jsonl, write_jsonl
 from .general import EXCHANGES

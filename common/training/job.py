@@ -13,8 +13,6 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, TrainerCallback
 
-from ..model.chat import Chat
-from ..model.loading import restore, save_for_next_stage, uses_bfloat16
 from ..recipe import Recipe
 from ..runs.folder import RunFolder
 from ..runs.weights import step_of
@@ -22,6 +20,8 @@ from ..system import world
 from ..system.errors import Diverged, log
 from ..system.files import replacing_folder
 from ..system.progress import Display
+from ..text.chat import Chat
+from ..weights.loading import restore, save_for_next_stage, uses_bfloat16
 from .checkpoints import Checkpoints, is_harmless
 from .trackers import Trackers
 from .trainer import place

@@ -16,10 +16,10 @@ import numpy as np
 from PIL import Image
 
 from ..metrics import Tally
-from ..model.engines.vllm_server import ServerEngine
-from ..model.generation import Engine
 from ..recipe import Recipe
 from ..samples import Group, Picture, Prompt, Sample
+from ..sampling.engines.vllm_server import ServerEngine
+from ..sampling.generation import Engine
 from ..system import world
 
 PENDING = "pending_rollout"

@@ -13,10 +13,10 @@ import numpy as np
 from ..grading.grader import math_grader
 from ..loss import Role
 from ..metrics import Tally
-from ..model.generation import Engine, Sampler, Sampling
-from ..model.policies import Policies
 from ..recipe import Recipe
 from ..samples import Group, Sample
+from ..sampling.generation import Engine, Sampler, Sampling
+from ..sampling.policies import Policies
 from ..system import world
 from ..system.errors import RunError, log
 from ..system.seeds import derive

@@ -13,10 +13,6 @@ import torch
 
 from ..data.problems import write_problems
 from ..evaluation.solving import evaluate_model, fitting, locate_model
-from ..model.chat import Chat
-from ..model.engines.choosing import expecting
-from ..model.loading import load_chat
-from ..model.locating import policy_folders
 from ..recipe import Recipe
 from ..runs import rounding, starts, trust, weights
 from ..runs.code import keep_code
@@ -28,10 +24,14 @@ from ..runs.report.findings import review
 from ..runs.report.page import write_report
 from ..runs.results import Evaluation
 from ..runs.resuming import Resumption, check_resume, steps_taken
+from ..sampling.engines.choosing import expecting
 from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
 from ..system import world
 from ..system.errors import log
 from ..system.files import read_jsonl, write_json
+from ..text.chat import Chat
+from ..weights.loading import load_chat
+from ..weights.locating import policy_folders
 from . import drift
 from .checkpoints import restore_state, tidy
 from .job import Job

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.problems import Splits
-from ..model.memory.budget import Budget, advice, total
-from ..model.memory.machine import GB
-from ..model.memory.shapes import known_shape
 from ..recipe import Recipe
+from ..sampling.memory.budget import Budget, advice, total
+from ..sampling.memory.machine import GB
+from ..sampling.memory.shapes import known_shape
 from ..settings import Settings
 from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
 from ..system.errors import UserError, log

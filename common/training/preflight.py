@@ -13,18 +13,18 @@ from typing import Any
 
 from ..data.problems import with_room_for_answers
 from ..data.sources import Unreachable
-from ..model.locating import model_files, prompt_limit, token_counter
-from ..model.memory.budget import Budget
-from ..model.memory.machine import Machine, detect
-from ..model.memory.shapes import known_shape, tiny_shape
-from ..model.placement import placement
 from ..recipe import Recipe
+from ..sampling.memory.budget import Budget
+from ..sampling.memory.machine import Machine, detect
+from ..sampling.memory.shapes import known_shape, tiny_shape
+from ..sampling.placement import placement
 from ..settings import Hardware, Settings, TrlSettings
 from ..stages import Preference, Reinforcement, Stage, Supervised
 from ..system import launch
 from ..system.errors import UserError, first_line, log, require, suggest
 from ..system.files import read_json
 from ..task import Purpose
+from ..weights.locating import model_files, prompt_limit, token_counter
 from .plan import active_stages, check_processes, memory_summary
 from .validation import RunRows
 
@@ -163,7 +163,7 @@ def _check_engine(settings: Settings, machine: Machine, dry: bool) -> str:
     if settings.lora_experts:
         raise UserError("vLLM is not given adapters on experts. With lora_experts=true, also set engine=local.")
     if where == "server":
-        from ..model.engines.vllm_client import VllmClient
+        from ..sampling.engines.vllm_client import VllmClient
 
         try:
             tempfile.TemporaryFile(dir=settings.sync_folder or ".").close()
@@ -238,9 +238,9 @@ def _lengths(recipe: Recipe, problems: list[Any], purpose: Purpose, counter: Cou
 
 def _chat(recipe: Recipe, model: str) -> Any:
     from ..evaluation.solving import locate_model
-    from ..model.chat import Chat
-    from ..model.loading import load_chat
-    from ..model.tiny import build_processor
+    from ..scoring.tiny_model import build_processor
+    from ..text.chat import Chat
+    from ..weights.loading import load_chat
 
     if model != "tiny":
         return load_chat(locate_model(recipe, model), recipe.settings)

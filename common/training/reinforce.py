@@ -8,14 +8,14 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ..evaluation.solving import evaluate
-from ..model.engines.choosing import open_engine
-from ..model.policies import Policies
 from ..runs import weights
 from ..runs.collapse import has_collapsed
 from ..runs.contents import numbered
 from ..runs.results import Evaluation
 from ..runs.transcripts import transcript
 from ..samples import Group
+from ..sampling.engines.choosing import open_engine
+from ..sampling.policies import Policies
 from ..system import world
 from ..system.errors import UserError
 from ..system.files import replacing_folder, write_json

@@ -8,20 +8,20 @@ import torch
 from datasets import Dataset
 from trl import DPOConfig, SFTConfig, SFTTrainer
 
-from ..model.chat import Chat
-from ..model.engines.choosing import load_engine
-from ..model.generation import Sampler, Sampling
-from ..model.loading import load_model, load_reference, lora_config, uses_bfloat16
-from ..model.network import Network, padded_inputs
-from ..model.policies import probe_trained
 from ..runs.weights import MARKER
 from ..samples import Prompt, Sample
+from ..sampling.engines.choosing import load_engine
+from ..sampling.generation import Sampler, Sampling
+from ..sampling.policies import probe_trained
+from ..scoring.network import Network, padded_inputs
 from ..settings import StageSettings
 from ..stages import Preference, Supervised
 from ..system import world
 from ..system.errors import UserError, log
 from ..system.files import read_jsonl, write_jsonl
 from ..system.seeds import derive
+from ..text.chat import Chat
+from ..weights.loading import load_model, load_reference, lora_config, uses_bfloat16
 from .job import FiniteGradients, Job
 from .trainer import TokenisedDPOTrainer, on_one_gpu
 from .tree_trainers import TreeDPOTrainer, TreeSFTTrainer

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 from trl import DPOTrainer, GRPOConfig, GRPOTrainer
 
-from ..model.whole import not_finite
 from ..system import world
 from ..system.errors import Diverged, some
+from ..weights.integrity import not_finite
 from .loop import Loop
 
 

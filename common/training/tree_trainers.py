@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from trl import SFTTrainer
 
-from ..model.network import Network
-from ..model.packing import Pack, each_pack, make_packs
-from ..model.scoring import Scored, balance_loss, score, trained_tokens
 from ..samples import Sample
+from ..scoring.network import Network
+from ..scoring.packing import Pack, each_pack, make_packs
+from ..scoring.score import Scored, balance_loss, score, trained_tokens
 from ..system import world
 from .trainer import TokenisedDPOTrainer
 from .update import gradient_scale, sum_gradients

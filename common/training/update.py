@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 
 from ..loss import Need, Scores, Term
 from ..metrics import Tally
-from ..model.network import Network
-from ..model.packing import Pack, each_pack, make_packs
-from ..model.policies import Policies
-from ..model.scoring import Scored, score
 from ..samples import Sample
+from ..sampling.policies import Policies
+from ..scoring.network import Network
+from ..scoring.packing import Pack, each_pack, make_packs
+from ..scoring.score import Scored, score
 from ..settings import Settings
 from ..system import world
 from ..system.errors import Diverged

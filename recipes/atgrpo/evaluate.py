@@ -11,7 +11,7 @@ from ...common.system.errors import UserError
 from ...common.system.seeds import rng
 from ...common.task import Output, truncation_rate
 from .data import Instance
-from .team import Episode, Team
+from .team import Team, TeamEpisode
 
 
 def solve(team: Team, problems: Sequence[Instance], sampler: Sampler) -> list[Output]:
@@ -19,7 +19,7 @@ def solve(team: Team, problems: Sequence[Instance], sampler: Sampler) -> list[Ou
     episodes = [[team.begin(problem) for _ in range(team.settings.eval.samples)] for problem in problems]
     for role, replies in team.play([e for own in episodes for e in own], sampler, evaluating=True):
 
-        def apply(reply: tuple[Episode, list[Sample]], role: str = role) -> None:
+        def apply(reply: tuple[TeamEpisode, list[Sample]], role: str = role) -> None:
             episode, (sample,) = reply
             _act(team, episode, role, sample.text)
             episode.actions[-1]["truncated"] = sample.truncated
@@ -35,12 +35,12 @@ def solve(team: Team, problems: Sequence[Instance], sampler: Sampler) -> list[Ou
     ]
 
 
-def _act(team: Team, episode: Episode, role: str, text: str) -> None:
+def _act(team: Team, episode: TeamEpisode, role: str, text: str) -> None:
     valid = team.act(episode.state, role, text)
     episode.actions.append({"turn": episode.turns, "role": role, "text": text, "valid": valid})
 
 
-def _record(team: Team, episode: Episode) -> dict[str, Any]:
+def _record(team: Team, episode: TeamEpisode) -> dict[str, Any]:
     return {"result": team.env.result(episode.state), "turns": episode.turns, "actions": episode.actions}
 
 

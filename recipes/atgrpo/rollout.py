@@ -13,7 +13,7 @@ from ...common.model_interface import Sampler
 from ...common.samples import Group, Sample, is_constant
 from .data import Instance
 from .envs import Reward
-from .team import Episode, Team
+from .team import Team, TeamEpisode
 
 CHOSEN = "chosen"
 
@@ -58,11 +58,11 @@ def roll_out(team: Team, problems: Sequence[Instance], sampler: Sampler, tally: 
     return [group for own in episodes for group in grouped(team, own)]
 
 
-def _won(team: Team, state: Any, episode: Episode) -> bool:
+def _won(team: Team, state: Any, episode: TeamEpisode) -> bool:
     return bool(team.env.success(team.env.result(state), episode.problem.task))
 
 
-def _outcome(team: Team, state: Any, role: str, episode: Episode) -> bool:
+def _outcome(team: Team, state: Any, role: str, episode: TeamEpisode) -> bool:
     """The partner has not answered a proposal yet, so sharing its success means trying the proposal in its place."""
     if team.settings.shared_outcome and role != team.answerer:
         state = copy.deepcopy(state)
@@ -70,15 +70,15 @@ def _outcome(team: Team, state: Any, role: str, episode: Episode) -> bool:
     return _won(team, state, episode)
 
 
-Replies = list[tuple[Episode, list[Sample]]]
-Tried = dict[tuple[Episode, str], tuple[Any, bool, Reward]]
+Replies = list[tuple[TeamEpisode, list[Sample]]]
+Tried = dict[tuple[TeamEpisode, str], tuple[Any, bool, Reward]]
 """For each distinct reply in an episode: the state that it leads to, whether it was valid, and its reward."""
 
 
 def _try(team: Team, role: str, replies: Replies) -> Tried:
     """Score each candidate on its own copy of the state."""
 
-    def attempt(job: tuple[Episode, str]) -> tuple[Any, bool, Reward]:
+    def attempt(job: tuple[TeamEpisode, str]) -> tuple[Any, bool, Reward]:
         episode, text = job
         state = copy.deepcopy(episode.state)
         valid = team.act(state, role, text)
@@ -92,13 +92,13 @@ def _try(team: Team, role: str, replies: Replies) -> Tried:
 
 def _look_ahead(team: Team, role: str, replies: Replies, tried: Tried, sampler: Sampler) -> Tried:
     """Where the team's reward cannot tell the candidates apart yet, it becomes the return of playing each one out."""
-    branches: dict[tuple[Episode, str], Episode] = {}
+    branches: dict[tuple[TeamEpisode, str], TeamEpisode] = {}
     for episode, samples in replies:
         own = {sample.text: tried[episode, sample.text] for sample in samples}
         if len(own) > 1 and is_constant(np.array([reward.team for _, _, reward in own.values()])):
             for text, (state, _, reward) in own.items():
                 taken = [Action(episode.turns, role, [], reward)]
-                branches[episode, text] = Episode(episode.problem, copy.deepcopy(state), episode.turns, taken)
+                branches[episode, text] = TeamEpisode(episode.problem, copy.deepcopy(state), episode.turns, taken)
     for later, answers in team.play(list(branches.values()), sampler, after=(replies[0][0].turns, role)):
         for (branch, _), (state, _, reward) in _try(team, later, answers).items():
             branch.state = state
@@ -109,7 +109,7 @@ def _look_ahead(team: Team, role: str, replies: Replies, tried: Tried, sampler: 
     }
 
 
-def _return(team: Team, episode: Episode, role: str) -> Reward:
+def _return(team: Team, episode: TeamEpisode, role: str) -> Reward:
     at_turn_ends = list({action.turn: action.reward.team for action in episode.actions}.values())
     return team.env.total(at_turn_ends, [action.reward.local for action in episode.actions if action.role == role])
 
@@ -132,7 +132,7 @@ def _advance(team: Team, role: str, replies: Replies, tried: Tried, tally: Tally
         episode.actions.append(Action(episode.turns, role, samples, reward))
 
 
-def _tree(team: Team, episodes: list[Episode]) -> list[Group]:
+def _tree(team: Team, episodes: list[TeamEpisode]) -> list[Group]:
     """A group for each (problem, agent, turn). Its samples share one prompt."""
     (episode,) = episodes
     parents = [None, *(action.name for action in episode.actions)]
@@ -142,7 +142,7 @@ def _tree(team: Team, episodes: list[Episode]) -> list[Group]:
     ]
 
 
-def _by_turn(team: Team, episodes: list[Episode]) -> list[Group]:
+def _by_turn(team: Team, episodes: list[TeamEpisode]) -> list[Group]:
     """The same keys over separate episodes, whose prompts drift apart."""
     groups: dict[str, Group] = {}
     for number, episode in enumerate(episodes, 1):
@@ -153,7 +153,7 @@ def _by_turn(team: Team, episodes: list[Episode]) -> list[Group]:
     return list(groups.values())
 
 
-def _by_return(team: Team, episodes: list[Episode]) -> list[Group]:
+def _by_return(team: Team, episodes: list[TeamEpisode]) -> list[Group]:
     """A group for each (problem, agent). Every reply carries its episode's return."""
     groups = {role: Group(episodes[0].problem.id, [], role, info={"role": role}) for role in team.roles}
     for number, episode in enumerate(episodes, 1):

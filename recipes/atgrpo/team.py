@@ -22,7 +22,7 @@ FRAMING_TOKENS = 64
 
 
 @dataclass(eq=False)
-class Episode:
+class TeamEpisode:
     problem: Instance
     state: Any
     turns: int = 0
@@ -85,8 +85,8 @@ class Team:
             system = f"{system}\n\n{said.pop(0).text}"
         return [Message("system", (system,)), *said] if system else said
 
-    def begin(self, problem: Instance) -> Episode:
-        return Episode(problem, self.env.start(dict(problem.public)))
+    def begin(self, problem: Instance) -> TeamEpisode:
+        return TeamEpisode(problem, self.env.start(dict(problem.public)))
 
     def act(self, state: Any, role: str, reply: str) -> bool:
         """Apply a reply. A role that usually only proposes has the last word when it is alone."""
@@ -100,12 +100,12 @@ class Team:
 
     def play(
         self,
-        episodes: Sequence[Episode],
+        episodes: Sequence[TeamEpisode],
         sampler: Sampler,
         candidates: int = 1,
         evaluating: bool = False,
         after: tuple[int, str] | None = None,
-    ) -> Iterator[tuple[str, list[tuple[Episode, list[Sample]]]]]:
+    ) -> Iterator[tuple[str, list[tuple[TeamEpisode, list[Sample]]]]]:
         """Yields a role with its replies in every live episode, drawn as one batch.
 
         The caller applies them before the next role's prompts are written, so that role sees their effect.

@@ -86,8 +86,8 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
     """
     from ...common.commands.opening import for_run
     from ...common.evaluation import solving
-    from ...common.model.loading import load_chat
     from ...common.system import world
+    from ...common.weights.loading import load_chat
     from . import RECIPE
 
     # A second vLLM engine in the process would compete with the policy's.
@@ -147,8 +147,8 @@ def run_reward(recipe: Recipe, model: str, reference: str | None = None) -> Call
     None if no judgement was valid. Each process judges on its own, and waits for no other.
     """
     from ...common.evaluation import solving
-    from ...common.model.generation import Sampler, Sampling
-    from ...common.model.loading import load_chat
+    from ...common.sampling.generation import Sampler, Sampling
+    from ...common.weights.loading import load_chat
 
     settings = recipe.settings
     _check_evaluation(model)

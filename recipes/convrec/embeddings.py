@@ -63,8 +63,8 @@ def load_embedder(settings: DemonstrationSettings) -> Embed:
     library = require(*_NEEDS)
     from transformers import PreTrainedModel
 
-    from ...common.model.locating import check_files, local_folder
-    from ...common.model.whole import check_finite, check_loaded
+    from ...common.weights.integrity import check_finite, check_loaded
+    from ...common.weights.locating import check_files, local_folder
 
     check_files(local_folder(settings.embedder))
     try:

@@ -52,9 +52,9 @@ def stages(recipe: Any, problems: list[Question]) -> list[Stage]:
 
     def label(folder: Path) -> None:
         from ...common.evaluation import solving
-        from ...common.model.generation import Sampler, Sampling
-        from ...common.model.loading import load_chat
+        from ...common.sampling.generation import Sampler, Sampling
         from ...common.system import world
+        from ...common.weights.loading import load_chat
 
         source = kept_start(RunFolder(folder.parents[1])) or solving.locate_model(recipe, settings.model)
         chat = load_chat(source, settings)

@@ -106,7 +106,7 @@ def bert_score(model: str, layer: int) -> Similarity:
     import torch
     from transformers import AutoModel, AutoTokenizer
 
-    from ...common.model.whole import ENCODER_UNUSED, load_whole
+    from ...common.weights.integrity import ENCODER_UNUSED, load_whole
 
     try:
         with torch.random.fork_rng(devices=[]):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from grpo_recipes.common.model.gpu_kernels import attention, rowwise
+from grpo_recipes.common.kernels.gpu import attention, rowwise
 from triton.backends.compiler import GPUTarget
 
 target, compiled = GPUTarget("cuda", int(sys.argv[1]), 32), []

@@ -2,7 +2,7 @@
 
 import torch
 import transformers as tf
-from grpo_recipes.common.model import tiny
+from grpo_recipes.common.scoring import tiny_model as tiny
 from grpo_recipes.common.stages import TinyModel
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "idefics3", "qwen2_5_vl", "qwen3_vl", "llava")

@@ -3,9 +3,9 @@
 import itertools
 
 import kit
-from grpo_recipes.common.model import tiny
-from grpo_recipes.common.model.chat import Chat
+from grpo_recipes.common.scoring import tiny_model as tiny
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.recipes.brrm.data import Comparison
 
 PAIR = Comparison(id="1", prompt="What is 2 + 2?", responses=["five", "four"], preferred=[2])

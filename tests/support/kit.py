@@ -9,18 +9,18 @@ from families import ARCHITECTURES as ARCHITECTURES
 from families import build, build_tokenizer
 from grpo_recipes.cli import CATALOG
 from grpo_recipes.common.metrics import Tally
-from grpo_recipes.common.model.chat import Chat
-from grpo_recipes.common.model.generation import Completion, Engine, Sampler, Sampling
-from grpo_recipes.common.model.loading import load_chat, lora_config
-from grpo_recipes.common.model.network import Network
-from grpo_recipes.common.model.policies import Policies
-from grpo_recipes.common.model.probe import enable_sharing
-from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.resolving.precedence import Choice, resolve
 from grpo_recipes.common.samples import Group, Picture, Sample, user
+from grpo_recipes.common.sampling.generation import Completion, Engine, Sampler, Sampling
+from grpo_recipes.common.sampling.policies import Policies
+from grpo_recipes.common.sampling.probe import enable_sharing
+from grpo_recipes.common.scoring.network import Network
+from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.common.training.update import Updater
+from grpo_recipes.common.weights.loading import load_chat, lora_config
 from peft import get_peft_model
 from PIL import Image
 from safetensors.torch import load_file

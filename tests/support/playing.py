@@ -6,8 +6,8 @@ import kit
 from families import build_tokenizer
 from grpo_recipes.common.commands.keywords import plain
 from grpo_recipes.common.data.questions import Question
-from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.text.chat import Chat
 from trl import chat_template_utils
 
 SUM = Question(id="1", question="Add 2 and 3.", answer="5")

@@ -2,8 +2,8 @@
 
 import kit
 import numpy as np
-from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.recipes.convrec.catalog import Entry, catalog_of
 from grpo_recipes.recipes.convrec.data import Dialogue
 from grpo_recipes.recipes.convrec.items import named

@@ -7,11 +7,11 @@ import kit
 import numpy as np
 import pytest
 import torch
-from grpo_recipes.common.model.decoding.engine import LocalEngine
-from grpo_recipes.common.model.generation import Sampler, Sampling
-from grpo_recipes.common.model.packing import each_pack, make_packs
-from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.samples import Prompt, Sample, user
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Sampler, Sampling
+from grpo_recipes.common.scoring.packing import each_pack, make_packs
+from grpo_recipes.common.scoring.score import score
 
 LETTERS = ("a", "b", "c", "d", "e")
 

@@ -8,13 +8,13 @@ import torch
 from accelerate import FullyShardedDataParallelPlugin
 from accelerate.utils import fsdp2_prepare_model
 from grpo_recipes.common.metrics import Tally
-from grpo_recipes.common.model.decoding.engine import LocalEngine
-from grpo_recipes.common.model.generation import Request, Sampling
-from grpo_recipes.common.model.loading import load_model
 from grpo_recipes.common.samples import user
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Request, Sampling
 from grpo_recipes.common.system import world
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training.update import Updater
+from grpo_recipes.common.weights.loading import load_model
 
 UNEVEN = ((1, 0, 0, 1), (0, 1, 0, 0), (0.5, 0, 1, 0), (1, 0))
 TIED = (*UNEVEN[:3], (1, 1))

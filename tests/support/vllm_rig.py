@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import kit
-from grpo_recipes.common.model.engines.vllm_client import VllmClient
+from grpo_recipes.common.sampling.engines.vllm_client import VllmClient
 from grpo_recipes.common.settings import Settings
 
 SHARDED_CLI = Path(__file__).with_name("sharded_cli.py")

@@ -16,7 +16,7 @@ from ...system.files import is_comparison, read_json, read_jsonl
 from ..compare.summary import TOKENS, total
 from ..compare.tables import comparison_tables
 from ..folder import RunFolder
-from ..outputs import Output, paths_in
+from ..outputs import OutputFile, paths_in
 from .charts import HEIGHT, WIDTH, Chart, chart
 from .display import best_line, drift_line, evaluations, interval, place
 from .rows import changed_rows, confusion
@@ -235,7 +235,7 @@ def write_report(paths: list[Path], out: Path, overwrite: bool = False) -> None:
         else:
             runs.append((path.resolve().name, RunFolder(path)))
     read = [name for _, run in runs for name in paths_in(run.settings())]
-    output = Output(out, "report", overwrite)
+    output = OutputFile(out, "report", overwrite)
     output.check([*read, *(path / name for path in paths for name in ("compare.json", "compare.md"))])
     labels = list(dict.fromkeys(label for label, _ in runs))
     browsed = dict(reversed(runs))

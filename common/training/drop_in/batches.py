@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers.image_utils import load_image
 
-from ...model.network import Network
-from ...model.packing import Pack, each_pack, make_packs
-from ...model.scoring import Scored, balance_loss, score
 from ...samples import Picture, Prompt, Sample
+from ...scoring.network import Network
+from ...scoring.packing import Pack, each_pack, make_packs
+from ...scoring.score import Scored, balance_loss, score
 
 Batch = dict[str, Any]
 """One of TRL's padded batches."""

@@ -16,19 +16,19 @@ import trl
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from ...model.chat import Chat
-from ...model.decoding.eager import EagerDecoder
-from ...model.decoding.engine import generate
-from ...model.decoding.loop import Decoder
-from ...model.generation import Request, Sampling
-from ...model.graph_probe import graph_decoder
-from ...model.network import Network
-from ...model.packing import Pack, each_pack, make_packs
-from ...model.placement import local_placement
-from ...model.probe import enable_sharing
-from ...model.scoring import Scored, score
 from ...samples import Conversation, Prompt, Sample
+from ...sampling.decoding.eager import EagerDecoder
+from ...sampling.decoding.engine import generate
+from ...sampling.decoding.loop import Decoder
+from ...sampling.generation import Request, Sampling
+from ...sampling.graph_probe import graph_decoder
+from ...sampling.placement import local_placement
+from ...sampling.probe import enable_sharing
+from ...scoring.network import Network
+from ...scoring.packing import Pack, each_pack, make_packs
+from ...scoring.score import Scored, score
 from ...system.errors import UserError, log
+from ...text.chat import Chat
 from . import options
 from .batches import Batch, PaddedRows, Pictures, Values, by_sample, pictures_of, score_only
 

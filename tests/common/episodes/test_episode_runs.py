@@ -9,7 +9,7 @@ import pytest
 import stand_in
 import yaml
 from grpo_recipes.common.data.problems import load_splits
-from grpo_recipes.common.model.tool_format import is_plain
+from grpo_recipes.common.text.tool_format import is_plain
 from playing import add, recipe_with
 from transformers import AutoTokenizer
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.episodes.tools import load_tools, schema_of
-from grpo_recipes.common.model.decoding.engine import LocalEngine
-from grpo_recipes.common.model.generation import Sampler, Sampling
-from grpo_recipes.common.model.network import Network
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Sampler, Sampling
+from grpo_recipes.common.scoring.network import Network
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
 from playing import SUM, add, call, in_turn, pieces, qwen_tokenizer, recipe_with, roll

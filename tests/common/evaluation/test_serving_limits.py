@@ -12,8 +12,8 @@ import httpx2
 import kit
 import pytest
 from grpo_recipes.common.evaluation import serving
-from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.samples import user
+from grpo_recipes.common.text.chat import Chat
 from PIL import Image, PngImagePlugin
 from playing import call, in_turn, recipe_with
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.metrics import fraction, quantity
-from grpo_recipes.common.model.loading import load_chat, load_model
 from grpo_recipes.common.runs.report.rows import confusion
 from grpo_recipes.common.runs.results import Evaluation
 from grpo_recipes.common.samples import assistant, user
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.training.general import EXCHANGES
+from grpo_recipes.common.weights.loading import load_chat, load_model
 from grpo_recipes.recipes.expo import ExPO
 
 

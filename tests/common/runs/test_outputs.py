@@ -11,7 +11,7 @@ import kit
 import pytest
 from grpo_recipes.common.evaluation import solving
 from grpo_recipes.common.evaluation.journal import Journal
-from grpo_recipes.common.runs.outputs import Output
+from grpo_recipes.common.runs.outputs import OutputFile
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.recipes.expo import ExPO
 from stand_in import said, serving
@@ -155,7 +155,7 @@ def test_a_table_keeps_text_as_text(cli):
 
 def test_one_command_at_a_time_works_towards_a_file(cli):
     words = ("predict", "expo", "--model", "m", "--data", kit.write_jsonl("rows.jsonl", contract.ROWS), "--out", "a")
-    with Output(Path("a"), "predict").locked():
+    with OutputFile(Path("a"), "predict").locked():
         assert "Another command" in cli(*words, code=2).err
     assert [file.name for file in Path().iterdir()] == ["rows.jsonl"]
 

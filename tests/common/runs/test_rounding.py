@@ -8,7 +8,7 @@ import grpo_recipes
 import kit
 import pytest
 import torch
-from grpo_recipes.common.model.policies import Policies
+from grpo_recipes.common.sampling.policies import Policies
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.training import supervised
 from transformers import AutoModelForCausalLM

@@ -15,10 +15,10 @@ import kit
 import pytest
 import torch
 from filelock import FileLock
-from grpo_recipes.common.model.loading import load_chat
-from grpo_recipes.common.model.policies import Policies
+from grpo_recipes.common.sampling.policies import Policies
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.training import checkpoints
+from grpo_recipes.common.weights.loading import load_chat
 from grpo_recipes.recipes.expo import ExPO
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM

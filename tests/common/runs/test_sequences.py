@@ -11,9 +11,9 @@ import pytest
 import torch
 from grpo_recipes.cli import main
 from grpo_recipes.common.evaluation.solving import locate_model
-from grpo_recipes.common.model.loading import load_model
 from grpo_recipes.common.runs.folder import RunFolder
 from grpo_recipes.common.settings import Settings
+from grpo_recipes.common.weights.loading import load_model
 
 RUNS = ("a", "b", "c")
 PLACES = (

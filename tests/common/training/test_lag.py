@@ -5,8 +5,8 @@ from dataclasses import fields
 
 import kit
 import numpy as np
-from grpo_recipes.common.model.chat import Chat
 from grpo_recipes.common.samples import Group, Sample
+from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.common.training import lag
 
 

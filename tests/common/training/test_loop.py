@@ -6,11 +6,11 @@ import kit
 import pytest
 import torch
 from grpo_recipes.common.data.questions import Question
-from grpo_recipes.common.model.chat import Chat
-from grpo_recipes.common.model.decoding.draws import Draws
-from grpo_recipes.common.model.decoding.engine import LocalEngine
-from grpo_recipes.common.model.generation import Request, Sampling
 from grpo_recipes.common.samples import Group, Prompt, Sample, assistant, user
+from grpo_recipes.common.sampling.decoding.draws import Draws
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Request, Sampling
+from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.common.training.loop import Loop, ProblemOrder
 from hypothesis import given
 from hypothesis import strategies as st

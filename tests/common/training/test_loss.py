@@ -7,14 +7,14 @@ import torch
 from grpo_recipes.common import credit
 from grpo_recipes.common.loss import Scores, Term, by_segment, by_token, grpo_terms
 from grpo_recipes.common.metrics import Tally
-from grpo_recipes.common.model.decoding.engine import LocalEngine
-from grpo_recipes.common.model.generation import Sampler, Sampling
-from grpo_recipes.common.model.loading import load_model
 from grpo_recipes.common.samples import Group, Prompt, Sample, user
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Sampler, Sampling
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.system.errors import RunError
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training.update import Updater
+from grpo_recipes.common.weights.loading import load_model
 from hypothesis import given
 from hypothesis import strategies as st
 

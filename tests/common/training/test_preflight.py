@@ -13,9 +13,9 @@ import pytest
 import torch
 import transformers as tf
 import yaml
-from grpo_recipes.common.model.memory.budget import USABLE, Budget
-from grpo_recipes.common.model.memory.machine import GB, Machine, detect
-from grpo_recipes.common.model.memory.shapes import PUBLISHED, shape_of
+from grpo_recipes.common.sampling.memory.budget import USABLE, Budget
+from grpo_recipes.common.sampling.memory.machine import GB, Machine, detect
+from grpo_recipes.common.sampling.memory.shapes import PUBLISHED, shape_of
 from grpo_recipes.common.settings import Hardware
 from grpo_recipes.common.training.plan import FEW_ROWS, active_stages, check_processes, memory_summary
 

@@ -9,7 +9,6 @@ import kit
 import pytest
 import sharded_cli
 import torch
-from grpo_recipes.common.model.loading import load_chat
 from grpo_recipes.common.runs.folder import RunFolder
 from grpo_recipes.common.samples import Message, assistant, user
 from grpo_recipes.common.settings import StageSettings
@@ -17,6 +16,7 @@ from grpo_recipes.common.stages import Preference, Supervised
 from grpo_recipes.common.system import world
 from grpo_recipes.common.training import supervised, tree_trainers
 from grpo_recipes.common.training.job import Job
+from grpo_recipes.common.weights.loading import load_chat
 
 ON_TWO = (("sft", 0), ("dpo", 0), ("dpo", 2))
 RULEBOOK = Message("system", ("Step by step, then give the final result. " * 2,))

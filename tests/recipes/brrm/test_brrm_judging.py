@@ -6,12 +6,12 @@ import kit
 import numpy as np
 import pytest
 from grpo_recipes.common.evaluation.solving import fitting
-from grpo_recipes.common.model import tiny
-from grpo_recipes.common.model.chat import Chat
-from grpo_recipes.common.model.decoding.engine import LocalEngine
-from grpo_recipes.common.model.generation import Sampler, Sampling
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Sampler, Sampling
+from grpo_recipes.common.scoring import tiny_model as tiny
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.recipes.brrm.data import Comparison
 from grpo_recipes.recipes.brrm.protocol import TURNS, defuse, read_trace, templated_trace
 from grpo_recipes.recipes.brrm.wording import Markers

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from grpo_recipes.common.loss import Scores
-from grpo_recipes.common.model.chat import Chat
-from grpo_recipes.common.model.loading import load_chat
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.text.chat import Chat
+from grpo_recipes.common.weights.loading import load_chat
 from grpo_recipes.recipes.convrec import loss
 from hypothesis import given
 from hypothesis import strategies as st

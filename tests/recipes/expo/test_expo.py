@@ -13,8 +13,8 @@ from grpo_recipes.common.grading.answers import final_answer
 from grpo_recipes.common.grading.grader import math_grader
 from grpo_recipes.common.loss import Scores
 from grpo_recipes.common.metrics import pass_at_k
-from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.samples import Group, Prompt, Sample
+from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.task import Step
 from grpo_recipes.data import word_problems
 from grpo_recipes.recipes.expo import tiny, totals

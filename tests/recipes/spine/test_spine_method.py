@@ -9,10 +9,10 @@ import torch
 from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.loss import Scores
 from grpo_recipes.common.metrics import Tally
-from grpo_recipes.common.model.loading import load_model
 from grpo_recipes.common.samples import Group, Prompt, Sample
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.weights.loading import load_model
 from grpo_recipes.recipes.spine import forking, voting
 from grpo_recipes.recipes.spine.self_training import chosen_texts
 from hypothesis import given

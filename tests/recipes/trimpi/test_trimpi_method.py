@@ -8,11 +8,11 @@ import pytest
 import torch
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.loss import Scores
-from grpo_recipes.common.model.decoding.engine import LocalEngine
-from grpo_recipes.common.model.generation import Sampler, Sampling
-from grpo_recipes.common.model.network import Network
-from grpo_recipes.common.model.scoring import score
 from grpo_recipes.common.samples import Group, Prompt, Sample, user
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Sampler, Sampling
+from grpo_recipes.common.scoring.network import Network
+from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training import update

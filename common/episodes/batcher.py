@@ -1,0 +1,152 @@
+"""Episodes run side by side, each on a thread, and the one thread that holds the model answers them in batches."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ..model_interface import Sampler
+from ..samples import DEFAULT_POLICY, Conversation
+from .episode import Call, Episode, OutOfRoom
+
+T = TypeVar("T")
+PATIENCE = 0.25
+"""Seconds for which a batch waits for the next of the episodes that were last answered."""
+
+
+def in_thread(work: Callable[[], T], done: Future[T] | None = None) -> Future[T]:
+    """A thread cannot be killed, so this one never keeps the process alive."""
+    outcome: Future[T] = done or Future()
+    threading.Thread(target=_settle, args=(outcome, work), daemon=True).start()
+    return outcome
+
+
+def _settle(outcome: Future[T], work: Callable[[], T]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(work())
+        except KeyboardInterrupt:
+            outcome.set_exception(CancelledError())
+            raise
+        except BaseException as error:
+            outcome.set_exception(error)
+
+
+@dataclass(eq=False)
+class _Request:
+    episode: Episode
+    conversation: Conversation
+    policy: str
+    role: str
+    stop: tuple[str, ...]
+    answer: Future[Call] = field(default_factory=Future)
+
+
+class RequestBatcher:
+    """`ask` and `on_main` are for the episodes' threads. `run` serves them."""
+
+    def __init__(self, sampler: Sampler, longest_prompt: int) -> None:
+        self.sampler, positions = sampler, sampler.chat.positions
+        self.room = min(longest_prompt, positions - sampler.sampling.max_new_tokens if positions else longest_prompt)
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._open: set[Future] = set()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def ask(
+        self,
+        episode: Episode,
+        conversation: Conversation,
+        policy: str = DEFAULT_POLICY,
+        role: str = "",
+        stop: Sequence[str] = (),
+    ) -> Future[Call]:
+        """One model call. It fails with `OutOfRoom` where the episode may make no more."""
+        request = _Request(episode, conversation, policy, role, tuple(stop))
+        return self._post(request, request.answer)
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """For code that must stay on the thread that loaded it, as a SQLite connection must."""
+        outcome: Future[T] = Future()
+        return self._post(lambda: _settle(outcome, work), outcome).result()
+
+    def _post(self, item: Any, outcome: Future[T]) -> Future[T]:
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            self._open.add(outcome)
+        outcome.add_done_callback(self._open.discard)
+        self._inbox.put(item)
+        return outcome
+
+    def run(self, episodes: Sequence[Episode], play: Callable[[Episode], None], width: int) -> None:
+        """Play each to its end, at most `width` at once. An error that `play` lets out ends them all."""
+        coming, running, awaited, asked = list(reversed(episodes)), set[Episode](), set[Episode](), list[_Request]()
+        deadline = 0.0
+        try:
+            while coming or running:
+                while coming and len(running) < width and (not running or len(running) <= width // 2 or awaited):
+                    running.add(episode := coming.pop())
+                    awaited.add(episode)
+                    ended: Future[None] = Future()
+                    ended.add_done_callback(lambda done, own=episode: self._inbox.put((own, done)))  # type: ignore[misc]
+                    in_thread(lambda own=episode: play(own), ended)  # type: ignore[misc]
+                try:
+                    item = self._inbox.get(
+                        timeout=max(0, deadline - time.monotonic()) * bool(awaited) if asked else None
+                    )
+                except queue.Empty:
+                    awaited, asked = self._answer([own for own in asked if own.episode in running], episodes), []
+                    continue
+                if isinstance(item, _Request):
+                    asked.append(item)
+                    awaited.discard(item.episode)
+                elif isinstance(item, tuple):
+                    running.discard(item[0])
+                    awaited.discard(item[0])
+                    item[1].result()
+                else:
+                    item()
+                deadline = time.monotonic() + PATIENCE
+        finally:
+            with self._lock:
+                self._closed = True
+            for outcome in list(self._open):
+                outcome.cancel()
+
+    def _answer(self, requests: list[_Request], order: Sequence[Episode]) -> set[Episode]:
+        chat, places = self.sampler.chat, {episode: place for place, episode in enumerate(order)}
+        batches: dict[tuple[str, tuple[str, ...]], list[tuple[_Request, Call]]] = {}
+        for request in sorted(requests, key=lambda own: (places[own.episode], own.role, repr(own.conversation))):
+            if not request.answer.set_running_or_notify_cancel():
+                continue
+            try:
+                call = request.episode.begin_call(request.conversation, chat, self.room, request.policy, request.role)
+            except Exception as error:  # An agent may send what the chat template refuses.
+                if isinstance(error, OutOfRoom):
+                    request.episode.ran_out_of = error.limit
+                request.answer.set_exception(error)
+                continue
+            if request.episode.ran_out_of == "context":  # An agent has shortened it.
+                request.episode.ran_out_of = ""
+            if script := request.episode.script[len(request.episode.calls) :]:
+                request.episode.end_call(call, script[0], chat)
+                request.answer.set_result(call)
+            else:
+                batches.setdefault((request.policy, request.stop), []).append((request, call))
+        try:
+            for (policy, stop), batch in batches.items():
+                prompts, seeds = [call.prompt for _, call in batch], [call.seed for _, call in batch]
+                drawn = self.sampler.sample(prompts, 1, policy, seeds, **({"stop": stop} if stop else {}))
+                for (request, call), (sample,) in zip(batch, drawn, strict=True):
+                    request.episode.end_call(call, sample, chat)
+                    request.answer.set_result(call)
+        finally:
+            for request in requests:
+                with suppress(Exception):  # It has its answer.
+                    request.answer.set_exception(CancelledError())
+        return {request.episode for request in requests}

@@ -1,0 +1,105 @@
+"""Matrix products on a CPU. oneDNN's are faster than BLAS's on AMD, and it can keep a weight in its own layout."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import native
+
+SMALLEST = 2**16
+"""For a smaller weight, oneDNN's call costs more than it saves."""
+FEWEST_ROWS = 512
+"""With fewer, so do the copies that its weight gradient makes."""
+
+
+@cache
+def _has_onednn(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available() or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@cache
+def _blas_is_slower() -> bool:
+    """torch's is Intel's MKL, which is at its best on Intel's CPUs alone."""
+    return not (hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities()["cpu_name"])
+
+
+def suits_onednn(weight: Tensor, dtype: torch.dtype, packed: bool = False) -> bool:
+    if dtype == torch.float32 and not packed and not _blas_is_slower():
+        return False
+    return weight.is_cpu and weight.numel() >= SMALLEST and _has_onednn(dtype) and bool(torch.backends.mkldnn.enabled)
+
+
+def compute_type(weight: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x·Wᵀ in x's type, with no gradient."""
+    weight = weight.to(x.dtype)
+    return _onednn(weight, None, x) if suits_onednn(weight, x.dtype) else F.linear(x, weight)
+
+
+def weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """gradientᵀ·x, for [tokens, features] operands."""
+    if x.dtype != torch.float32 or len(x) < FEWEST_ROWS or not suits_onednn(weight, x.dtype):
+        return gradient.T @ x
+    return torch.ops.aten.mkldnn_linear_backward_weights(gradient.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
+
+
+def _onednn(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x.to(weight.dtype), weight, bias, "none", [], "")
+
+
+def gains_by_preparing(weight: Tensor, dtype: torch.dtype) -> bool:
+    return suits_onednn(weight, dtype, packed=True) or (
+        weight.numel() >= SMALLEST and native.takes_weight(weight, dtype)
+    )
+
+
+def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """A linear layer for a few rows at a time, whose product otherwise spends half its time rearranging the weight."""
+    weight, bias = weight.detach().to(dtype), None if bias is None else bias.to(dtype)
+    if native.takes_weight(weight, dtype):
+        return native.Linear(weight, bias)
+    if suits_onednn(weight, dtype, packed=True):
+        return partial(_onednn, torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
+    return lambda x: F.linear(x.to(dtype), weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return _onednn(weight, bias, x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, (on_x, on_weight, on_bias) = gradient.flatten(0, -2), ctx.needs_input_grad
+        return (
+            product(gradient, ctx.weight.T) if on_x else None,
+            weight_gradient(rows, ctx.saved_tensors[0].flatten(0, -2), ctx.weight) if on_weight else None,
+            rows.sum(0) if on_bias else None,
+        )
+
+
+def linear_forwards(modules: list[torch.nn.Module]) -> dict[torch.nn.Module, Any]:
+    """Forward passes on oneDNN for the plain linear layers among `modules`, when they compute in float32."""
+
+    def forward(linear: torch.nn.Linear, x: Tensor) -> Tensor:
+        return _Linear.apply(x, linear.weight, linear.bias)
+
+    return {
+        module: partial(forward, module)
+        for module in modules
+        if type(module) is torch.nn.Linear
+        and type(module.weight) is torch.nn.Parameter
+        and compute_type(module.weight) == module.weight.dtype == torch.float32
+        and suits_onednn(module.weight, torch.float32)
+    }

@@ -1,0 +1,59 @@
+"""A layer's norms, gates and rotations, on the native kernels where those run. A gradient is overwritten."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import native
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    return length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+
+
+def norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    return native.norm(x, gain, epsilon) if native.takes(x) else (x * _inverse_rms(x, epsilon)).mul_(gain)
+
+
+def norm_backward(gradient: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """To x and to the gain. With n = x·scale: ∂x = scale · (∂n − n · mean(∂n · n))."""
+    if native.takes(x):
+        return native.norm_backward(gradient, x, gain, epsilon)
+    scale = _inverse_rms(x, epsilon)
+    along = gradient * (unit := x * scale)
+    mean = (along @ gain.float())[:, None] / len(gain)
+    return gradient.mul_(gain).addcmul_(unit, mean, value=-1).mul_(scale), along.sum(0)
+
+
+def gate(gates: Tensor, x: Tensor) -> Tensor:
+    """silu(gates) · x."""
+    return native.gate(gates, x) if native.takes(x) else F.silu(gates).mul_(x)
+
+
+def gate_backward(gradient: Tensor, gates: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    if native.takes(x):
+        return native.gate_backward(gradient, gates, x)
+    return torch.ops.aten.silu_backward(gradient * x, gates), gradient.mul_(F.silu(gates))
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return native.rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.angles
+        return native.rotate(gradient, cos, -sin.roll(sin.shape[-1] // 2, -1)), None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """[tokens, heads, dim], by each token's angles."""
+    if native.takes(x):
+        return _Rotation.apply(x, cos, sin) if x.requires_grad else native.rotate(x, cos, sin)
+    first, second = x.chunk(2, -1)
+    return torch.addcmul(x * cos.view(len(x), 1, -1), torch.cat([-second, first], -1), sin.view(len(x), 1, -1))

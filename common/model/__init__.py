@@ -1,1 +1,0 @@
-"""Prompting, sampling from and scoring with a model."""

@@ -1,0 +1,1 @@
+"""Drawing samples from the policies: the local decoders, vLLM, and the memory that they need."""

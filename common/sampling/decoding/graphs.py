@@ -1,0 +1,244 @@
+"""`engine=graphs`: a decoding step with fixed shapes and addresses, captured once as a CUDA graph and then replayed.
+
+All keys and values lie in one pool, the prefix cache. A sequence is a row of a table of slots in it, so sequences
+share a prefix without copying it, a later turn finds its history, and a finished sequence's place is refilled.
+A step draws each sequence's token from its last hidden state, and then reads that token.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.gpu.attention import paged_attention
+from ...scoring.network import Network
+from ...scoring.tree.attention import Rule
+from ...scoring.tree.layout import Path, stacked
+from ...scoring.tree.recurrent import ScanStep
+from ...scoring.tree.switch import replaced
+from .capture import Replay, capture
+from .draws import Drawn, Draws, draw
+from .loop import Waiting, take
+from .prefix_cache import PrefixCache
+from .static_weights import StaticWeights
+
+SMALLEST_BATCH = 8
+"""Batches are padded to a power of two, from this one on."""
+REFILL_SHARE = 1 / 4
+"""A prefill takes as long as many steps, so it waits until this share of the places is free."""
+HEADROOM = 1.25
+"""The pool and the table grow to this multiple of what is needed, because growing discards the graphs."""
+
+
+class StepShape(NamedTuple):
+    """All that one graph fixes. Whatever else differs between steps is in a buffer."""
+
+    size: int
+    greedy: bool
+    top_k: int
+    nucleus: bool
+
+
+@dataclass
+class _Sequence:
+    place: int
+    """Its row of the table, and of the other buffers."""
+    prompt: Path
+    slots: list[int]
+    """In the pool, of the prompt's tokens and those drawn so far."""
+    position: int
+    """Of the next token."""
+
+
+class GraphDecoder:
+    """Its buffers have a row for each of `rows` places, and a last one that pads a batch."""
+
+    def __init__(self, network: Network, rows: int, sharers: int = 1, rehearse: bool = False) -> None:
+        self.network, self.rows, self.rehearse = network, rows, rehearse
+        self.cache, self.weights = PrefixCache(rows, sharers), StaticWeights(network)
+        vocabulary, width = network.base.get_output_embeddings().weight.shape
+        zeros = partial(torch.zeros, device=network.device)
+        self.table = zeros(rows + 1, 1, dtype=torch.int32)
+        self.hidden = zeros(rows + 1, width, dtype=self.weights.dtype)
+        self.allowed = zeros(rows + 1, vocabulary, dtype=torch.bool)
+        """The tokens that each place may draw next."""
+        self.states: dict[Any, Tensor] = {}
+        """Of each recurrent layer."""
+        self._graphs: dict[StepShape, tuple[Tensor, Replay]] = {}
+        """Each with the buffer of its inputs."""
+        self._addresses: tuple = ()
+        self._stale = True
+
+    def reset(self) -> None:
+        self.cache.clear()
+        self._stale = True
+
+    @contextmanager
+    def batch(self, draws: Draws) -> Iterator["_Batch"]:
+        if self._stale and self.weights.refresh():
+            self._graphs.clear()
+        self._stale = False
+        with replaced(self.weights.forwards):
+            yield _Batch(self, draws)
+
+    def reserve(self, tokens: int, length: int) -> None:
+        """Make room for so many more tokens, in sequences of up to `length`."""
+        self.cache.reserve(self.cache.size + tokens + 1, HEADROOM)  # Padding writes to the first free slot.
+        if length > self.table.shape[1]:
+            self.table = torch.nn.functional.pad(self.table, (0, int(HEADROOM * length) - self.table.shape[1]))
+        addresses = tuple((x.data_ptr(), x.shape) for x in (self.table, *self.cache.tensors()))
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._graphs.clear()
+
+    def run(self, shape: StepShape, inputs: np.ndarray) -> list[list[float]]:
+        """One step, with one transfer to the device before it and one back after it."""
+        values = torch.from_numpy(inputs)
+        if shape not in self._graphs:
+            # Capturing first runs the step for real, so it is given the last column, which is padding, for every row.
+            buffer = values[:, -1:].repeat(1, shape.size).to(self.network.device)
+            others = [replay for _, replay in self._graphs.values()]
+            self._graphs[shape] = buffer, capture(partial(self.step, shape, buffer), others, self.rehearse)
+        buffer, replay = self._graphs[shape]
+        buffer.copy_(values[:, :-1].contiguous(), non_blocking=True)
+        return replay().cpu().tolist()
+
+    def step(self, shape: StepShape, inputs: Tensor) -> Tensor:
+        """From `inputs`, [7, size], the rows' tokens, log-probabilities and entropies. The host sees nothing of it."""
+        network, integers, numbers = self.network, inputs[:4].long(), inputs[4:, :, None].float()
+        (places, lengths, slots, positions), (uniforms, temperature, top_p) = integers, numbers
+        # A cast that autocast had kept would go on giving the weights as they were at capture.
+        with torch.autocast(network.device.type, torch.bfloat16, network.bfloat16, cache_enabled=False):
+            tokens, logprobs, entropies = draw(
+                network.logits(self.hidden.index_select(0, places)),
+                None if shape.greedy else uniforms,
+                temperature,
+                shape.top_k,
+                top_p if shape.nucleus else None,
+                self.allowed.index_select(0, places),
+            )
+            self.table.view(-1).index_copy_(0, places * self.table.shape[1] + lengths - 1, slots.int())
+            pool = _Pool(self, places, lengths, slots)
+            with network.on_tree(pool):
+                positions = positions.expand(3, -1) if network.vision.on_grid else positions
+                hidden = network.decode(positions, pool, input_ids=tokens.view(1, -1)).last_hidden_state[0]
+        self.hidden.index_copy_(0, places, hidden.to(self.hidden.dtype))
+        return torch.stack([tokens[:, 0].float(), logprobs[:, 0], entropies])
+
+
+class _Pool(NamedTuple):
+    """What the model's layers attend to in one step."""
+
+    decoder: GraphDecoder
+    places: Tensor
+    lengths: Tensor
+    slots: Tensor
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        keys, values = self.decoder.cache.states[module]
+        keys.index_copy_(0, self.slots, key)
+        values.index_copy_(0, self.slots, value)
+        return paged_attention(query, keys, values, self.decoder.table, self.places, self.lengths, *rule)
+
+    def scan(self, module: Any, step: ScanStep, x: Tensor, empty: Tensor) -> Tensor:
+        states = self.decoder.states[module]
+        output, state = step(x[:, None], states.index_select(0, self.places), None)
+        states.index_copy_(0, self.places, state.to(states.dtype))
+        return output[:, 0]
+
+
+class _Batch:
+    """The host's side: which sequence is in which place, and which slots it has."""
+
+    def __init__(self, decoder: GraphDecoder, draws: Draws) -> None:
+        self.decoder, self.cache, self.draws = decoder, decoder.cache, draws
+        self.running: dict[int, _Sequence] = {}
+        self.free = list(range(decoder.rows))
+        self.barred: dict[int, frozenset[int]] = {}
+        """By place, what its row of `allowed` leaves out."""
+        self.has_room = True
+        """Whether rows have finished since the last prompts were admitted or turned away."""
+
+    def admit(self, waiting: Waiting) -> list[int]:
+        decoder, cache, most = self.decoder, self.cache, self.draws.sampling.max_new_tokens
+        if not self.has_room or len(self.free) < max(len(waiting[0][1]), REFILL_SHARE * decoder.rows):
+            return []
+        sequences, self.has_room = list(self.running.values()), False
+        room = cache.batch_tokens - len({slot for s in sequences for slot in s.slots[: len(s.prompt)]})
+        if room <= 0:
+            return []
+        taken = take(waiting, len(self.free), lambda paths: cache.new_tokens(paths) > room)
+        prompts = [path for path, _ in taken]
+        moved = cache.make_room(prompts, [np.array(sequence.slots) for sequence in sequences])
+        for sequence, slots in zip(sequences, moved, strict=True):
+            sequence.slots = slots.tolist()
+        with decoder.network.autocast():
+            hidden, slots_of, states_of = cache.read(decoder.network, prompts, None)
+        prompt_of = {row: number for number, (_, rows) in enumerate(taken) for row in rows}
+        for row, number in prompt_of.items():
+            path = prompts[number]
+            self.running[row] = _Sequence(self.free.pop(0), path, slots_of[number].tolist(), path.positions.max() + 1)
+
+        places, numbers = self._places(list(prompt_of)), self._upload(list(prompt_of.values()))
+        decoder.hidden.index_copy_(0, places, hidden.index_select(0, numbers).to(decoder.hidden.dtype))
+        for module, state in states_of[0].items():
+            if module not in decoder.states:
+                decoder.states[module] = state.new_zeros(decoder.rows + 1, *state.shape)
+            states = torch.stack([states[module] for states in states_of]).index_select(0, numbers)
+            decoder.states[module].index_copy_(0, places, states)
+        left = sum(most - len(self.draws.completions[row].ids) for row in self.running)
+        decoder.reserve(left, max(map(len, prompts)) + most)
+        table = self._upload(stacked([np.array(sequence.slots) for sequence in self.running.values()])).int()
+        decoder.table[:, : table.shape[1]].index_copy_(0, self._places(list(self.running)), table)
+        return list(prompt_of)
+
+    def step(self, rows: list[int]) -> list[Drawn]:
+        sampling, cache = self.draws.sampling, self.cache
+        self._write_masks(rows)
+        size = min(max(SMALLEST_BATCH, 1 << (len(rows) - 1).bit_length()), self.decoder.rows)
+        columns = []
+        for slot, (row, uniform) in enumerate(zip(rows, self.draws.uniforms(rows), strict=True), cache.size):
+            sequence = self.running[row]
+            sequence.slots.append(slot)
+            columns.append((sequence.place, len(sequence.slots), slot, sequence.position, uniform))
+            sequence.position += 1
+        cache.size += len(rows)
+        columns += [(self.decoder.rows, 1, cache.size, 0, 1.0)] * (size + 1 - len(rows))
+        inputs = np.empty((7, size + 1))
+        inputs[:5], inputs[5], inputs[6] = np.transpose(columns), sampling.temperature or 1.0, sampling.top_p
+        shape = StepShape(size, not sampling.temperature, sampling.top_k, sampling.top_p < 1)
+        tokens, logprobs, entropies = self.decoder.run(shape, inputs)
+        return list(map(Drawn, map(int, tokens[: len(rows)]), logprobs, entropies))
+
+    def retire(self, rows: list[int]) -> None:
+        self.has_room = True
+        for row in rows:
+            sequence = self.running.pop(row)
+            self.free.append(sequence.place)
+            path, slots = sequence.prompt.extended(self.draws.completions[row].ids), np.array(sequence.slots)
+            self.cache.note(path, slots)
+            self.cache.note_states(path, slots, {key: x[sequence.place] for key, x in self.decoder.states.items()})
+
+    def _write_masks(self, rows: list[int]) -> None:
+        """Only those that have changed."""
+        changed: dict[frozenset[int], list[int]] = {}
+        for row in rows:
+            place, barred = self.running[row].place, self.draws.barred(row)
+            if self.barred.get(place) is not barred:
+                self.barred[place] = barred
+                changed.setdefault(barred, []).append(row)
+        for barred, members in changed.items():
+            mask = np.ones(self.decoder.allowed.shape[1], dtype=bool)
+            mask[list(barred)] = False
+            self.decoder.allowed.index_copy_(0, self._places(members), self._upload(mask).expand(len(members), -1))
+
+    def _places(self, rows: list[int]) -> Tensor:
+        return self._upload([self.running[row].place for row in rows])
+
+    def _upload(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.asarray(values)).to(self.decoder.network.device, non_blocking=True)

@@ -1,0 +1,64 @@
+"""The decoding loop of every device, and what it asks of the decoder that holds the keys and values."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Protocol
+
+from ...scoring.network import Network
+from ...scoring.tree.layout import Path
+from .draws import Drawn, Draws
+
+Waiting = deque[tuple[Path, list[int]]]
+"""Prompts in sorted order, each with the rows that continue it. No entry has more rows than a batch."""
+
+
+class Batch(Protocol):
+    """The rows that are being decoded."""
+
+    def admit(self, waiting: Waiting) -> list[int]:
+        """Take prompts from the front, as far as there is room, and prefill them. An empty batch takes at least one."""
+
+    def step(self, rows: list[int]) -> list[Drawn]:
+        """The next token of each running row."""
+
+    def retire(self, rows: list[int]) -> None:
+        """Drop finished rows. Their keys and values may stay in the prefix cache, for a later turn."""
+
+
+class Decoder(Protocol):
+    """What one policy keeps between calls: its prefix cache, and its weights in the form that decoding reads."""
+
+    rows: int
+    """The most sequences that it decodes at once."""
+
+    def __init__(self, network: Network, rows: int, sharers: int = 1) -> None:
+        """It is one of `sharers` on the device."""
+
+    def reset(self) -> None:
+        """Forget all that was computed from the weights, which may change before the next batch."""
+
+    def batch(self, draws: Draws) -> AbstractContextManager[Batch]: ...
+
+
+def decode(batch: Batch, waiting: Waiting, draws: Draws) -> None:
+    """Complete every waiting row."""
+    running: list[int] = []
+    while waiting or running:
+        running += batch.admit(waiting) if waiting else []
+        draws.append(running, batch.step(running))
+        if finished := [row for row in running if draws.finished[row]]:
+            batch.retire(finished)
+            running = [row for row in running if not draws.finished[row]]
+
+
+def take(waiting: Waiting, rows: int, too_long: Callable[[list[Path]], bool]) -> list[tuple[Path, list[int]]]:
+    """Remove the leading entries that have at most `rows` rows and are not `too_long` together, and at least one."""
+    ahead = list(islice(waiting, rows))
+
+    def too_large(count: int) -> bool:
+        return sum(len(members) for _, members in ahead[:count]) > rows or too_long([path for path, _ in ahead[:count]])
+
+    return [waiting.popleft() for _ in range(1 + bisect_right(range(2, len(ahead) + 1), False, key=too_large))]

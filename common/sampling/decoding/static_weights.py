@@ -1,0 +1,79 @@
+"""The weights that a CUDA graph reads. They stay at one address, and follow the model's when they are refreshed."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...kernels.gpu import rowwise
+from ...scoring.fused import PRODUCTS, PackedLayer, Projection, stacked_a, stacked_b, standard_layers
+from ...scoring.network import Network
+
+
+class StaticWeights:
+    """For the policy that is active when it is refreshed.
+
+    A weight that is held in the type that it computes in is read where it is, and any other from a copy in that type.
+    Adapters stay apart, since merging them into bfloat16 would round a small update away.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.dtype = torch.bfloat16 if network.bfloat16 else network.base.get_output_embeddings().weight.dtype
+        self.forwards: dict[torch.nn.Module, Callable[..., Tensor]] = {}
+        self._copies: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        self._addresses: list[int] = []
+
+    def refresh(self) -> bool:
+        """Returns whether anything has moved, as after `model.to`, so that the graphs must be captured again."""
+        module = self.network.module
+        addresses = [tensor.data_ptr() for tensor in chain(module.parameters(), module.buffers())]
+        moved, self._addresses = addresses != self._addresses, addresses
+        if moved:
+            self._build()
+        else:
+            for copy, source in self._copies:
+                copy.copy_(source())
+        return moved
+
+    def _build(self) -> None:
+        decoder, self.forwards, self._copies = self.network.decoder, {}, []
+        fused = standard_layers(decoder)
+        for layer, projections in fused.items():
+            products = [self._product(projections[part]) for part in PRODUCTS]
+            self.forwards[layer] = PackedLayer(layer, projections, products, rowwise)
+            for name in ("q_norm", "k_norm"):
+                if norm := getattr(layer.self_attn, name, None):
+                    self.forwards[norm] = partial(rowwise.norm, gain=norm.weight, epsilon=norm.variance_epsilon)
+        done = {module for layer in fused for module in layer.modules()}
+        for linear in (self.network.base.get_output_embeddings(), *decoder.modules()):
+            if type(linear) is torch.nn.Linear and linear not in done and linear.weight.dtype != self.dtype:
+                self.forwards[linear] = self._product([Projection(linear.weight, linear.bias)])
+
+    def _copy(self, source: Callable[[], Tensor]) -> Tensor:
+        self._copies.append((copy := source().to(self.dtype), source))
+        return copy
+
+    def _product(self, projections: list[Projection]) -> Callable[[Tensor], Tensor]:
+        """Of projections that share an input, side by side."""
+        dtype, parts = self.dtype, [(projection.weight, projection.bias) for projection in projections]
+        if projections[0].weight.dtype != dtype:
+            biases = [projection.bias for projection in projections if projection.bias is not None]
+            weight = self._copy(partial(torch.cat, [projection.weight for projection in projections]))
+            parts = [(weight, self._copy(partial(torch.cat, biases)) if biases else None)]
+        adapter = []
+        if any(projection.adapter for projection in projections):
+            adapter = [self._copy(partial(stack, projections)) for stack in (stacked_a, stacked_b)]
+
+        def product(x: Tensor) -> Tensor:
+            rows = x.to(dtype).flatten(0, -2)
+            outputs = [F.linear(rows, weight, bias) for weight, bias in parts]
+            y = torch.cat(outputs, 1) if outputs[1:] else outputs[0]
+            if adapter:
+                y.addmm_(F.linear(rows, adapter[0]), adapter[1].T)
+            return y.unflatten(0, x.shape[:-1])
+
+        return product

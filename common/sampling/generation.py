@@ -1,0 +1,125 @@
+"""The sampler that recipes see, and what an engine behind it must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..samples import DEFAULT_POLICY, Prompt, Sample
+from ..settings import Settings
+from ..system.errors import Diverged
+from ..system.seeds import derive
+from ..text.chat import Chat
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that shapes a draw. A checkpoint's own generation defaults never apply."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop: tuple[str, ...] = ()
+    """Text that ends a turn and stays part of it."""
+    min_new_tokens: int = 0
+    """No stop token is drawn before this many others."""
+
+    @classmethod
+    def for_training(cls, settings: Settings) -> "Sampling":
+        return cls(settings.max_new_tokens, settings.temperature, settings.top_p, settings.top_k)
+
+    @classmethod
+    def for_evaluation(cls, settings: Settings) -> "Sampling":
+        own = settings.eval
+        return cls(own.max_new_tokens or settings.max_new_tokens, own.temperature, own.top_p)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    seed: int
+
+
+@dataclass
+class Completion:
+    ids: list[int]
+    """With the token that stopped it."""
+    logprobs: list[float]
+    truncated: bool = False
+    entropies: list[float] = field(default_factory=list)
+    """Of the whole distribution at each draw. Only an exact engine gives them."""
+
+
+class Engine(ABC):
+    exact = True
+    """Whether it computes what the trainer computes, so that no correction is needed."""
+
+    @abstractmethod
+    def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]: ...
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Holds the current weights ready. Every process enters it together, then samples on its own."""
+        yield
+
+    def check_gap(self, gap: float) -> None:  # noqa: B027
+        """Told after each step how far its log-probabilities were from the trainer's, on average."""
+
+
+class Sampler:
+    """Draws samples. Each gets its own seed, from the sampler's seed and a running count."""
+
+    def __init__(self, engine: Engine, chat: Chat, sampling: Sampling, seed: int = 0) -> None:
+        self.engine, self.chat, self.sampling, self.seed = engine, chat, sampling, seed
+        self.drawn = 0
+        self.tokens = 0
+
+    @contextmanager
+    def using(self, **changes: Any) -> Iterator[None]:
+        usual, self.sampling = self.sampling, replace(self.sampling, **changes)
+        try:
+            yield
+        finally:
+            self.sampling = usual
+
+    def seeds(self, count: int) -> list[int]:
+        self.drawn += count
+        return [derive(self.seed, number) for number in range(self.drawn - count, self.drawn)]
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        n: int = 1,
+        policy: str = DEFAULT_POLICY,
+        seeds: Sequence[int] = (),
+        **changes: Any,
+    ) -> list[list[Sample]]:
+        """`n` samples of each prompt. `changes` replaces fields of `Sampling` for this call."""
+        sampling = replace(self.sampling, **changes)
+        repeated = [prompt for prompt in prompts for _ in range(n)]
+        requests = list(map(Request, repeated, seeds or self.seeds(len(repeated))))
+        completions = self.engine.generate(requests, sampling, policy) if requests else []
+        if getattr(self.chat, "has_ids", True) and any(
+            np.isnan(completion.logprobs).any() for completion in completions
+        ):
+            raise Diverged("The model's outputs are not finite: its weights overflow. Use others, or dtype=float32.")
+        samples = [
+            Sample(
+                prompt,
+                completion.ids,
+                [True] * len(completion.ids),
+                self.chat.decode(completion.ids),
+                completion.truncated,
+                policy,
+                sampling.temperature or 1.0,
+                np.array(completion.logprobs),
+                sampler_entropy=np.array(completion.entropies) if completion.entropies else None,
+            )
+            for prompt, completion in zip(repeated, completions, strict=True)
+        ]
+        self.tokens += sum(len(sample.ids) for sample in samples)
+        return [samples[i * n : (i + 1) * n] for i in range(len(prompts))]

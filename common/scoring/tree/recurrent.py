@@ -1,0 +1,147 @@
+"""Recurrent and convolution layers on a token tree.
+
+Such a layer knows its past only by a state. So the tree is cut into segments that do not branch, each starts from
+its parent's last state, and autograd adds up the gradients of the children's first states there.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.activations import ACT2FN
+
+from .layout import Tree, stacked
+
+ScanStep = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+"""From [rows, length, features] padded with zeros, each row's state and each row's length: outputs and new states.
+
+Decoding gives no lengths: each row has one token, and the state may be changed in place.
+"""
+CHUNK = 64
+DELTA_KERNEL = "torch_chunk_gated_delta_rule"
+"""Its name in the module of a model with gated delta layers."""
+
+
+class Segments:
+    """A tree's new tokens in batches, each of which needs only the states that earlier ones end with."""
+
+    def __init__(self, tree: Tree, stops: Iterable[int], device: torch.device) -> None:
+        """A segment also ends at each of the places `stops`."""
+        parents = np.arange(tree.first - 1, tree.end - 1)
+        for run in tree.runs:
+            parents[run.places[run.start] - tree.first] = run.places[run.start - 1] if run.start else -1
+        forks = np.flatnonzero(parents != np.arange(tree.first - 1, tree.end - 1))
+        after = np.array([*parents[forks], *stops], dtype=np.int64) + 1 - tree.first
+        cuts = np.unique([0, len(tree), *forks, *after[after > 0]]).tolist()
+        depths: dict[int, int] = {}
+        levels: dict[int, list[range]] = {}
+        for segment in map(range, cuts, cuts[1:]):
+            depth = depths[tree.first + segment[-1]] = depths.get(parents[segment.start], -1) + 1
+            levels.setdefault(depth, []).append(segment)
+        batches: list[list[range]] = []
+        for level in levels.values():
+            for number, segment in enumerate(sorted(level, key=len, reverse=True)):
+                if not number or len(batches[-1][0]) > max(2 * len(segment), CHUNK):
+                    batches.append([])
+                batches[-1].append(segment)
+        self.parents = [[int(parents[segment.start]) for segment in batch] for batch in batches]
+        self.ends = [[tree.first + segment[-1] for segment in batch] for batch in batches]
+        self.lengths = [torch.tensor([len(segment) for segment in batch], device=device) for batch in batches]
+        grids = [stacked([np.array(segment) + 1 for segment in batch]) for batch in batches]  # Row 0 is padding.
+        self.sizes, index = [grid.size for grid in grids], np.concatenate([grid.ravel() for grid in grids])
+        self.index, self.order = (torch.from_numpy(x).to(device) for x in (index, index.argsort()[-len(tree) :]))
+
+    def scan(self, step: ScanStep, x: Tensor, before: Callable[[int], Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+        """Each token's output, and the state at each segment's end. `before` has those of places outside the tree."""
+        states: dict[int, Tensor] = {}
+        outputs, batches = [], F.pad(x, (0, 0, 1, 0)).index_select(0, self.index).split(self.sizes)
+        for rows, parents, ends, lengths in zip(batches, self.parents, self.ends, self.lengths, strict=True):
+            first = torch.stack([states[place] if place in states else before(place) for place in parents])
+            output, last = step(rows.unflatten(0, (len(ends), -1)), first, lengths)
+            states.update(zip(ends, last.unbind(), strict=True))
+            outputs.append(output.flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self.order), states
+
+
+def _convolved(shared: Any, conv: Any, x: Tensor) -> Tensor:
+    """A causal convolution of each channel. Its state is the inputs that the next token still reads."""
+    taps = conv.weight[:, 0].T.contiguous()
+    reach = len(taps) - 1
+
+    def step(rows: Tensor, state: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        both = torch.cat([state, rows], 1)
+        if lengths is None:
+            return (both * taps).sum(1, keepdim=True), both[:, 1:]
+        output = rows * taps[-1]
+        for shift in range(reach):
+            output = output.addcmul(both[:, shift : shift + rows.shape[1]], taps[shift])
+        last = lengths[:, None] + torch.arange(reach, device=rows.device)
+        return output, both.gather(1, last[..., None].expand(-1, -1, rows.shape[2]))
+
+    output = shared.scan(conv, step, x, x.new_zeros(reach, x.shape[1]))
+    return (output if conv.bias is None else output + conv.bias).to(x.dtype)
+
+
+def _short_convolution(layer: Any, shared: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+    before, after, x = layer.in_proj(hidden_states[0]).chunk(3, -1)
+    return layer.out_proj(after * _convolved(shared, layer.conv, before * x))[None]
+
+
+def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, lengths: Tensor | None) -> tuple:
+    """Padding neither decays the state nor writes to it, since its logarithmic decay and its strength are zero."""
+    heads, count = layer.num_v_heads, len(rows)
+    if lengths is not None and rows.is_cuda and (idle := (1 << (count - 1).bit_length()) - count):
+        # The kernel for GPUs is tuned anew for each number of rows, so only powers of two reach it.
+        rows, state = F.pad(rows, (0, 0, 0, 0, 0, idle)), F.pad(state, (0, 0, 0, 0, 0, 0, 0, idle))
+    query, key, value, decay, strength = rows.split([layer.key_dim, layer.key_dim, layer.value_dim, heads, heads], -1)
+    query, key = (x.unflatten(-1, (layer.num_k_heads, -1)) for x in (query, key))
+    if heads > layer.num_k_heads:
+        query, key = (x.repeat_interleave(heads // layer.num_k_heads, 2) for x in (query, key))
+    value = value.unflatten(-1, (heads, -1))
+    if lengths is not None:
+        output, state = getattr(sys.modules[type(layer).__module__], DELTA_KERNEL)(
+            *(x.to(dtype) for x in (query, key, value)),
+            g=decay.contiguous(),
+            beta=strength.to(dtype),
+            initial_state=state,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,  # The kernel for GPUs has chunks of one size only.
+            **({"chunk_size": min(CHUNK, rows.shape[1])} if rows.is_cpu else {}),
+        )
+        return output[:count].flatten(2), state[:count].float()
+    with torch.autocast(rows.device.type, enabled=False):
+        query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (query, key))
+        query, key, value, decay, strength = (
+            x.reshape(len(rows) * heads, 1, -1) for x in (query, key, value, decay, strength)
+        )
+        memory = state.flatten(0, 1).mul_(decay.exp())
+        memory.addcmul_(key.mT, (value - key @ memory) * strength)
+        return (query @ memory).view(len(rows), 1, -1) * layer.head_k_dim**-0.5, state
+
+
+def _gated_delta_net(layer: Any, shared: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+    x, size = hidden_states[0], layer.head_v_dim
+    mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, layer.in_proj_qkv(x)))
+    decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
+    inputs = torch.cat([mixed.float(), decay, layer.in_proj_b(x).sigmoid().float()], 1)
+    empty = inputs.new_zeros(()).expand(layer.num_v_heads, layer.head_k_dim, size)
+    output = shared.scan(layer, partial(_delta_rule, layer, mixed.dtype), inputs, empty).to(mixed.dtype)
+    return layer.out_proj(layer.norm(output.view(-1, size), layer.in_proj_z(x).view(-1, size)).view(1, len(x), -1))
+
+
+MIXERS = {
+    "Lfm2ShortConv": _short_convolution,
+    "Lfm2MoeShortConv": _short_convolution,
+    "Qwen3_5GatedDeltaNet": _gated_delta_net,
+    "Qwen3_5MoeGatedDeltaNet": _gated_delta_net,
+}
+"""The forward pass on the tree of each kind of layer that has a state."""
+
+
+def mixers_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [part for part in module.modules() if type(part).__name__ in MIXERS]

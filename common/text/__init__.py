@@ -1,0 +1,1 @@
+"""Conversations to token ids and back: chat templates, reasoning channels and tool calls."""
