@@ -66,6 +66,10 @@ class Message:
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 
+    def with_text(self, text: str) -> "Message":
+        """Its images, followed by this text in place of its own."""
+        return replace(self, parts=(*(part for part in self.parts if not isinstance(part, str)), text))
+
 
 Conversation = list[Message]
 """As a prompt, it may end in the assistant's opening words, which the reply then continues."""

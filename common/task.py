@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from .component import Component, Purpose
@@ -139,8 +139,7 @@ class Task(Component, ABC, Generic[S, P]):
     def reworded(self, problem: P, wording: str, **slots: object) -> Conversation:
         """The prompt with `wording` as its last message, where `{question}` stands for what that asks."""
         *earlier, last = self.conversation(problem)
-        pictures = (part for part in last.parts if not isinstance(part, str))
-        return [*earlier, replace(last, parts=(*pictures, fill(wording, question=last.text, **slots)))]
+        return [*earlier, last.with_text(fill(wording, question=last.text, **slots))]
 
     def contexts(self, problem: P, purpose: Purpose) -> list[Conversation]:
         return [self.conversation(problem)]
