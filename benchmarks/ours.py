@@ -91,7 +91,7 @@ def time_steps(
     policies = Policies.load(shape.model, chat, settings, recipe.method.policies(), training=True)
     chat.stop_ids = set()  # Fixes the completions' length.
     problems = [Problem(id=str(i)) for i in range(shape.problems * (steps + 1))]
-    loop = Loop(recipe, problems, policies, open_engine(policies, recipe))
+    loop = Loop(recipe, problems, policies, open_engine(policies, recipe.workload()))
     train(loop, clock, folder)
     samples = [sample for group in loop.groups for sample in group.samples]
     prompt = len(samples[0].prompt.ids)
@@ -112,7 +112,7 @@ def estimate(loop: Loop) -> dict[str, float]:
     if not (shape := shape_of(network.base.config.to_dict())):
         return {}
     prompt = max(len(sample.prompt.ids) for group in loop.groups for sample in group.samples)
-    budget = Budget(loop.recipe, shape, detect(settings.hardware), prompt, network.bfloat16, evaluated=0)
+    budget = Budget(loop.recipe.workload(), shape, detect(settings.hardware), prompt, network.bfloat16, evaluated=0)
     parts = budget.reinforcement(placement(settings, budget.machine.gpu))
     return {"estimated_gb": (total(parts) - parts["runtime"] * budget.machine.gpu) / 1e9}
 

@@ -105,7 +105,7 @@ def count_step(method: str, folder: str, hidden: int = 128, layers: int = 4) -> 
     _untie(recipe)
 
     sampled: list[Route] = []
-    engine, forwarded = open_engine(policies, recipe), []
+    engine, forwarded = open_engine(policies, recipe.workload()), []
     generate = engine.generate
 
     def recorded(requests: Any, sampling: Any, policy: str) -> Any:

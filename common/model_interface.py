@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .samples import DEFAULT_POLICY, Conversation, Message, Prompt, Sample
+from .settings import Settings
 
 
 class Chat(Protocol):
@@ -65,3 +67,17 @@ class Sampler(Protocol):
 
     def using(self, **changes: Any) -> AbstractContextManager[None]:
         """Inside it, `sampling` has these changes."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a run asks of the model. Samplers and memory estimates are sized from this, and never see a recipe."""
+
+    settings: Settings
+    policies: dict[str, bool]
+    """Each policy's name, and whether it is trained."""
+    generated_tokens: int
+    """The most generated tokens that one context can come to hold."""
+    samples_per_problem: int
+    needs_reference: bool
+    """Whether the loss reads a reference model."""

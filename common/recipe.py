@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from .component import Component, Purpose
 from .method import HOOKS, Method, PlainGRPO
-from .model_interface import Sampler
+from .model_interface import Sampler, Workload
 from .samples import Conversation, Group
 from .settings import Settings
 from .system.errors import UserError
@@ -85,6 +85,18 @@ class Recipe(Method[S, P], Task[S, P]):
     def roll_out(self, problems: Sequence[P], sampler: Sampler, step: Step[P]) -> list[Group]:
         """The method's rollout, within the harness."""
         return self.harness.rollout(self.method, problems, sampler, step)
+
+    def workload(self) -> Workload:
+        """What the samplers and the memory estimate need to know of this recipe."""
+        method = self.method
+        needs = {need for term in method.loss(Step()) if term.weight for need in term.needs}
+        return Workload(
+            settings=self.settings,
+            policies=method.policies(),
+            generated_tokens=self.task.generated_tokens(),
+            samples_per_problem=method.samples_per_problem(),
+            needs_reference=bool(needs & {"reference", "divergence"}),
+        )
 
     def restore(self, state: dict[str, Any]) -> None:
         """In place, since its components share it."""

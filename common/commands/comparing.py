@@ -37,7 +37,7 @@ def _finish(trial: Trial, place: str, contest: Contest) -> None:
         planned = plan(recipe, resumed=run)
         from ..sampling.engines.choosing import expecting
 
-        with expecting(contest.recipes()):
+        with expecting([recipe.workload() for recipe in contest.recipes()]):
             train(planned, run, "resume", strict=True)
         return
     weights.move_start(run, recipe.settings.model)

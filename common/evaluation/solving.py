@@ -40,7 +40,7 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
         return []
     settings = recipe.settings
     problems = with_room_for_answers(recipe, problems, purpose, lambda texts: [len(chat.encode(t)) for t in texts])
-    limit, fix = prompt_limit(recipe, chat.positions)
+    limit, fix = prompt_limit(recipe.settings, recipe.task.generated_tokens(), chat.positions)
 
     def longest(problem: Any) -> int:
         return max(len(chat.prompt(context).ids) for context in recipe.all_contexts(problem, purpose))
@@ -70,4 +70,4 @@ def evaluate(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, mo
 
 
 def evaluate_model(recipe: Recipe, problems: list[Any], model: str, chat: Chat) -> Evaluation:
-    return evaluate(recipe, problems, load_engine(recipe, model, chat), chat, model)
+    return evaluate(recipe, problems, load_engine(recipe.workload(), model, chat), chat, model)

@@ -169,4 +169,4 @@ class Subject:
     def _engine(self) -> Any:
         from ..sampling.engines.choosing import load_engine
 
-        return load_engine(self.recipe, *self._located)
+        return load_engine(self.recipe.workload(), *self._located)

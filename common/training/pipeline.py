@@ -93,7 +93,7 @@ def train(recipe: Recipe, rows: RunRows, run: RunFolder, mode: Mode = "new", str
         world.on_main(lambda: _describe(recipe, run, rows))
         job = Job("", recipe, run, chat, source)
         job.start = world.on_main(lambda: starts.keep_start(run, source, recipe.settings.model == "tiny", job.merge))
-        with expecting([recipe]), tracking(recipe):
+        with expecting([recipe.workload()]), tracking(recipe):
             _run_stages(job, stages, rows)
         status = "finished"
         world.on_main(lambda: run.update(status=status))

@@ -73,7 +73,7 @@ class Plan:
 
 def memory_summary(budget: Budget, stages: list[Stage], engine: str) -> dict[str, Any]:
     """The peak on one device with its parts, and a notice if it does not fit."""
-    settings, shape, machine = budget.recipe.settings, budget.shape, budget.machine
+    settings, shape, machine = budget.workload.settings, budget.shape, budget.machine
     needs = [("evaluation", budget.evaluation(), 0)] if engine in ("local", "graphs") or not stages else []
     for stage in stages:
         if isinstance(stage, Reinforcement):

@@ -67,7 +67,7 @@ def preflight(recipe: Recipe, splits: RunRows | None, dry: bool = False, model: 
     if not (shape := tiny_shape(recipe.task.tiny_model()) if model == "tiny" else known_shape(model, folder)):
         return {"memory_gb": "unknown"}
     bfloat16 = settings.dtype == "bfloat16" or (settings.dtype == "auto" and machine.gpu)
-    return memory_summary(Budget(recipe, shape, machine, prompt, bfloat16, evaluated), stages, engine)
+    return memory_summary(Budget(recipe.workload(), shape, machine, prompt, bfloat16, evaluated), stages, engine)
 
 
 def _check_optimiser(settings: Settings) -> None:
@@ -204,7 +204,7 @@ def _longest_prompt(recipe: Recipe, splits: RunRows, model: str, folder: Path | 
     counter = token_counter(folder) if folder else ((lambda texts: [len(text.encode()) for text in texts]), 0)
     config = read_json(folder / "config.json") if folder else {}
     positions = (config | (config.get("text_config") or {})).get("max_position_embeddings")
-    limit, _ = prompt_limit(recipe, positions)
+    limit, _ = prompt_limit(recipe.settings, recipe.task.generated_tokens(), positions)
     longest, chat = 0, None
     parts: dict[Purpose, list[Any]] = {"train": splits.train, "eval": splits.held_out}
     for purpose, problems in (*parts.items(), ("eval", splits.validation)):

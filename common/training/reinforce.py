@@ -138,7 +138,7 @@ def run_reinforcement(job: Job, rows: RunRows) -> None:
             run.save_rollout(step + 1, transcript(groups, job.chat, settings.save_rollouts_problems))
 
     policies = Policies.load(job.start, job.chat, settings, recipe.method.policies(), training=True)
-    loop = Loop(recipe, rows.train, policies, open_engine(policies, recipe, world.sharded()), keep)
+    loop = Loop(recipe, rows.train, policies, open_engine(policies, recipe.workload(), world.sharded()), keep)
     evaluations = _Evaluations(job, loop, rows)
     trainer = evaluations.trainer = RecipeTrainer(loop, job.arguments(), [evaluations])
     try:

@@ -151,7 +151,7 @@ def _replies(pairs: list[dict[str, list[int]]]) -> dict[str, list[Sample]]:
 
 def _sample_pairs(job: Job, stage: Preference) -> list[dict[str, Any]]:
     recipe, settings = job.recipe, job.recipe.settings
-    engine = load_engine(recipe, job.start, job.chat)
+    engine = load_engine(recipe.workload(), job.start, job.chat)
     seed = derive(settings.seed, stage.name, world.rank())
     sampler = Sampler(engine, job.chat, Sampling.for_training(settings), seed)
 

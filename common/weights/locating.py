@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ..recipe import Recipe
+from ..settings import Settings
 from ..system.errors import UserError, first_line, log, some
 from ..system.files import file_digest, read_json
 
@@ -189,9 +189,8 @@ def _from_hub(source: str) -> Path | None:
         return None
 
 
-def prompt_limit(recipe: Recipe, positions: int | None) -> tuple[int, str]:
+def prompt_limit(settings: Settings, generated: int, positions: int | None) -> tuple[int, str]:
     """The most tokens that a prompt may have on a model that reads so many, and how to make room for more."""
-    settings, generated = recipe.settings, recipe.task.generated_tokens()
     if not positions or positions - generated >= settings.max_prompt_tokens:
         return settings.max_prompt_tokens, "Raise max_prompt_tokens"
     lower = "eval.max_new_tokens" if (settings.eval.max_new_tokens or 0) > settings.max_new_tokens else "max_new_tokens"

@@ -97,7 +97,7 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
     position_check = PositionCheck(f"The judge {judge}", _TRAIN_LONGER)
     world.start()
     chat = load_chat(model, recipe.settings)
-    engine = solving.load_engine(recipe, model, chat)
+    engine = solving.load_engine(recipe.workload(), model, chat)
 
     def brrm_judge(prompts: list[Text], completions: list[Text], **columns: Any) -> list[float]:
         if reference and reference not in columns:
@@ -157,7 +157,7 @@ def run_reward(recipe: Recipe, model: str, reference: str | None = None) -> Call
     @cache
     def loaded() -> tuple[Any, Any]:
         chat = load_chat(model, settings)
-        return solving.load_engine(recipe, model, chat), chat
+        return solving.load_engine(recipe.workload(), model, chat), chat
 
     def fits(case: Case) -> bool:
         pair = Comparison(id="", prompt=case.request, responses=[case.response_1, case.response_2])

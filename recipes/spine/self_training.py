@@ -60,7 +60,7 @@ def stages(recipe: Any, problems: list[Question]) -> list[Stage]:
         chat = load_chat(source, settings)
         # This stage runs on the first process alone, and vLLM starts on all of them together.
         alone = recipe if world.size() == 1 else type(recipe)(settings.model_copy(update={"engine": "local"}))
-        engine = solving.load_engine(alone, source, chat)
+        engine = solving.load_engine(alone.workload(), source, chat)
         sampler = Sampler(engine, chat, Sampling.for_training(settings), derive(settings.seed, "self-labels"))
         records = []
         with engine.session():

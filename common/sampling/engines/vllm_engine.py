@@ -17,7 +17,7 @@ from trl.trainer.utils import ensure_master_addr_port
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
-from ...recipe import Recipe
+from ...model_interface import Workload
 from ...samples import Prompt
 from ...scoring.network import Network
 from ...system import world
@@ -56,16 +56,16 @@ _running: list[_Running] = []
 _adapter_ids = itertools.count(1)
 
 
-def _share(network: Network, recipes: Sequence[Recipe], trains: bool) -> float:
+def _share(network: Network, workloads: Sequence[Workload], trains: bool) -> float:
     """The share of the GPU that leaves each of the runs room to train, and can hold each one's longest episode."""
-    if given := recipes[0].settings.trl.vllm_gpu_memory_utilization:
+    if given := workloads[0].settings.trl.vllm_gpu_memory_utilization:
         return given
     if not torch.cuda.is_available() or not (shape := shape_of(network.base.config.to_dict())):
         return FALLBACK_SHARE
     free, card = torch.cuda.mem_get_info()
     machine = Machine(card, True, world.size(), world.sharded())
-    budgets = [Budget(r, shape, machine, r.settings.max_prompt_tokens, network.bfloat16) for r in recipes]
-    wanted = min(b.vllm() if trains else b.vllm_for(b.recipe.settings.sample_rows) for b in budgets)
+    budgets = [Budget(r, shape, machine, r.settings.max_prompt_tokens, network.bfloat16) for r in workloads]
+    wanted = min(b.vllm() if trains else b.vllm_for(b.workload.settings.sample_rows) for b in budgets)
     return max(min(wanted, USABLE * free), *(budget.vllm_for(1) for budget in budgets)) / card
 
 
@@ -91,10 +91,10 @@ def _saved(chat: Chat) -> TemporaryDirectory:
     return folder
 
 
-def _engine(policies: Policies, recipe: Recipe, expected: Sequence[Recipe]) -> _Running:
-    network, trl = policies.first, recipe.settings.trl
+def _engine(policies: Policies, workload: Workload, expected: Sequence[Workload]) -> _Running:
+    network, trl = policies.first, workload.settings.trl
     shapes = tuple(weight.shape for name, weight in network.base.named_parameters() if "lora_" not in name)
-    length, rank = sync.context_length(recipe, network.chat), sync.adapter_rank(policies)
+    length, rank = sync.context_length(workload, network.chat), sync.adapter_rank(policies)
     for engine in _running:
         if engine.shapes == shapes and engine.length >= length and engine.rank >= rank:
             return engine
@@ -103,13 +103,13 @@ def _engine(policies: Policies, recipe: Recipe, expected: Sequence[Recipe]) -> _
             "This process already runs a vLLM engine for another model, a shorter context or a lower lora_rank, and "
             "sleep mode allows only one. Start this run in a process of its own."
         )
-    recipes = [recipe, *expected]
-    length = max(sync.context_length(other, network.chat) for other in recipes)
+    workloads = [workload, *expected]
+    length = max(sync.context_length(other, network.chat) for other in workloads)
     rank = max([rank, *(other.settings.lora_rank for other in expected)])
     gc.collect()  # The last stage's model.
     torch.cuda.empty_cache()
-    share = _share(network, recipes, bool(expected or policies.trained))
-    slots = max(len(other.method.policies()) for other in recipes)
+    share = _share(network, workloads, bool(expected or policies.trained))
+    slots = max(len(other.policies) for other in workloads)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     try:
         with _as_launched():
@@ -120,14 +120,14 @@ def _engine(policies: Policies, recipe: Recipe, expected: Sequence[Recipe]) -> _
                 dtype="bfloat16" if network.bfloat16 else "auto" if torch.cuda.is_available() else "float32",
                 gpu_memory_utilization=share,
                 max_model_len=length,
-                max_num_seqs=recipe.settings.sample_rows,
-                max_num_batched_tokens=min(4096, recipe.settings.sample_rows * length),
+                max_num_seqs=workload.settings.sample_rows,
+                max_num_batched_tokens=min(4096, workload.settings.sample_rows * length),
                 enable_sleep_mode=trl.vllm_enable_sleep_mode,
                 model_impl=trl.vllm_model_impl,
                 trust_remote_code=trl.trust_remote_code,
                 distributed_executor_backend="external_launcher",
                 logprobs_mode="processed_logprobs",
-                **(sync.media_limits([other.settings for other in recipes]) if network.chat.sees_images else {}),
+                **(sync.media_limits([other.settings for other in workloads]) if network.chat.sees_images else {}),
                 **({"enable_lora": True, "max_lora_rank": rank_limit(rank), "max_loras": slots} if rank else {}),
             )
     except ValueError as error:
@@ -145,10 +145,10 @@ def _engine(policies: Policies, recipe: Recipe, expected: Sequence[Recipe]) -> _
 class VllmEngine(Engine):
     exact = False
 
-    def __init__(self, policies: Policies, recipe: Recipe, expected: Sequence[Recipe] = ()) -> None:
+    def __init__(self, policies: Policies, workload: Workload, expected: Sequence[Workload] = ()) -> None:
         """An engine that has to be started is made to suit the `expected` runs too."""
         self.policies, self.chat = policies, policies.first.chat
-        self.engine = _engine(policies, recipe, expected)
+        self.engine = _engine(policies, workload, expected)
         self.adapters: dict[str, LoRARequest] = {}
 
     @contextmanager

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...recipe import Recipe
+from ...model_interface import Workload
 from ...samples import Prompt
 from ...scoring.network import Network
 from ...system import world
@@ -27,7 +27,7 @@ from . import vllm_sync as sync
 from .vllm_client import VllmClient
 
 T = TypeVar("T")
-PREFIX = "grpo-recipes-"
+PREFIX = "grpo-workloads-"
 
 
 class ServerEngine(Engine):
@@ -35,12 +35,12 @@ class ServerEngine(Engine):
 
     exact = False
 
-    def __init__(self, policies: Policies, recipe: Recipe) -> None:
-        self.policies, self.chat, self.client = policies, policies.first.chat, VllmClient(recipe.settings)
+    def __init__(self, policies: Policies, workload: Workload) -> None:
+        self.policies, self.chat, self.client = policies, policies.first.chat, VllmClient(workload.settings)
         if len(policies.distinct) > 1 and world.size() > 1:
             raise UserError("A server holds one full model at a time. Use one process, or set engine=local.")
-        world.on_main(lambda: self.client.check(sync.adapter_rank(policies), sync.context_length(recipe, self.chat)))
-        self.root = Path(recipe.settings.sync_folder or ".").resolve()
+        world.on_main(lambda: self.client.check(sync.adapter_rank(policies), sync.context_length(workload, self.chat)))
+        self.root = Path(workload.settings.sync_folder or ".").resolve()
         self.holds: Network | None = None
         self.version = ""
         """The label of the weights last sent. Every reply says which weights drew it."""

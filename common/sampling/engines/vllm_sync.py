@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ...recipe import Recipe
+from ...model_interface import Workload
 from ...samples import Prompt
 from ...scoring.network import Network
 from ...settings import Settings
@@ -25,9 +25,9 @@ TOKEN_PIXELS = 32
 """The side of the square that one image token stands for, in models whose images may have any size."""
 
 
-def context_length(recipe: Recipe, chat: Chat) -> int:
-    settings = recipe.settings
-    length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + recipe.task.generated_tokens()
+def context_length(workload: Workload, chat: Chat) -> int:
+    settings = workload.settings
+    length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + workload.generated_tokens
     return min(length, chat.positions or length)
 
 

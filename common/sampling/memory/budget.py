@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ...recipe import Recipe
+from ...model_interface import Workload
 from ...settings import StageSettings
-from ...task import Step
 from ..placement import local_placement
 from .machine import GB, Machine
 from .shapes import Shape
@@ -18,7 +17,7 @@ FOUR_BITS = 0.5 + 4 / 64
 
 @dataclass(frozen=True)
 class Budget:
-    recipe: Recipe
+    workload: Workload
     shape: Shape
     machine: Machine
     prompt: int
@@ -36,20 +35,20 @@ class Budget:
     def _frozen(self) -> float:
         """Bytes of the model when it is not trained. A quantised layer is widened while it is in use."""
         shape, width = self.shape, self._width
-        if not self.recipe.settings.quantize:
+        if not self.workload.settings.quantize:
             return width * shape.parameters
         return FOUR_BITS * shape.linear + width * (shape.parameters - shape.linear + shape.hidden * shape.inner)
 
     @property
     def _graphs(self) -> bool:
-        return local_placement(self.recipe.settings.engine, self.machine.gpu) == "graphs"
+        return local_placement(self.workload.settings.engine, self.machine.gpu) == "graphs"
 
     @property
     def _episode(self) -> int:
-        return self.prompt + self.recipe.task.generated_tokens()
+        return self.prompt + self.workload.generated_tokens
 
     def supervised(self, stage: StageSettings, reference: bool = False) -> Parts:
-        settings, examples = self.recipe.settings, min(stage.micro_batch_size, stage.batch_size)
+        settings, examples = self.workload.settings, min(stage.micro_batch_size, stage.batch_size)
         if reference:  # A pair's replies are scored together.
             tokens = examples * (self.prompt + 2 * settings.max_new_tokens)
         else:
@@ -58,7 +57,7 @@ class Budget:
 
     def reinforcement(self, engine: str) -> Parts:
         """The larger of an update and a rollout. `engine` is a `Placement`."""
-        settings, (resident, update) = self.recipe.settings, self._reinforcing()
+        settings, (resident, update) = self.workload.settings, self._reinforcing()
         if engine == "server":
             return resident | update
         if engine == "graphs":  # Their memory stays through the update.
@@ -82,7 +81,7 @@ class Budget:
 
     def vllm(self) -> float:
         """What a colocated engine takes: the room that training leaves, as far as its sequences can use it."""
-        settings = self.recipe.settings
+        settings = self.workload.settings
         if share := settings.trl.vllm_gpu_memory_utilization:
             return share * self.machine.memory
         resident, update = self._reinforcing()
@@ -92,16 +91,16 @@ class Budget:
 
     def vllm_rows(self) -> tuple[int, int]:
         """The rows that a colocated engine has room for when every reply reaches its limit, and those it is given."""
-        recipe, settings = self.recipe, self.recipe.settings
-        each = recipe.method.samples_per_problem()
+        workload, settings = self.workload, self.workload.settings
+        each = workload.samples_per_problem
         tokens = (self.vllm() - self.vllm_for(0)) / (2 * self.shape.cache)
         given = min(settings.sample_rows, -(-settings.problems // self.machine.processes) * each)
-        return min(given, max(1, int(tokens / (self.prompt / each + recipe.task.generated_tokens())))), given
+        return min(given, max(1, int(tokens / (self.prompt / each + workload.generated_tokens)))), given
 
     def local_rows(self, trains: bool) -> int:
         """What the local sampler decodes at once: `sample_rows`, halved until it fits a GPU. No draw changes."""
-        most = self.recipe.settings.sample_rows
-        longest = replace(self, prompt=self.recipe.settings.max_prompt_tokens, evaluated=256)
+        most = self.workload.settings.sample_rows
+        longest = replace(self, prompt=self.workload.settings.max_prompt_tokens, evaluated=256)
         halved = (most >> times for times in range(most.bit_length() if self.machine.gpu else 0))
         room = USABLE * self.machine.memory
         if trains and self._graphs:
@@ -109,35 +108,32 @@ class Budget:
         return next((rows for rows in halved if total(longest._sampling(rows, trains)) <= room), most)
 
     def _sampling(self, rows: int, trains: bool) -> Parts:
-        settings = self.recipe.settings
+        settings = self.workload.settings
         held = 4 if trains and not settings.lora_rank else self._width
         turn = settings.eval.max_new_tokens or settings.max_new_tokens
         evaluating = self._decoding(rows, min(self.evaluated, 256), settings.eval.samples, turn, held)
         if not trains:
             return {"runtime": self._runtime(), "weights": self._frozen, "sampling": evaluating}
         copy = {"sampler's copy": self._weights(settings.lora_rank)} if self.machine.sharded else {}
-        each = self.recipe.method.samples_per_problem()
+        each = self.workload.samples_per_problem
         rollout = self._decoding(rows, settings.problems, each, settings.max_new_tokens, held)
         return self._reinforcing()[0] | copy | {"sampling": max(rollout, evaluating)}
 
     def vllm_for(self, sequences: int) -> float:
         """Weights, a cache for so many whole episodes, and room for logits, graphs and one pass."""
-        shape, settings = self.shape, self.recipe.settings
-        length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + self.recipe.task.generated_tokens()
+        shape, settings = self.shape, self.workload.settings
+        length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + self.workload.generated_tokens
         working = GB * (2.5 if shape.vision else 1.5) + 24 * settings.sample_rows * shape.vocabulary
-        adapters = len(self.recipe.method.policies()) * shape.adapter(settings.lora_rank)
+        adapters = len(self.workload.policies) * shape.adapter(settings.lora_rank)
         return 2 * (shape.parameters + adapters + sequences * length * shape.cache) + working
 
     def _reinforcing(self) -> tuple[Parts, Parts]:
-        recipe, settings = self.recipe, self.recipe.settings
-        reference = any(
-            term.weight and {"reference", "divergence"} & set(term.needs) for term in recipe.method.loss(Step())
-        )
+        workload, settings = self.workload, self.workload.settings
         problems = -(-settings.problems // (self.machine.processes * settings.minibatches))
-        step = problems * (self.prompt + recipe.method.samples_per_problem() * settings.max_new_tokens)
+        step = problems * (self.prompt + workload.samples_per_problem * settings.max_new_tokens)
         tokens = max(self._episode, min(settings.pack_tokens, step))
-        policies = len(recipe.method.policies())
-        return self._resident(settings.lora_rank, reference, policies), self._update(
+        policies = len(workload.policies)
+        return self._resident(settings.lora_rank, workload.needs_reference, policies), self._update(
             settings.lora_rank, tokens, policies
         )
 
@@ -145,7 +141,7 @@ class Budget:
         return GB * (1.0 if self.machine.gpu else 0.7)
 
     def _trained(self, rank: int) -> int:
-        frozen = 0 if self.recipe.settings.train_vision else self.shape.vision
+        frozen = 0 if self.workload.settings.train_vision else self.shape.vision
         return self.shape.adapter(rank) if rank else self.shape.parameters - frozen
 
     def _weights(self, rank: int, policies: int = 1) -> float:
@@ -174,7 +170,7 @@ class Budget:
             layer = width * (3 * shape.hidden + attention + 2 * shape.inner)
         else:  # Each adapter keeps a copy of its input.
             layer = 16 * shape.hidden + width * (2 * attention + 4 * shape.inner + (4 if rank else 2) * shape.hidden)
-        if self.recipe.settings.trl.gradient_checkpointing:
+        if self.workload.settings.trl.gradient_checkpointing:
             kept = shape.layers * (width if rank or machine.sharded else 4) * shape.hidden + 1.5 * layer
         else:
             kept = shape.layers * layer
@@ -195,14 +191,14 @@ class Budget:
         shape, machine = self.shape, self.machine
         prompts, context = -(-prompts // machine.processes), self._episode - turn
         rows, token = min(most, prompts * each), self._width * shape.cache
-        room, turns = machine.memory / (8 if machine.gpu else 4), self.recipe.task.generated_tokens() > turn
+        room, turns = machine.memory / (8 if machine.gpu else 4), self.workload.generated_tokens > turn
         linear = self._width * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
         prepared = (linear if weight_bytes > self._width else 0) if machine.gpu else min(linear, 2 * GB)
         if self._graphs:  # One pool, with headroom.
-            everything = token * prompts * (self.prompt + each * self.recipe.task.generated_tokens())
+            everything = token * prompts * (self.prompt + each * self.workload.generated_tokens)
             running = token * (-(-rows // each) * context + rows * turn)
             pool = min(everything, running + (room if turns else min(room, token * 512 * most)))
-            return 1.25 * pool + prepared * len(self.recipe.method.policies()) + 24 * rows * shape.vocabulary
+            return 1.25 * pool + prepared * len(self.workload.policies) + 24 * rows * shape.vocabulary
         lanes = 1.5 * rows * turn * (4 + self._width) / 2 * shape.cache  # Keys are float32, and copied as they grow.
         read = min(token * -(-rows // each) * context, max(token * 256 * most, room / 2))
         remembered = min(token * prompts * (context + each * turn), room, room if turns else token * 512 * most)
@@ -215,7 +211,7 @@ def total(parts: Parts) -> float:
 
 def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
     """What to change, with what leaves the result alone first."""
-    settings, machine, large = budget.recipe.settings, budget.machine, 0.1 * total(parts)
+    settings, machine, large = budget.workload.settings, budget.machine, 0.1 * total(parts)
     rl = stage == "rl"
     heavy, trains = parts.get("activations", 0) > large, "optimiser" in parts
     own = trains or stage == "evaluation"  # Otherwise it is a teacher's.
@@ -227,9 +223,7 @@ def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
         "set trl.vllm_enable_sleep_mode=true": "vllm" in parts and not settings.trl.vllm_enable_sleep_mode,
         "set trl.vllm_gpu_memory_utilization=null": "vllm" in parts and settings.trl.vllm_gpu_memory_utilization,
         "sample on other GPUs with trl.vllm_mode=server": "vllm" in parts or "sampler's copy" in parts,
-        "launch on more GPUs with configs/fsdp2.yaml": machine.gpu
-        and trains
-        and len(budget.recipe.method.policies()) == 1,
+        "launch on more GPUs with configs/fsdp2.yaml": machine.gpu and trains and len(budget.workload.policies) == 1,
         f"set {'' if rl else 'its '}lora_rank=16": trains and not rank,
         f"set quantize=4bit{'' if rank or not trains else ' with it'}": rounds,
         "take a smaller model": True,

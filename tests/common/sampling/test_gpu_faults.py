@@ -29,9 +29,9 @@ def test_weights_that_were_saved_in_4_bits_never_go_to_vllm(models, tmp_path, mo
     else:
         load_model(models("qwen2"), Settings(quantize="4bit"), frozen=True).save_pretrained(folder)
     monkeypatch.setattr(choosing, "placement", lambda settings, gpu: "colocate")
-    assert isinstance(choosing.load_engine(kit.make_recipe("grpo"), str(folder), chat), choosing.LocalEngine)
+    assert isinstance(choosing.load_engine(kit.make_recipe("grpo").workload(), str(folder), chat), choosing.LocalEngine)
     with pytest.raises(UserError, match=r"in 4 bits.*engine=local"):
-        choosing.load_engine(kit.make_recipe("grpo", engine="vllm"), str(folder), chat)
+        choosing.load_engine(kit.make_recipe("grpo", engine="vllm").workload(), str(folder), chat)
 
 
 def test_the_thread_that_samples_ahead_takes_its_process_s_gpu(monkeypatch):
@@ -74,7 +74,7 @@ def test_a_recurrent_kernel_whose_backward_pass_fails_is_replaced_at_start_up(mo
 
 def test_without_a_gpu_the_graphs_give_way_to_the_eager_decoder(models, notices):
     recipe = kit.make_recipe("grpo", engine="graphs")
-    engine = choosing.load_engine(recipe, models(), load_chat(models(), recipe.settings))
+    engine = choosing.load_engine(recipe.workload(), models(), load_chat(models(), recipe.settings))
     assert isinstance(engine.decoders["default"], EagerDecoder)
     assert "cannot decode under CUDA graphs" in notices.text
 

@@ -112,7 +112,7 @@ def test_the_local_sampler_takes_fewer_rows_on_a_small_card(monkeypatch):
     monkeypatch.setattr(choosing, "LocalEngine", lambda policies, most, *_: rows.append(most))
     for card in (80 * 2**30, 2 * 2**30):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card=card: (card, card))
-        choosing.open_engine(policies, recipe)
+        choosing.open_engine(policies, recipe.workload())
     assert rows[0] == 256 > rows[1]
 
 

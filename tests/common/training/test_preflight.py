@@ -177,7 +177,7 @@ def test_every_preset_fits_the_hardware_that_the_docs_name(method, preset, model
     recipe = kit.make_recipe(method, preset)
     stages = active_stages(recipe, [])
     check_processes(recipe, stages, machine.processes, machine.sharded)
-    budget = Budget(recipe, PUBLISHED[model], machine, recipe.settings.max_prompt_tokens, bfloat16=True)
+    budget = Budget(recipe.workload(), PUBLISHED[model], machine, recipe.settings.max_prompt_tokens, bfloat16=True)
     assert memory_summary(budget, stages, "colocate")["memory_gb"] <= 0.95 * machine.memory / GB
     assert budget.vllm() >= budget.vllm_for(3)
     assert preset != "gpu" or budget.vllm_rows()[0] >= FEW_ROWS

@@ -41,7 +41,7 @@ def test_the_estimate_counts_the_bytes_that_are_held(models):
     held = sum(w.nbytes + (w.quant_state.absmax.nbytes if w.dtype == torch.uint8 else 0) for w in model.parameters())
     shape = shape_of(model.config.to_dict())
     widened = 4 * shape.hidden * shape.inner
-    estimate = Budget(recipe, shape, Machine(1, False), 1, bfloat16=False).evaluation()["weights"]
+    estimate = Budget(recipe.workload(), shape, Machine(1, False), 1, bfloat16=False).evaluation()["weights"]
     assert estimate - widened == pytest.approx(held, rel=0.02)
 
 

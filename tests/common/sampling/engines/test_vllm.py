@@ -181,7 +181,7 @@ def engine_for(folder, server=None, wanted=None, **settings):
     options |= {"vllm_mode": "server", "vllm_server_base_url": server.url} if server else {}
     recipe = kit.make_recipe("expo", engine="vllm", dtype="float32", trl=options, **settings)
     policies = kit.load_policies(folder, recipe.settings, wanted)
-    return engines.open_engine(policies, recipe), Updater(policies, recipe.settings)
+    return engines.open_engine(policies, recipe.workload()), Updater(policies, recipe.settings)
 
 
 @pytest.fixture(params=["colocate", "server"])
@@ -271,7 +271,7 @@ def test_a_second_sleeping_engine_is_not_started(models, monkeypatch):
     monkeypatch.setattr(engine_for(models())[0].engine, "sleeps", True)
     recipe = kit.make_recipe("expo", engine="vllm", trl={"vllm_enable_sleep_mode": True})
     with pytest.raises(EngineTaken, match="process of its own"):
-        engines.open_engine(kit.load_policies(models("qwen3")), recipe)
+        engines.open_engine(kit.load_policies(models("qwen3")), recipe.workload())
 
 
 @pytest.mark.parametrize("served", [False, True])
