@@ -54,7 +54,7 @@ class Scores:
         return self.logprobs.new_tensor(np.concatenate(arrays))
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in (known := {*self.known, *(own for sample in self.samples for own in sample.values)}):
+        if name not in (known := {*self.known, *(key for sample in self.samples for key in sample.values)}):
             nearest = suggest(name, sorted(known)) if known else "Set it in `rollout` or `credit`."
             raise RunError(f"The loss reads scores['{name}'], but no sample has that in its `values`. {nearest}")
         return self.gather(lambda sample: sample.values.get(name))
@@ -67,9 +67,9 @@ class Scores:
         """A number per token, equal within one sequence or one segment and distinct between them."""
         numbers, start = [], 0
         for sample in self.samples:
-            own = segments_of(sample) if level == "segment" else np.zeros(sample.length, dtype=int)
-            numbers.append(own + start)
-            start += own.max() + 1
+            segments = segments_of(sample) if level == "segment" else np.zeros(sample.length, dtype=int)
+            numbers.append(segments + start)
+            start += segments.max() + 1
         return self.logprobs.new_tensor(np.concatenate(numbers)).long()
 
     def track(self, name: str, values: Tensor) -> None:
@@ -93,7 +93,9 @@ class Role(Enum):
 class Term:
     name: str
     value: Callable[[Scores], Tensor]
+    """The loss of each token."""
     share: Share
+    """How tokens are averaged, such as `by_token`."""
     weight: float = 1.0
     needs: tuple[Need, ...] = ()
     role: Role = Role.POLICY

@@ -20,7 +20,7 @@ class Chat(Protocol):
         """One token's own text."""
 
     def inert(self, text: str) -> str:
-        """The text, unable to end a turn."""
+        """The text with its special tokens escaped, so that it cannot end a turn."""
 
     def encode(self, text: str) -> list[int]: ...
 

@@ -78,8 +78,8 @@ Conversation = list[Message]
 def offering(conversation: Conversation, schemas: Iterable[Mapping[str, Any]]) -> Conversation:
     """The conversation with further tools for the model to call. They replace those of the same name."""
     first, *rest = conversation
-    named = {own.get("function", own)["name"]: own for own in (*map(json.loads, first.tools), *schemas)}
-    return [replace(first, tools=tuple(json.dumps(own, ensure_ascii=False) for own in named.values())), *rest]
+    named = {schema.get("function", schema)["name"]: schema for schema in (*map(json.loads, first.tools), *schemas)}
+    return [replace(first, tools=tuple(json.dumps(schema, ensure_ascii=False) for schema in named.values())), *rest]
 
 
 def user(*parts: str | Picture) -> Message:
@@ -126,7 +126,7 @@ class Sample:
     reward: float | None = None
     """None: unscorable. The sample then stays out of its group's baseline."""
     compared: bool = True
-    """False for a sample that only travels with its group, such as a supervised target."""
+    """False for a sample that is in a group but gets no advantage, such as a supervised target."""
     advantages: np.ndarray | None = None
     segments: np.ndarray | None = None
     """Numbers from 0 that tie tokens into spans, for `ratio` and `average`."""
@@ -160,7 +160,7 @@ class Sample:
 
     @property
     def generated(self) -> list[int]:
-        return [token for token, own in zip(self.ids, self.mask, strict=True) if own]
+        return [token for token, generated in zip(self.ids, self.mask, strict=True) if generated]
 
     def under(self, prompt: Prompt) -> "Sample":
         """The same tokens, trained under another context than they were sampled under."""
@@ -215,7 +215,7 @@ class Group:
             if last.earlier:
                 last.episode = number
             shared: dict[str, Any] = {name: getattr(last, name) for name in _OF_THE_ATTEMPT}
-            samples += [*(replace(own, **shared) for own in last.earlier), last]
+            samples += [*(replace(sequence, **shared) for sequence in last.earlier), last]
         return replace(self, samples=[sample for sample in samples if sample.length])
 
     @property

@@ -109,11 +109,14 @@ def _main() -> None:
                 eval={"limit": 10_000},
                 **_SETTINGS,
             )
-            for stage, own in scores.items():
+            for stage, by_seed in scores.items():
                 lines = (run.path / "evals" / f"{stage}.jsonl").read_text(encoding="utf-8").splitlines()
-                own.append([json.loads(line)["score"] for line in lines])
-        for stage, own in scores.items():
-            mean, seeds = fraction(map(fmean, zip(*own, strict=True))), " / ".join(f"{100 * fmean(s):.1f}" for s in own)
+                by_seed.append([json.loads(line)["score"] for line in lines])
+        for stage, by_seed in scores.items():
+            mean, seeds = (
+                fraction(map(fmean, zip(*by_seed, strict=True))),
+                " / ".join(f"{100 * fmean(s):.1f}" for s in by_seed),
+            )
             print(f"{arm:10} {stage:6} {mean.value:6.1%} [{100 * mean.low:.1f}, {100 * mean.high:.1f}]  seeds {seeds}")
 
 

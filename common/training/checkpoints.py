@@ -1,4 +1,4 @@
-"""Checkpoints that are either whole or ignored, and stopping cleanly on a signal."""
+"""Checkpoints, which count only once they are complete, and stopping cleanly on a signal."""
 
 import copy
 import os
@@ -33,7 +33,7 @@ def _remove(run: RunFolder, checkpoint: Path) -> None:
 
 
 def _link(files: Iterable[Path], source: Path, target: Path) -> None:
-    """The marker is last."""
+    """Link a checkpoint's files. The marker that declares it complete is linked last."""
     for file in sorted(files, key=lambda file: file.name == MARKER):
         if file.name == MARKER:
             sync_folder(target)
@@ -113,7 +113,7 @@ def _rewind_best(run: RunFolder, stage: str, step: int) -> None:
 
 
 def is_harmless(error: BaseException) -> bool:
-    """Whether a checkpoint can be saved after it. Of several processes, the others would be waiting elsewhere."""
+    """Whether a checkpoint can still be saved after this error. With several processes, saving would hang."""
     return isinstance(error, Exception) and not isinstance(error, Diverged) and world.size() == 1
 
 
@@ -127,7 +127,7 @@ class Checkpoints(TrainerCallback):
         self._signalled = 0.0
         self.failure: Exception | None = None
         """Raised once the next checkpoint is saved."""
-        self._unchanged: dict[str, Any] | None = None
+        self._state_at_rollout_start: dict[str, Any] | None = None
         """The recipe's state when this rollout began, for as long as the weights are those of that moment."""
 
     def latest(self, total: int) -> Path | None:
@@ -185,18 +185,18 @@ class Checkpoints(TrainerCallback):
 
     def _save_before_stopping(self, trainer: Any) -> None:
         step, saved = trainer.state.global_step, whole_checkpoints(self.folder)
-        if self._unchanged is not None and step > (step_of(saved[-1]) if saved else 0):
-            self.recipe.restore(self._unchanged)
+        if self._state_at_rollout_start is not None and step > (step_of(saved[-1]) if saved else 0):
+            self.recipe.restore(self._state_at_rollout_start)
             with suppress(Exception):  # The first error is the one to show.
                 save_now(trainer)
                 log.info(f"Saved a checkpoint of {self.stage} step {step} before stopping.")
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step % self.period == 0:
-            self._unchanged = copy.deepcopy(self.recipe.state)
+            self._state_at_rollout_start = copy.deepcopy(self.recipe.state)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._unchanged = None
+        self._state_at_rollout_start = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step, between = state.global_step, state.global_step % self.period == 0

@@ -1,4 +1,4 @@
-"""What a run cost: how far it moved the model on everyday requests. It takes two forward passes and no sampling."""
+"""`drift`: how far training moved the model on everyday requests. It takes two forward passes and no sampling."""
 
 from pathlib import Path
 from statistics import fmean
@@ -18,15 +18,15 @@ def _file(job: Job) -> Path:
 
 
 def _logprobs(job: Job, policies: Policies) -> list[dict[str, list[float]]]:
-    """Of each reply's tokens, by policy."""
+    """The log-probabilities of each reply's tokens, by policy."""
     replies = [job.chat.demonstration([user(request), assistant(reply)]) for request, reply in EXCHANGES]
     found: list[dict[str, list[float]]] = [{} for _ in replies]
     for name in (name for name, trained in job.recipe.method.policies().items() if trained):
         for sample in replies:
             sample.policy = name
         Updater(policies, job.recipe.settings).prescore(replies)
-        for own, sample in zip(found, replies, strict=True):
-            own[name] = sample.values["logprobs"].astype(float).round(4).tolist()
+        for by_policy, sample in zip(found, replies, strict=True):
+            by_policy[name] = sample.values["logprobs"].astype(float).round(4).tolist()
     return found
 
 
@@ -35,10 +35,10 @@ def _load(job: Job, model: str) -> Policies:
 
 
 def note_base(job: Job, policies: Policies | None = None) -> None:
-    """Call it before a stage trains, with its policies if they are loaded. It acts where none has trained before."""
+    """Store the base model's log-probabilities, if no stage has trained yet. Pass `policies` if they are loaded."""
     if job.start == kept_start(job.run) or not Path(job.start).is_relative_to(job.run.stages):
         scored = zip(EXCHANGES, _logprobs(job, policies or _load(job, job.start)), strict=True)
-        lines = [{"request": request, "reply": reply, "base": own} for (request, reply), own in scored]
+        lines = [{"request": request, "reply": reply, "base": logprobs} for (request, reply), logprobs in scored]
         world.on_main(lambda: write_jsonl(_file(job), lines))
 
 
@@ -50,7 +50,9 @@ def measure(job: Job, policies: Policies | None = None) -> None:
     now = _logprobs(job, policies or _load(job, str(job.run.model)))
 
     def moved(name: str) -> float:
-        pairs = (zip(own[name], line["base"][name], strict=True) for own, line in zip(now, lines, strict=True))
-        return fmean(abs(new - old) for own in pairs for new, old in own)
+        pairs = (
+            zip(by_policy[name], line["base"][name], strict=True) for by_policy, line in zip(now, lines, strict=True)
+        )
+        return fmean(abs(new - old) for reply in pairs for new, old in reply)
 
     world.on_main(lambda: job.run.update(drift=round(max(map(moved, now[0])), 4)))

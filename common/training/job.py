@@ -24,7 +24,7 @@ from ..text.chat import Chat
 from ..weights.loading import restore, save_for_next_stage, uses_bfloat16
 from .checkpoints import Checkpoints, is_harmless
 from .trackers import Trackers
-from .trainer import place
+from .trainer import prepare_trainer
 
 _PASSED_ON = {
     "logging_steps",
@@ -75,7 +75,7 @@ class Job:
 
     @contextmanager
     def saving_first(self) -> Iterator[None]:
-        """Around work at the end of a step: an error in it stops the run once the rollout has a checkpoint."""
+        """Defers an error in end-of-step work, such as an evaluation, until a checkpoint has been saved."""
         try:
             yield
         except Exception as error:
@@ -93,7 +93,7 @@ class Job:
 
     def train(self, trainer: Any, period: int = 1) -> None:
         """Run the trainer to its last step, from the latest whole checkpoint if there is one."""
-        place(trainer)
+        prepare_trainer(trainer)
         checkpoints = self.saver = Checkpoints(self.run, self.name, self.recipe, period)
         latest = checkpoints.latest(trainer.args.max_steps)
         done = step_of(latest) if latest else 0
@@ -114,7 +114,7 @@ class Job:
 
 
 class _Rate(TrainerCallback):
-    """A checkpoint brings its own learning rate. Today's settings and number of steps decide instead."""
+    """On resuming, recompute the learning rate from the current settings, in place of the checkpoint's."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         schedule = kwargs["lr_scheduler"]

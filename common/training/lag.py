@@ -55,8 +55,8 @@ class Lag:
         following = number - update + self.period
 
         def draw() -> str:
-            groups = roll_out(following, own := Tally())
-            return _written([groups, own.entries])
+            groups = roll_out(following, logged := Tally())
+            return _written([groups, logged.entries])
 
         tally.add("staleness", number - self.drawn_at)
         if update == 0 and following < self.total:
@@ -75,7 +75,7 @@ class Lag:
 
 @contextmanager
 def _waiting(tally: Tally) -> Iterator[None]:
-    """The rollout's seconds are those that the update did not hide."""
+    """Logs as the rollout's time only the wait that did not overlap with the update."""
     start = time.perf_counter()
     yield
     tally.add("seconds/rollout", (time.perf_counter() - start) / world.size(), None)
@@ -85,24 +85,24 @@ def _written(value: Any) -> str:
     """As JSON, because reading a pickle from a copied run would run its code. A shared prompt is written once."""
     shared: dict[Prompt | Picture, int] = {}
 
-    def plain(own: Any) -> Any:
-        if isinstance(own, np.generic):
-            return own.item()
-        if isinstance(own, np.ndarray):
-            return {_KIND: "array", "object": own.tolist(), "dtype": own.dtype.name}
-        if isinstance(own, Sample):  # Its source, such as a live environment, has served once it is rewarded.
-            return {_KIND: "sample", **vars(own), "source": None}
-        if isinstance(own, Group):
-            return {_KIND: "group", **vars(own)}
-        if not isinstance(own, Prompt | Picture):
-            raise TypeError(f"With rollout_lag, what a rollout returns must be JSON, and {type(own).__name__} is not")
-        if own in shared:
-            return {_KIND: "again", "number": shared[own]}
-        shared[own] = number = len(shared)
-        if isinstance(own, Prompt):
-            return {_KIND: "prompt", "number": number, **vars(own)}
-        own.load().save(file := io.BytesIO(), "PNG", compress_level=1)
-        return {_KIND: "picture", "number": number, "key": own.key, "png": base64.b64encode(file.getvalue()).decode()}
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.generic):
+            return item.item()
+        if isinstance(item, np.ndarray):
+            return {_KIND: "array", "object": item.tolist(), "dtype": item.dtype.name}
+        if isinstance(item, Sample):  # Its source, such as a live environment, has served once it is rewarded.
+            return {_KIND: "sample", **vars(item), "source": None}
+        if isinstance(item, Group):
+            return {_KIND: "group", **vars(item)}
+        if not isinstance(item, Prompt | Picture):
+            raise TypeError(f"With rollout_lag, what a rollout returns must be JSON, and {type(item).__name__} is not")
+        if item in shared:
+            return {_KIND: "again", "number": shared[item]}
+        shared[item] = number = len(shared)
+        if isinstance(item, Prompt):
+            return {_KIND: "prompt", "number": number, **vars(item)}
+        item.load().save(file := io.BytesIO(), "PNG", compress_level=1)
+        return {_KIND: "picture", "number": number, "key": item.key, "png": base64.b64encode(file.getvalue()).decode()}
 
     return json.dumps(value, default=plain)
 
@@ -110,22 +110,22 @@ def _written(value: Any) -> str:
 def _read(text: str) -> Any:
     shared: dict[int, Prompt | Picture] = {}
 
-    def built(own: dict[str, Any]) -> Any:
-        match own.pop(_KIND, None):
+    def built(stored: dict[str, Any]) -> Any:
+        match stored.pop(_KIND, None):
             case "array":
-                return np.array(**own)
+                return np.array(**stored)
             case "sample":
-                return Sample(**own)
+                return Sample(**stored)
             case "group":
-                return Group(**own)
+                return Group(**stored)
             case "prompt":
-                unexpanded = own["unexpanded"] and tuple(own["unexpanded"])
-                shared[own["number"]] = Prompt(tuple(own["ids"]), tuple(own["pictures"]), unexpanded)
+                unexpanded = stored["unexpanded"] and tuple(stored["unexpanded"])
+                shared[stored["number"]] = Prompt(tuple(stored["ids"]), tuple(stored["pictures"]), unexpanded)
             case "picture":
-                image = Image.open(io.BytesIO(base64.b64decode(own["png"]))).copy()
-                shared[own["number"]] = Picture(own["key"], lambda: image)
+                image = Image.open(io.BytesIO(base64.b64decode(stored["png"]))).copy()
+                shared[stored["number"]] = Picture(stored["key"], lambda: image)
             case None:
-                return own
-        return shared[own["number"]]
+                return stored
+        return shared[stored["number"]]
 
     return json.loads(text, object_hook=built)

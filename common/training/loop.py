@@ -147,7 +147,7 @@ class Loop:
 
 def minibatch(groups: list[Group], number: int, parts: int) -> list[Sample]:
     """Whole problems, unless this process has too few for every minibatch: then their samples are dealt out."""
-    draws = [[sample for group in own for sample in group.samples] for own in by_problem(groups)]
+    draws = [[sample for group in draw for sample in group.samples] for draw in by_problem(groups)]
     if len(draws) < parts:
         draws = [[sample] for samples in draws for sample in samples]
     return [sample for samples in draws[number::parts] for sample in samples]

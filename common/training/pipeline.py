@@ -43,8 +43,8 @@ from .validation import RunRows
 
 
 @contextmanager
-def _own_generators() -> Iterator[None]:
-    """The trainers seed the global generators, which are the caller's."""
+def _restoring_random_state() -> Iterator[None]:
+    """The trainers seed the global random generators, so the caller's state is put back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count())):
@@ -54,9 +54,9 @@ def _own_generators() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-@_own_generators()
+@_restoring_random_state()
 def train(recipe: Recipe, rows: RunRows, run: RunFolder, mode: Mode = "new", strict: bool = False) -> None:
-    """With `strict`, a resumed run takes no change of the settings that it learns from."""
+    """With `strict`, resuming refuses any changed setting that affects training."""
     world.start()
     if mode == "overwrite" and world.on_main(run.exists):
         return replace_run(recipe, rows, run, "new")
@@ -89,8 +89,8 @@ def train(recipe: Recipe, rows: RunRows, run: RunFolder, mode: Mode = "new", str
             return None
         status = "failed"
         if resumes and world.on_main(lambda: starts.changes(recipe, run)):
-            _score_again(recipe, run, rows, chat)
-        world.on_main(lambda: _describe(recipe, run, rows))
+            _rescore_earlier_evaluations(recipe, run, rows, chat)
+        world.on_main(lambda: _record_run(recipe, run, rows))
         job = Job("", recipe, run, chat, source)
         job.start = world.on_main(lambda: starts.keep_start(run, source, recipe.settings.model == "tiny", job.merge))
         with expecting([recipe.workload()]), tracking(recipe):
@@ -147,7 +147,7 @@ def _reopen(recipe: Recipe, run: RunFolder, stages: list[Stage], record: dict[st
         weights.keep_finished(run, has_collapsed(run))
     if changes:
         _forget_stale(run, stages)
-    stage = next((own.name for own in stages if own.name not in found.finished_stages), None)
+    stage = next((later.name for later in stages if later.name not in found.finished_stages), None)
     place = f"{stage} step {steps_taken(run, stage) + 1}" if stage else "the last evaluation"
     for change in changes:
         log.warning(f"Changed, and in force from {place}: {change}.")
@@ -161,7 +161,7 @@ def _reopen(recipe: Recipe, run: RunFolder, stages: list[Stage], record: dict[st
 
 
 def _forget_stale(run: RunFolder, stages: list[Stage]) -> None:
-    """What stages without a checkpoint have left was made under other settings."""
+    """Remove the files of stages that have no checkpoint yet, since they were made under the old settings."""
     for stage in stages:
         if stage.name not in run.finished_stages() and not steps_taken(run, stage.name):
             run.remove(run.stages / stage.name)
@@ -169,8 +169,8 @@ def _forget_stale(run: RunFolder, stages: list[Stage]) -> None:
         run.forget_evaluation("before")
 
 
-def _score_again(recipe: Recipe, run: RunFolder, rows: RunRows, chat: Chat) -> None:
-    """Scores that later ones are set against must come from the same code."""
+def _rescore_earlier_evaluations(recipe: Recipe, run: RunFolder, rows: RunRows, chat: Chat) -> None:
+    """After the user's code has changed, rescore the earlier evaluations, so that later ones can be compared."""
 
     def saved_outputs() -> None:
         for name in ("base", "before", *run.finished_evaluations()):
@@ -186,7 +186,7 @@ def _score_again(recipe: Recipe, run: RunFolder, rows: RunRows, chat: Chat) -> N
         world.on_main(lambda: write_json(run.best / weights.VALIDATION, found | {"checkpoint": best["checkpoint"]}))
 
 
-def _describe(recipe: Recipe, run: RunFolder, rows: RunRows) -> None:
+def _record_run(recipe: Recipe, run: RunFolder, rows: RunRows) -> None:
     run.save_config(config_of(recipe))
     run.update(recipe=recipe.origin or recipe.name, validation_rows=len(rows.validation), rows_misread=False)
     run.update(folder=str(run.path), policies=list(recipe.method.policies()), models=other_models(recipe))

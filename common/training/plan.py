@@ -82,8 +82,8 @@ def memory_summary(budget: Budget, stages: list[Stage], engine: str) -> dict[str
             parts = budget.supervised(stage.settings, reference=isinstance(stage, Preference))
             needs.append((stage.name, parts, stage.settings.lora_rank))
     for name, role in settings:
-        if isinstance(role, TeacherSettings) and not role.base_url and (own := known_shape(role.model)):
-            needs.append((name, budget.teacher(own, role.concurrency, role.max_new_tokens), 0))
+        if isinstance(role, TeacherSettings) and not role.base_url and (teacher := known_shape(role.model)):
+            needs.append((name, budget.teacher(teacher, role.concurrency, role.max_new_tokens), 0))
     if engine == "colocate" and machine.gpu and budget.vllm() < 2 * shape.parameters:
         raise UserError(
             f"trl.vllm_gpu_memory_utilization gives vLLM {budget.vllm() / GB:.1f} GB, and the model's weights take "

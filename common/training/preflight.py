@@ -129,7 +129,7 @@ def _check_quantize(settings: Settings, stages: list[Stage], machine: Machine, d
         if isinstance(stage, Reinforcement) and not settings.lora_rank:
             raise UserError("4-bit weights cannot be trained themselves. With quantize=4bit, also set lora_rank=16.")
         if isinstance(stage, Supervised | Preference) and not stage.settings.lora_rank:
-            section = next((name for name, own in settings if own is stage.settings), stage.name)
+            section = next((name for name, value in settings if value is stage.settings), stage.name)
             raise UserError(
                 f"The {stage.name} stage trains all weights. With quantize=4bit, also set {section}.lora_rank=16."
             )
@@ -226,13 +226,13 @@ def _lengths(recipe: Recipe, problems: list[Any], purpose: Purpose, counter: Cou
     """Each problem's longest context. Only the processor knows what an image adds, so that counts as too long."""
     lengths = []
     for problem in problems:
-        own = [0]
+        sizes = [0]
         for context in recipe.all_contexts(problem, purpose):
             if any(not isinstance(part, str) for message in context for part in message.parts):
-                own.append(recipe.settings.max_prompt_tokens + 1)
+                sizes.append(recipe.settings.max_prompt_tokens + 1)
             else:
-                own.append(sum(counter[0]([message.text for message in context])) + MESSAGE_TOKENS * len(context))
-        lengths.append(max(own))
+                sizes.append(sum(counter[0]([message.text for message in context])) + MESSAGE_TOKENS * len(context))
+        lengths.append(max(sizes))
     return lengths
 
 

@@ -28,8 +28,8 @@ from .watch import looks_well
 
 VALIDATIONS = 10
 """How often validation rows are scored in a run that does not set `eval.every`."""
-SPARES = 10
-"""How often, at most, a run puts its weights aside in case it collapses."""
+SNAPSHOTS = 10
+"""The most snapshots of its weights that a run takes, to fall back on after a collapse."""
 
 
 class _Evaluations(TrainerCallback):
@@ -50,7 +50,7 @@ class _Evaluations(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step, every = state.global_step, self.loop.settings.eval.every
-        self._keep_good(step)
+        self._snapshot_if_healthy(step)
         with self.job.saving_first():
             if self.rows.validation:
                 if step % (every or math.ceil(self.loop.total / VALIDATIONS)) == 0 or step == self.loop.total:
@@ -58,28 +58,28 @@ class _Evaluations(TrainerCallback):
             elif every and step % every == 0:
                 self._log("eval", self._evaluate(self.rows.held_out, f"step {step}"), control)
 
-    def _keep_good(self, step: int) -> None:
-        """Weights that were put aside count as good once a whole window of later rollouts has looked well."""
+    def _snapshot_if_healthy(self, step: int) -> None:
+        """A snapshot counts as good once the whole window of rollouts after it has shown no sign of collapse."""
         settings, state = self.loop.settings, self.job.recipe.state
         window = settings.collapse.window * settings.steps_per_rollout
-        period = window and window * math.ceil(self.loop.total / SPARES / window)
+        period = window and window * math.ceil(self.loop.total / SNAPSHOTS / window)
         if period and step % period == 0:
-            well = looks_well(state, settings.collapse)
-            if well and self._holds(step - period):
+            healthy = looks_well(state, settings.collapse)
+            if healthy and self._has_snapshot(step - period):
                 state["good"] = step - period
-            self._drop_spares(state.get("good"))
-            if well and step + period < self.loop.total:
-                self._save(self._spare(step))
+            self._drop_snapshots(state.get("good"))
+            if healthy and step + period < self.loop.total:
+                self._save(self._snapshot(step))
 
-    def _spare(self, step: int | str | None) -> Path:
+    def _snapshot(self, step: int | str | None) -> Path:
         return self.run.stages / self.job.name / f"good-{step}"
 
-    def _holds(self, step: int | None) -> bool:
-        return world.on_main(lambda: self.run.holds(self._spare(step)))
+    def _has_snapshot(self, step: int | None) -> bool:
+        return world.on_main(lambda: self.run.holds(self._snapshot(step)))
 
-    def _drop_spares(self, kept: int | None) -> None:
-        for folder in numbered(self._spare(kept).parent, "good") if world.is_main() else ():
-            if folder != self._spare(kept):
+    def _drop_snapshots(self, kept: int | None) -> None:
+        for folder in numbered(self._snapshot(kept).parent, "good") if world.is_main() else ():
+            if folder != self._snapshot(kept):
                 self.run.remove(folder)
 
     def _log(self, prefix: str, evaluation: Evaluation, control: Any) -> None:
@@ -113,7 +113,7 @@ class _Evaluations(TrainerCallback):
     def finish(self) -> None:
         self._save(self.run.model)
         state = self.job.recipe.state
-        good = state.get("good") if self._holds(state.get("good")) else None
+        good = state.get("good") if self._has_snapshot(state.get("good")) else None
         collapse = {"good": good} if state.get("collapsed") else None
         world.on_main(lambda: self.run.update(last_step=self.loop.total, collapse=collapse))
         drift.measure(self.job, self.loop.policies)
@@ -123,9 +123,9 @@ class _Evaluations(TrainerCallback):
             world.on_main(lambda: self.run.save_evaluation("validation", last, checkpoint=label))
         after = self._evaluate(self.rows.held_out, str(self.run.model))
         world.on_main(lambda: self.run.save_evaluation("after", after, checkpoint=label))
-        # Where the rollouts show nothing of a collapse, it says nothing for the spare that they looked well.
+        # If only the scores reveal a collapse, the rollouts missed it, and so cannot vouch for the snapshot.
         shown = good is not None and (collapse or not looks_well(state, self.loop.settings.collapse))
-        self._drop_spares(good if world.on_main(lambda: bool(shown) and has_collapsed(self.run)) else None)
+        self._drop_snapshots(good if world.on_main(lambda: bool(shown) and has_collapsed(self.run)) else None)
 
 
 def run_reinforcement(job: Job, rows: RunRows) -> None:

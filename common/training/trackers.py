@@ -26,7 +26,7 @@ _TRL_NAMES = {
     "top_k": "top_k",
     "max_grad_norm": "trl.max_grad_norm",
 }
-"""Arguments of the RL trainer that only hold a place, because the loop does their work."""
+"""TRL's arguments that have dummy values in the RL trainer, each with the setting that trackers show instead."""
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def tracking(recipe: Recipe) -> Iterator[None]:
 
 
 class Trackers(TrainerCallback):
-    """Stands between a trainer and its trackers, and ends them only once the last score is in."""
+    """Forwards a trainer's events to its trackers, and delays their end until the final evaluation is logged."""
 
     def __init__(self, trackers: list[Any], args: Any, run: RunFolder) -> None:
         self.trackers, self.args, self.run = trackers, args, run
@@ -63,9 +63,9 @@ class Trackers(TrainerCallback):
             setattr(args, theirs, shown[ours])
         args.run_name = args.run_name or "/".join([part for part in run.path.parts if part != REPLACEMENT][-3:])
         args.to_dict = partial(dict, shown)  # What every tracker records as the configuration.
-        own = cls([trainer.pop_callback(kind) for kind in kinds], args, run)
-        trainer.add_callback(own)
-        return own
+        callback = cls([trainer.pop_callback(kind) for kind in kinds], args, run)
+        trainer.add_callback(callback)
+        return callback
 
     def _tell(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         for tracker in self.trackers:
@@ -73,7 +73,7 @@ class Trackers(TrainerCallback):
 
     def _score(self, name: str, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero and (found := self.run.evaluation(name)):
-            logs = {f"eval_{name}/{metric}": own["value"] for metric, own in found["metrics"].items()}
+            logs = {f"eval_{name}/{metric}": score["value"] for metric, score in found["metrics"].items()}
             self._tell("on_log", self.args, state, control, logs=logs, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -115,16 +115,16 @@ class _FiniteWeights(TrainerCallback):
     def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, optimizer: Any, **kwargs: Any) -> None:
         names = {weight: name for name, weight in model.named_parameters()}
         trained = (weight for group in optimizer.param_groups for weight in group["params"])
-        own = not_finite((names.get(weight, f"tensor {i}"), weight) for i, weight in enumerate(trained))
-        if broken := next(filter(None, world.gather(own)), None):
+        in_process = not_finite((names.get(weight, f"tensor {i}"), weight) for i, weight in enumerate(trained))
+        if broken := next(filter(None, world.gather(in_process)), None):
             raise Diverged(
                 f"Step {state.global_step + 1} left weights that are not finite, in {some(broken, 3)}. They were not "
                 "saved, and the last checkpoint is unharmed. Resume with a lower learning rate."
             )
 
 
-def place(trainer: Any) -> None:
-    """Settle how any of the trainers spreads its model and guards its weights, before it trains."""
+def prepare_trainer(trainer: Any) -> None:
+    """Before any of the trainers starts: choose FSDP's units, keep trained weights in float32, and check them."""
     trainer.add_callback(_FiniteWeights())
     if world.sharded():  # Only decoder layers, so that a pack's number of images needs no agreement.
         layer = type(trainer.model.get_decoder().layers[0]).__name__

@@ -20,8 +20,8 @@ from .trainer import TokenisedDPOTrainer
 from .update import gradient_scale, sum_gradients
 
 
-def _add_up(network: Network) -> None:
-    """End a step's backward passes, which went round Accelerate's wrapper."""
+def _all_reduce_gradients(network: Network) -> None:
+    """Our backward passes bypass Accelerate's wrapper, so their gradients are summed over processes here."""
     sum_gradients(network, [parameter for parameter in network.module.parameters() if parameter.requires_grad])
     network.weights_changed()
 
@@ -77,9 +77,9 @@ class TreeSFTTrainer(SFTTrainer):
             if pack.samples:
                 sums.append(_token_sums(scored))
             for batch in batches if scored.routing is not None else ():
-                if own := [i for i, sample in enumerate(pack.samples) if sample in batch]:
+                if members := [i for i, sample in enumerate(pack.samples) if sample in batch]:
                     assert scored.routing is not None
-                    part = balance_loss(torch.stack([routes[sample] for sample in batch]), scored.routing[own])
+                    part = balance_loss(torch.stack([routes[sample] for sample in batch]), scored.routing[members])
                     router_losses.append((part := part / len(batches) / world.size()).item())
                     loss = loss + self.router_aux_loss_coef * part
             losses.append(loss)
@@ -88,7 +88,7 @@ class TreeSFTTrainer(SFTTrainer):
         each_pack(packs, forward)
         if routing:
             self._metrics["train"]["aux_loss"].append(sum(world.gather(sum(router_losses))))
-        _add_up(network)
+        _all_reduce_gradients(network)
         tokens, entropy, likeliest = np.sum(world.gather(np.sum(sums, axis=0)), axis=0)
         for name, total in (("entropy", entropy), ("mean_token_accuracy", likeliest)):
             self._metrics["train"][name].append(total / max(1, tokens))
@@ -121,7 +121,7 @@ class TreeDPOTrainer(TokenisedDPOTrainer):
         loss = loss / self.current_gradient_accumulation_steps
         (loss * gradient_scale(network) / world.size()).backward()
         if self.accelerator.sync_gradients:
-            _add_up(network)
+            _all_reduce_gradients(network)
 
         means |= {"rewards/margins": margins, "rewards/accuracies": (margins > 0).float()}
         for row, side in enumerate(("chosen", "rejected")):

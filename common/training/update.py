@@ -59,8 +59,8 @@ class Updater:
             ends = np.cumsum([sample.length for sample in pack.samples])[:-1]
             for name, values in (("logprobs", scored.logprobs), ("entropy", scored.entropy)):
                 if values is not None and pack.samples:
-                    for sample, own in zip(pack.samples, np.split(values.cpu().numpy(), ends), strict=True):
-                        sample.values[name] = own
+                    for sample, part in zip(pack.samples, np.split(values.cpu().numpy(), ends), strict=True):
+                        sample.values[name] = part
 
         for policy in self.policies.networks:
             each_pack(self._packs([sample for sample in samples if sample.policy == policy]), partial(fill, policy))
@@ -77,12 +77,12 @@ class Updater:
             return loss * gradient_scale(self.policies.first)
 
         for policy in self.policies.trained:
-            own = [sample for sample in samples if sample.policy == policy]
-            counts = [len(own), *(sum(term.share(sample)[1] for sample in own) for term in terms)]
+            of_policy = [sample for sample in samples if sample.policy == policy]
+            counts = [len(of_policy), *(sum(term.share(sample)[1] for sample in of_policy) for term in terms)]
             present, *denominators = np.sum(world.gather(counts), axis=0).tolist()
             if not present:
                 continue  # No gradient at all, so that neither momentum nor decay moves this policy.
-            packs = self._packs([sample for sample in own if self.is_scored(sample, terms)])
+            packs = self._packs([sample for sample in of_policy if self.is_scored(sample, terms)])
             each_pack(packs, partial(forward, policy, denominators))
             norms.append(self._reduce_and_clip(policy))
         total, norm = sum(world.gather(sum(losses))), float(np.linalg.norm(norms))

@@ -33,9 +33,9 @@ def load_rows(recipe: Recipe) -> RunRows:
             )
         parts = hold_out(rows.train, settings.eval.holdout, near)
         log.info(f"Holding out {len(parts.held_out):,} of {len(rows.train):,} training rows for validation.")
-        rows.train, rows.validation = parts.train, _apart(parts.held_out, rows, near)
+        rows.train, rows.validation = parts.train, _without_test_rows(parts.held_out, rows, near)
     elif settings.validation_data:
-        rows.validation = _apart(load(recipe, settings.validation_data, "eval"), rows, near)
+        rows.validation = _without_test_rows(load(recipe, settings.validation_data, "eval"), rows, near)
     if rows.validation:
         rows.train = apart_from(
             rows.validation, "validation", rows.train, recipe, near and not recipe.task.transductive
@@ -44,7 +44,7 @@ def load_rows(recipe: Recipe) -> RunRows:
     return rows
 
 
-def _apart(validation: list[Any], rows: RunRows, near: bool) -> list[Any]:
+def _without_test_rows(validation: list[Any], rows: RunRows, near: bool) -> list[Any]:
     tested = {problem.identity() for problem in rows.held_out}
     nearly = near_any(rows.held_out, validation) if near else set()
     kept = [row for place, row in enumerate(validation) if row.identity() not in tested and place not in nearly]

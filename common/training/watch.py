@@ -1,4 +1,4 @@
-"""Noticing that a run learns nothing, or the wrong thing. All memory is JSON in the recipe's state."""
+"""Warnings that a run learns nothing or is collapsing. What they remember is JSON in the recipe's state."""
 
 import math
 from collections import Counter
@@ -136,7 +136,7 @@ def watch(
     state: dict[str, Any],
     collapse: CollapseSettings,
 ) -> list[str]:
-    """Takes in one step. Each symptom is reported once in a run. `state["collapsed"]` holds until it recovers."""
+    """The warnings after one more step, each given once in a run. `state["collapsed"]` holds until a recovery."""
     memory = state.setdefault("watch", {"recent": [], "moved": False, "told": []})
     first, recent, window = state.setdefault("first_signals", []), memory["recent"], collapse.window
     memory["moved"] = memory["moved"] or norm > 0

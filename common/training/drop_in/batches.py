@@ -34,7 +34,7 @@ def pictures_of(images: Sequence[Sequence[Any] | None] | None, rows: int) -> Pic
         array = np.asarray(pixels)
         return Picture(f"{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}", lambda: image)
 
-    return [tuple(map(picture, own or ())) for own in images or [None] * rows]
+    return [tuple(map(picture, row or ())) for row in images or [None] * rows]
 
 
 class PaddedRows:
@@ -52,9 +52,9 @@ class PaddedRows:
     ) -> None:
         self.mask, self.tokens, self.routing = mask[:, -length:].bool(), ids.shape[1], routing
         self.samples: dict[Sample, int] = {}
-        for row, (own, real) in enumerate(zip(ids.cpu(), mask.cpu().bool(), strict=True)):
-            if (completion := own[-length:][real[-length:]].tolist()) or routing:
-                prompt = Prompt(tuple(own[:-length][real[:-length]].tolist()), pictures[row] if pictures else ())
+        for row, (tokens, real) in enumerate(zip(ids.cpu(), mask.cpu().bool(), strict=True)):
+            if (completion := tokens[-length:][real[-length:]].tolist()) or routing:
+                prompt = Prompt(tuple(tokens[:-length][real[:-length]].tolist()), pictures[row] if pictures else ())
                 self.samples[Sample(prompt, completion, [True] * len(completion), temperature=temperature)] = row
         self.support = {} if support is None else {s: support[row][self.mask[row]] for s, row in self.samples.items()}
         """The tokens that vLLM drew each one from, under `top_k`, `top_p` or `min_p`."""
@@ -67,17 +67,19 @@ class PaddedRows:
 
     def padded(self, scored: dict[Sample, Scored], every: dict[Sample, Scored]) -> Values:
         """The values of those samples that are in `scored`, and zeros elsewhere. `every` has the routing of all."""
-        own = [sample for sample in self.samples if sample in scored]
+        present = [sample for sample in self.samples if sample in scored]
         zeros = torch.zeros_like(self.mask, dtype=torch.float32)
-        if not own:
+        if not present:
             return Values(zeros, zeros, None)
         places = torch.zeros_like(self.mask)
-        rows = [self.samples[sample] for sample in own]
+        rows = [self.samples[sample] for sample in present]
         places[rows] = self.mask[rows]
-        logprobs, entropy = (zeros.masked_scatter(places, _joined(scored, own, name)) for name in Values._fields[:2])
+        logprobs, entropy = (
+            zeros.masked_scatter(places, _joined(scored, present, name)) for name in Values._fields[:2]
+        )
         if not self.routing:
             return Values(logprobs, entropy, None)
-        whole, part = _joined(every, list(self.samples), "routing"), _joined(scored, own, "routing")
+        whole, part = _joined(every, list(self.samples), "routing"), _joined(scored, present, "routing")
         return Values(logprobs, entropy, balance_loss(whole, part))
 
 

@@ -60,7 +60,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             raise UserError(f"engine={engine!r} is not one of auto, local and graphs. For vLLM, set use_vllm.")
         super().__init__(*args, **kwargs)
         self.left_to_stock: list[str] = []
-        self._draws = self._scores = self._whole_steps = False
+        self._samples_on_tree = self._scores_on_tree = self._whole_steps = False
         self._pictures: Pictures | None = None
         self._decoder: Decoder | None = None
         """During a rollout, what its turns have in common."""
@@ -68,29 +68,29 @@ class GRPOTrainer(trl.GRPOTrainer):
         """The decoder on CUDA graphs, which outlives a rollout."""
         self._as_stock = False
         """Whether the rows at hand are left to stock, for their images."""
-        self._known: Values | None = None
-        self._ahead: list[Values] = []
+        self._known_scores: Values | None = None
+        self._computed_ahead: list[Values] = []
         self._passes_left = 0
-        if not self._takes_on(options.against_everything(self), "everything runs as in stock TRL"):
+        if not self._supports(options.against_everything(self), "everything runs as in stock TRL"):
             return
         chat = _Chat(self.processing_class, template_kwargs=self.chat_template_kwargs)
         chat.visual_ids = {self.model.config.image_token_id} if self._is_vlm else set()
         bfloat16 = self.accelerator.mixed_precision == "bf16" or self.model.dtype == torch.bfloat16
         self._network = Network(self.model, chat, bfloat16)
         enable_sharing(self._network, training=True)
-        if not self._takes_on([] if self._network.shares else ["this model"], "everything runs as in stock TRL"):
+        if not self._supports([] if self._network.shares else ["this model"], "everything runs as in stock TRL"):
             return
         self._reference = self.ref_model and self._network.twin(self.accelerator.unwrap_model(self.ref_model))
-        self._draws = self._takes_on(options.against_sampling(self), "sampling runs as in stock TRL")
-        if self._draws and local_placement(engine, self.model.device.type == "cuda") == "graphs":
+        self._samples_on_tree = self._supports(options.against_sampling(self), "sampling runs as in stock TRL")
+        if self._samples_on_tree and local_placement(engine, self.model.device.type == "cuda") == "graphs":
             rows = self.args.generation_batch_size // self.accelerator.num_processes
             self._graphs = graph_decoder(self._network)(self._network, max(rows, self.args.per_device_eval_batch_size))
-        self._scores = self._takes_on(options.against_scoring(self), "scoring runs as in stock TRL")
-        self._whole_steps = self._scores and self._takes_on(
+        self._scores_on_tree = self._supports(options.against_scoring(self), "scoring runs as in stock TRL")
+        self._whole_steps = self._scores_on_tree and self._supports(
             options.against_whole_steps(self, GRPOTrainer), "prompts are shared only within each of stock TRL's passes"
         )
 
-    def _takes_on(self, obstacles: list[str], outcome: str) -> bool:
+    def _supports(self, obstacles: list[str], outcome: str) -> bool:
         self.left_to_stock += (new := [name for name in obstacles if name not in self.left_to_stock])
         if new and self.accelerator.is_main_process:
             log.warning(f"grpo_recipes.GRPOTrainer does not take on {', '.join(new)}, so {outcome}.")
@@ -99,7 +99,11 @@ class GRPOTrainer(trl.GRPOTrainer):
     # Sampling
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> tuple:
-        if not self._draws or kwargs.get("has_tool_images") or (any(images or ()) and not self._network.shares_images):
+        if (
+            not self._samples_on_tree
+            or kwargs.get("has_tool_images")
+            or (any(images or ()) and not self._network.shares_images)
+        ):
             return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
         network, given = self._network, options.generation_settings(self)
         ends = given["eos_token_id"]
@@ -122,8 +126,10 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _generate(self, prompts: list) -> tuple:
         # The model's generation_config may have changed since the trainer was made.
-        self._draws = self._draws and self._takes_on(options.against_sampling(self), "sampling runs as in stock TRL")
-        if self._draws:
+        self._samples_on_tree = self._samples_on_tree and self._supports(
+            options.against_sampling(self), "sampling runs as in stock TRL"
+        )
+        if self._samples_on_tree:
             self._network.weights_changed()
             self._decoder = self._graphs or EagerDecoder(self._network, max(1, len(prompts)))
         try:
@@ -133,11 +139,13 @@ class GRPOTrainer(trl.GRPOTrainer):
                 self._decoder.reset()
             self._decoder = None
         images, from_tools = generated[7], any(generated[8] or ())
-        if self._scores and self._is_vlm:
-            own = ["images from tools"] * from_tools
-            own += ["this model's images"] * (any(images or ()) and not self._network.shares_images)
-            self._as_stock = not self._takes_on(sorted(set(gather_object(own))), "those rollouts run as in stock TRL")
-        self._pictures = pictures_of(images, len(prompts)) if images and self._scores else None
+        if self._scores_on_tree and self._is_vlm:
+            obstacles = ["images from tools"] * from_tools
+            obstacles += ["this model's images"] * (any(images or ()) and not self._network.shares_images)
+            self._as_stock = not self._supports(
+                sorted(set(gather_object(obstacles))), "those rollouts run as in stock TRL"
+            )
+        self._pictures = pictures_of(images, len(prompts)) if images and self._scores_on_tree else None
         return generated
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
@@ -159,11 +167,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if self._known is not None:
-            return self._known
-        ours = any(model is own for own in (self.model, self.model_wrapped, self.ref_model))
+        if self._known_scores is not None:
+            return self._known_scores
+        ours = any(model is known for known in (self.model, self.model_wrapped, self.ref_model))
         unseen = kwargs.get("pixel_values") is not None and not self._pictures
-        if not (self._scores and ours) or self._as_stock or unseen:
+        if not (self._scores_on_tree and ours) or self._as_stock or unseen:
             return super()._get_per_token_logps_and_entropies(
                 model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *args, **kwargs
             )
@@ -183,25 +191,25 @@ class GRPOTrainer(trl.GRPOTrainer):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple:
         """Called once before each optimiser step."""
         batches, count = super().get_batch_samples(*args, **kwargs)
-        self._passes_left, self._ahead = len(batches), []
+        self._passes_left, self._computed_ahead = len(batches), []
         return batches, count
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        """The first of a step's passes leaves the gradient of them all. TRL's own then only log."""
+        """A step's first micro-batch computes the gradient of all of them. TRL's later calls only log."""
         self._pictures, self._as_stock = inputs.get("pictures"), "as_stock" in inputs
         if self._whole_steps and not self._as_stock and (coming := self._coming()) and coming[0] is inputs:
-            self._ahead = self._ahead or self._backward(coming)
-            values = self._ahead.pop(0)
-            self._known = values._replace(logprobs=values.logprobs.clone().requires_grad_())
+            self._computed_ahead = self._computed_ahead or self._backward(coming)
+            values = self._computed_ahead.pop(0)
+            self._known_scores = values._replace(logprobs=values.logprobs.clone().requires_grad_())
         try:
             return super().compute_loss(model, inputs, *args, **kwargs)
         finally:
-            self._known = None
+            self._known_scores = None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         loss = super().training_step(model, inputs, num_items_in_batch)
         self._passes_left -= 1
-        if self._scores and self.accelerator.sync_gradients:
+        if self._scores_on_tree and self.accelerator.sync_gradients:
             self._finish_gradient()
         return loss
 
@@ -233,13 +241,13 @@ class GRPOTrainer(trl.GRPOTrainer):
 
         def forward(pack: Pack) -> Tensor:
             scored = score(network, pack, entropy=True, routing=routing, support=support)
-            own = by_sample(pack.samples, scored)
-            for sample, values in own.items():
+            in_pack = by_sample(pack.samples, scored)
+            for sample, values in in_pack.items():
                 found.setdefault(sample, Scored(values.logprobs.detach(), cast(Tensor, values.entropy).detach()))
             losses = [
-                self._quiet_loss(batch, rows.padded(own, found))
+                self._quiet_loss(batch, rows.padded(in_pack, found))
                 for batch, rows in zip(batches, padded, strict=True)
-                if not own.keys().isdisjoint(rows.samples)
+                if not in_pack.keys().isdisjoint(rows.samples)
             ]
             return sum(losses, 0 * scored.logprobs.sum())
 
@@ -250,7 +258,9 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _quiet_loss(self, batch: Batch, values: Values) -> Tensor:
         """TRL's loss, on a copy of the trainer that logs nothing and waits for no other process."""
         quiet = copy.copy(self)
-        quiet._known = values if self._entropy_bonus_enabled else values._replace(entropy=values.entropy.detach())
+        quiet._known_scores = (
+            values if self._entropy_bonus_enabled else values._replace(entropy=values.entropy.detach())
+        )
         quiet._metrics = {"train": defaultdict(list)}
         quiet.accelerator = SimpleNamespace(
             num_processes=self.accelerator.num_processes,

@@ -111,8 +111,8 @@ def test_a_row_of_the_table(models, tmp_path, monkeypatch, notices, expected, ca
         ours = build(GRPOTrainer, models(case.model), tmp_path, **case.config)
     else:
         ours = assert_as_stock(models(case.model), tmp_path, left=None, max_steps=1, **case.config)
-    scoring = "ours" if ours._whole_steps else "ours, pass by pass" if ours._scores else "stock"
-    assert ("ours" if ours._draws else "stock", scoring) == expected
+    scoring = "ours" if ours._whole_steps else "ours, pass by pass" if ours._scores_on_tree else "stock"
+    assert ("ours" if ours._samples_on_tree else "stock", scoring) == expected
     assert bool(ours.left_to_stock) == (expected != ALL)
     assert all(name in notices.text for name in ours.left_to_stock)
 
