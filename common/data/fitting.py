@@ -23,6 +23,10 @@ ROWS_SEEN = 1000
 _OF_ALTERNATIVES = re.compile("answer|alias|label|choice|response|target|truth|gold")
 
 
+def _valid_rows(source: str, columns: tuple[tuple[str, str], ...], split: str) -> Iterator[Row]:
+    return (row for row in read_rows(source, Schema(QUESTION_FIELDS, dict(columns)), split) if isinstance(row, Row))
+
+
 def _golds(row: Row) -> list[str]:
     """A row's answers, as far as they can be read without knowing the checker."""
     if options_of(row):
@@ -49,11 +53,11 @@ def _by_questions(sources: tuple[str, ...], columns: tuple[tuple[str, str], ...]
     with_options = False
     for source in sources:
         enough = len(questions) + ROWS_SEEN
-        for row in read_rows(source, Schema(QUESTION_FIELDS, dict(columns)), split):
+        for row in _valid_rows(source, columns, split):
             with suppress(RowError):
-                if isinstance(row, Row) and options_of(row):
+                if options_of(row):
                     with_options = True
-                elif isinstance(row, Row):
+                else:
                     questions.append(turns_of(row).question)
             if len(questions) >= enough:
                 break
@@ -73,13 +77,10 @@ def _by_answers(
 
     def read(source: str) -> Iterator[list[str]]:
         nonlocal labelled
-        for row in read_rows(source, Schema(QUESTION_FIELDS, dict(columns)), split):
+        for row in _valid_rows(source, columns, split):
+            labelled = labelled and bool(re.search("label|class|categ|rating|stars", row.column("answer") or ""))
             with suppress(RowError):
-                if isinstance(row, Row):
-                    labelled = labelled and bool(
-                        re.search("label|class|categ|rating|stars", row.column("answer") or "")
-                    )
-                    yield _golds(row)
+                yield _golds(row)
 
     readers = [read(source) for source in sources]
     rows = [golds for reader in readers for golds in islice(reader, ROWS_SEEN) if golds]

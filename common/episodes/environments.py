@@ -17,7 +17,7 @@ import numpy as np
 from ..settings import usercode
 from ..system.errors import RunError, UserError
 from . import limits
-from .config import OPENENV, EpisodeSettings
+from .config import EpisodeSettings
 from .tools import Tool, as_text
 
 _OURS = ("reset", "get_reward")
@@ -37,11 +37,6 @@ class TextEnvironment(ABC):
 
 def load_environment(settings: EpisodeSettings) -> Callable[[Mapping[str, Any]], Any]:
     """What makes a row's environment. As in TRL, a dict of factories is chosen from by the column `environment`."""
-    if settings.env.startswith(OPENENV):
-        from .openenv import OpenEnvServer
-
-        server = OpenEnvServer(settings.env.removeprefix(OPENENV), settings.tool_seconds)
-        return lambda row: server.session()
     found = usercode.load(settings.env, "--env")
     if not callable(found) and not isinstance(found, Mapping):
         raise UserError(f"--env {settings.env} is not a class. Name the class, or a function that makes an instance.")

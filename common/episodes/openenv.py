@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from ..system.errors import RunError, UserError, first_line, require
 from .environments import TextEnvironment
 from .episode import Unscorable
+from .tools import tool_schema
 
 BUSY_SECONDS = 60
 """How long a full server is waited for, while none of its sessions is ours."""
@@ -37,11 +38,9 @@ class OpenEnvServer:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https", "ws", "wss") or not parts.hostname:
             raise UserError(f"--env openenv:{url}: write it as openenv:http://HOST:PORT.")
-        rest = (
-            parts.scheme.endswith("s") and parts.scheme != "ws",
-            parts.netloc + parts.path.rstrip("/").removesuffix("/ws"),
-        )
-        self.url, self.socket_url = (f"{scheme}{'s' * rest[0]}://{rest[1]}" for scheme in ("http", "ws"))
+        secure = "s" if parts.scheme in ("https", "wss") else ""
+        address = parts.netloc + parts.path.rstrip("/").removesuffix("/ws")
+        self.url, self.socket_url = f"http{secure}://{address}", f"ws{secure}://{address}"
         self.seconds, self.open, self.freed = seconds, 0, threading.Condition()
         self.action = self._action_schema()
         self.rewards = "tool_name" not in self.action["properties"]
@@ -56,9 +55,6 @@ class OpenEnvServer:
             raise UserError(f"No OpenEnv server answers at {self.url} ({first_line(error)}). Start it.") from error
         own = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
         return schema | {"properties": own}
-
-    def session(self) -> "Session":
-        return Session(self)
 
 
 class Session(TextEnvironment):
@@ -111,9 +107,9 @@ class Session(TextEnvironment):
                     server.freed.wait(0.5)
         if self._mcp:
             listed = self._send("step", {"type": "list_tools"})["observation"]["tools"]
-            self.schemas = [_schema(tool["name"], tool["description"], tool["input_schema"]) for tool in listed]
+            self.schemas = [tool_schema(tool["name"], tool["description"], tool["input_schema"]) for tool in listed]
         elif not self.field:
-            self.schemas = [_schema(ACT, server.action.get("description") or "Take an action.", server.action)]
+            self.schemas = [tool_schema(ACT, server.action.get("description") or "Take an action.", server.action)]
         return opening
 
     def moves_on(self, opening: str, row: dict[str, Any]) -> bool:
@@ -150,11 +146,6 @@ class Session(TextEnvironment):
             with self.server.freed:
                 self.server.open -= 1
                 self.server.freed.notify(free)
-
-
-def _schema(name: str, about: str, parameters: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: parameters[key] for key in ("type", "properties", "required", "$defs") if key in parameters}
-    return {"type": "function", "function": {"name": name, "description": about, "parameters": kept}}
 
 
 def _opening(data: dict[str, Any], row: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from .agent import Agent, Agents, load_agent
 from .batcher import RequestBatcher
 from .config import OPENENV
 from .episode import Episode
+from .openenv import OpenEnvServer, Session
 from .tools import Caller, Tool, load_tools
 from .world import World
 
@@ -52,6 +53,9 @@ class Player:
 
     @cached_property
     def make(self) -> Callable[[Mapping[str, Any]], Any]:
+        if self.settings.env.startswith(OPENENV):
+            server = OpenEnvServer(self.settings.env.removeprefix(OPENENV), self.settings.tool_seconds)
+            return lambda row: Session(server)
         return environments.load_environment(self.settings)
 
     @cached_property
@@ -115,12 +119,9 @@ class Player:
         score_failures = settings.score_failures or settings.failure_reward is not None
         new = partial(Episode, turns=settings.turns, score_failures=score_failures)
         groups = [[new(next(seeds), script=start.script) for _ in range(n)] for start in starts]
-        begun = {
-            episode: (start, own)
-            for start, group in zip(starts, groups, strict=True)
-            for own in [list[str]()]
-            for episode in group
-        }
+        begun: dict[Episode, tuple[Start, list[str]]] = {}
+        for start, group in zip(starts, groups, strict=True):
+            begun |= dict.fromkeys(group, (start, []))  # A group shares one list of first observations.
         worlds: dict[Episode, World] = {}
 
         def play_in(world: World, episode: Episode) -> None:
@@ -194,8 +195,7 @@ def _with_hint(conversation: Conversation, start: Start) -> Conversation:
     place = next((place for place in users if plain and plain in conversation[place].text), None)
     asked = conversation[users[0] if place is None else place]
     text = f"{asked.text}\n\n{hinted}".strip() if place is None else asked.text.replace(plain, hinted, 1)
-    told = replace(asked, parts=(*(part for part in asked.parts if not isinstance(part, str)), text))
-    first, *rest = [told if message is asked else message for message in conversation]
+    first, *rest = [asked.with_text(text) if message is asked else message for message in conversation]
     added = "\n\n".join(own.text for own in start.hinted[:-1] if own not in start.conversation)
     return [replace(first, parts=(f"{added}\n\n", *first.parts)) if added else first, *rest]
 

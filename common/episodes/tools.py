@@ -58,12 +58,17 @@ def schema_of(tool: Tool) -> dict[str, Any]:
                 f"The tool {name_of(tool)} cannot be described to the model ({first_line(error)}). "
                 "Give its arguments types that JSON has."
             ) from error
-    kept = {name: {k: v for k, v in own.items() if k != "title"} for name, own in parameters["properties"].items()}
-    described = {"type": "object", "properties": kept} | {
-        k: parameters[k] for k in ("required", "$defs") if k in parameters
-    }
-    about = inspect.getdoc(getattr(tool, "func", tool)) or ""
-    return {"type": "function", "function": {"name": name_of(tool), "description": about, "parameters": described}}
+    for argument in parameters["properties"].values():
+        argument.pop("title", None)
+    return tool_schema(
+        name_of(tool), inspect.getdoc(getattr(tool, "func", tool)) or "", parameters | {"type": "object"}
+    )
+
+
+def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """A tool definition in OpenAI's format, given the JSON Schema of its arguments."""
+    kept = {key: parameters[key] for key in ("type", "properties", "required", "$defs") if key in parameters}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": kept}}
 
 
 def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:

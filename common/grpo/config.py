@@ -18,10 +18,6 @@ from ..settings.teacher import JudgeSettings
 from ..system.errors import first_line
 
 
-def _anchored(specs: list[str]) -> list[str]:
-    return list(map(rewards.anchored, specs))
-
-
 def _as_texts(value: Any) -> Any:
     if isinstance(value, str):
         return [label.strip() for label in value.split(",")]
@@ -82,7 +78,7 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
     """Reward a reply that `json` or your own checker finds partly right."""
     answer_format: AnswerFormat = "plain"
     """What counts as the answer: a box; also `####` or "answer is"; also one plainly stated; or the last number."""
-    reward: Annotated[Strings, AfterValidator(_anchored), Resume.BEFORE_RL] = []
+    reward: Annotated[Strings, AfterValidator(lambda specs: [*map(rewards.anchored, specs)]), Resume.BEFORE_RL] = []
     """Rewards in place of the checker's: FILE.py:FN, MODULE:FN, rubric:FILE, model:NAME, judge:RUN, or `checker`."""
     reward_weights: Annotated[
         list[float], BeforeValidator(lambda v: [v] if isinstance(v, int | float) else v), Resume.BEFORE_RL

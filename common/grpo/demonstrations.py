@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -122,21 +122,16 @@ class Demonstrations(Method[Any, Any]):
 
     def _taught(self, row: Any) -> Conversation:
         if isinstance(row, _Written):
-            return self._worded(row.conversation)
+            if isinstance(self.task, QuestionTask):
+                return self.task.apply_template(row.conversation, skip_if=_has_template)
+            return row.conversation
         known = self.task.known(row)
         ending = fill(getattr(self.settings, "answer_template", None) or known.template, answer=known.answer)
         working = known.solution or ""
         reply = working if working and known.right(working) else f"{working}{ending}".strip()
         return [*self.task.conversation(row), assistant(reply)]
 
-    def _worded(self, conversation: Conversation) -> Conversation:
-        """Its first question gets the task's wording, unless it has that already."""
-        place = next(i for i, message in enumerate(conversation) if message.role == "user")
-        asked = conversation[place]
-        if not isinstance(self.task, QuestionTask):
-            return conversation
-        text = self.task.conversation(Question(id="", question=asked.text))[-1].text
-        if all(part.strip() in asked.text for part in text.split(asked.text or "\0")):
-            return conversation
-        pictures = (part for part in asked.parts if not isinstance(part, str))
-        return [*conversation[:place], replace(asked, parts=(*pictures, text)), *conversation[place + 1 :]]
+
+def _has_template(text: str, templated: str) -> bool:
+    """Whether a message already holds everything that the prompt template would add to it."""
+    return all(part.strip() in text for part in templated.split(text or "\0"))

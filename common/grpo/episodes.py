@@ -1,6 +1,7 @@
 """The harness for episodes: an attempt at a question is played among tools, in an environment, or by an agent."""
 
 import json
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -63,28 +64,18 @@ class EpisodeHarness(Harness):
     def offered(self, problem: Question, conversation: Conversation) -> Conversation:
         """With the tools that the problem's episodes have, the environment's among them."""
         if self._offered is None:
-            self._offered = self._schemas_for(problem)
+            player, caller, start = self.player, Caller(self.settings), self._start(problem)
+            with player.keeping():
+                if self.settings.env.startswith(OPENENV):
+                    with player.remote(start, caller, []) as world:
+                        self._offered = player.schemas(world)
+                else:
+                    self._offered = player.schemas(player.worlds(start, 1, caller)[0])
         return offering(conversation, self._offered)
-
-    def _schemas_for(self, problem: Question) -> list[dict[str, Any]]:
-        player, caller = self.player, Caller(self.settings)
-        with player.keeping():
-            if self.settings.env.startswith(OPENENV):
-                with player.remote(self._start(problem), caller, []) as world:
-                    return player.schemas(world)
-            return player.schemas(player.worlds(self._start(problem), 1, caller)[0])
 
     def agent_wording(self, conversation: Conversation, values: Mapping[str, str] | None = None) -> Conversation:
         """An agent's request with `prompt` around its first user message, which stays the same from turn to turn."""
-        place = next((place for place, message in enumerate(conversation) if message.role == "user"), None)
-        if place is None:
-            return conversation
-        asked = conversation[place]
-        plain = Question(id="", question=asked.text, prompt_values=dict(values or {}))
-        if (text := self.task.conversation(plain)[-1].text) == asked.text:
-            return conversation
-        pictures = (part for part in asked.parts if not isinstance(part, str))
-        return [*conversation[:place], replace(asked, parts=(*pictures, text)), *conversation[place + 1 :]]
+        return self.task.apply_template(conversation, values=values, skip_if=operator.eq)
 
     def like_agent(self, problems: Sequence[Question], conversations: Sequence[Conversation]) -> list[Conversation]:
         """With the tools that the agent sends for a few problems, and its system message if that never varies."""

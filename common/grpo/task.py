@@ -1,7 +1,7 @@
 """The question task: a question or a conversation, judged by a checker, by the user's rewards, or by both."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, repeat
@@ -39,15 +39,6 @@ from .situations import SEEDS, Situation, without_prompt
 Q = TypeVar("Q", bound=QuestionSettings)
 GOLDS_TRIED = 30
 _ALL_OR_NOTHING = ("math", "text", "choice")
-
-
-def worded(problem: Question, wording: str, labels: Sequence[str] = (), **slots: object) -> Conversation:
-    """The earlier turns, then the images and the question inside `wording`."""
-    options = lettered(problem.choices)
-    question = problem.question if "{choices}" in wording or not options else f"{problem.question}\n\n{options}"
-    own = {"question": question, "choices": options, "labels": ", ".join(labels)}
-    asked = user(*map(picture, problem.images), filled(wording, problem.prompt_values | own | slots))
-    return conversation_of(problem.history, asked, problem.after_question, problem.tools)
 
 
 class QuestionTask(Task[Q, Question]):
@@ -191,9 +182,30 @@ class QuestionTask(Task[Q, Question]):
         return self.reworded(problem, wording or around("", self.checker_for(problem).instruction))
 
     def reworded(self, problem: Question, wording: str, **slots: object) -> Conversation:
-        fields = ", ".join(self.settings.json_fields or ())
-        conversation = worded(problem, wording, self.settings.labels, **{"fields": fields} | slots)
+        """The earlier turns, then a user message with the images and the template `wording` filled in."""
+        options, settings = lettered(problem.choices), self.settings
+        question = problem.question if "{choices}" in wording or not options else f"{problem.question}\n\n{options}"
+        values = problem.prompt_values | {"question": question, "choices": options}
+        values |= {"labels": ", ".join(settings.labels), "fields": ", ".join(settings.json_fields or ())}
+        message = user(*map(picture, problem.images), filled(wording, values | slots))
+        conversation = conversation_of(problem.history, message, problem.after_question, problem.tools)
         return self.episodes.with_tools(conversation) if self.episodes else conversation
+
+    def apply_template(
+        self,
+        conversation: Conversation,
+        position: int = 0,
+        values: Mapping[str, str] | None = None,
+        skip_if: Callable[[str, str], bool] | None = None,
+    ) -> Conversation:
+        """Put the prompt template around the first (0) or last (-1) user message, unless `skip_if(old, new text)`."""
+        if not (users := [index for index, message in enumerate(conversation) if message.role == "user"]):
+            return conversation
+        message = conversation[index := users[position]]
+        text = self.conversation(Question(id="", question=message.text, prompt_values=dict(values or {})))[-1].text
+        if skip_if and skip_if(message.text, text):
+            return conversation
+        return [*conversation[:index], message.with_text(text), *conversation[index + 1 :]]
 
     def lacks(self, ability: Ability) -> str | None:
         if ability == "known answers" and self.labels_for("train") == "hidden":
@@ -290,8 +302,5 @@ class QuestionTask(Task[Q, Question]):
 
 def option_named(problem: Question, letter: str | None) -> dict[str, str | None]:
     """For a row with options, the text of the chosen one."""
-    return (
-        {"choice": dict(zip(ascii_uppercase, problem.choices, strict=False)).get(letter or "")}
-        if problem.choices
-        else {}
-    )
+    texts = dict(zip(ascii_uppercase, problem.choices, strict=False))
+    return {"choice": texts.get(letter or "")} if texts else {}

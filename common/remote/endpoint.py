@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,15 +14,16 @@ from ..sampling.generation import Completion, Engine, Request, Sampler, Sampling
 from ..settings import Settings
 from ..settings.teacher import AUTO, plain_address, variable_name
 from ..system.errors import UserError, log, require
-from ..system.files import digest
+from ..system.files import cache_folder, digest
 from ..system.progress import counting, is_first_process
 from ..system.seeds import derive
 from ..task import Output
 from .client import NEUTRAL, ChatRequest, Client
-from .kept import KeptReplies
+from .reply_cache import ReplyCache
 from .wire import ChatReply, fingerprint
 
 CHUNK = 256
+DAY = 24 * 3600
 _FILLER = -1
 """Pads a reply to the number of tokens that the server counted."""
 _ADVICE = {
@@ -86,8 +88,8 @@ class EndpointEngine(Engine):
 
     exact = False
 
-    def __init__(self, client: Client, chat: MessageChat, settings: Settings, kept: KeptReplies) -> None:
-        self.client, self.chat, self.seed, self.kept = client, chat, settings.seed, kept
+    def __init__(self, client: Client, chat: MessageChat, settings: Settings, cache: ReplyCache) -> None:
+        self.client, self.chat, self.seed, self.cache = client, chat, settings.seed, cache
         self.template = {"chat_template_kwargs": own} if (own := settings.chat_template_kwargs) else {}
         self.failures: list[ChatReply] = []
         self.asked: Counter[str] = Counter()
@@ -119,7 +121,7 @@ class EndpointEngine(Engine):
             is_random = options["temperature"] or ("temperature" in self.ignored and number > 1)
             sent = options | ({"seed": derive(self.seed, name, number) % 2**31} if is_random else {})
             keys.append(key := digest(name, sent, self.client.image_size)[:32])
-            if reply := self._replies.get(key) or self.kept.get(key):
+            if reply := self._replies.get(key) or self.cache.get(key):
                 self._replies[key] = reply
             else:
                 missing[key] = ChatRequest(conversation, sent)
@@ -131,7 +133,7 @@ class EndpointEngine(Engine):
 
     def _keep(self, key: str, reply: ChatReply) -> None:
         self._replies[key] = reply
-        self.kept.add(key, reply)
+        self.cache.add(key, reply)
 
     def _completion(self, reply: ChatReply, stop: Sequence[str]) -> Completion:
         """Stop strings are applied here, because a server leaves them out and does not say which one it met."""
@@ -139,6 +141,17 @@ class EndpointEngine(Engine):
         message = Message("assistant", (reply.text[: min(ends, default=None)],), () if ends else reply.calls)
         ids = [self.chat.id_of(message), *[_FILLER] * (reply.tokens - 1)]
         return Completion(ids, [], reply.truncated and not ends)
+
+
+def _job_cache(model: str, base_url: str, out: Path | None) -> ReplyCache:
+    """The replies of one command, cached until it finishes so that an interrupted one is not paid for twice."""
+    folder = cache_folder() / "replies" / digest(model, base_url, out and str(out.resolve()))[:32]
+    cache = ReplyCache(folder)
+    if not out and folder.exists() and time.time() - folder.stat().st_mtime > DAY:
+        cache.discard()  # Without `out`, old replies may be from another job, or another model of the same name.
+    if count := len(list(folder.glob("*.json"))):
+        log.info(f"Continuing with {count:,} paid replies. If the server's model has changed, delete {folder}")
+    return cache
 
 
 class RemoteModel:
@@ -153,7 +166,7 @@ class RemoteModel:
         except ValueError as error:
             raise UserError(f"--base-url: {str(error).replace('api_key_env', '--api-key-env')}.") from None
         try:
-            if api_key_env and api_key_env != AUTO and not os.environ.get(variable_name(api_key_env), "").strip():
+            if api_key_env and api_key_env != AUTO and not os.environ.get(variable_name(api_key_env) or "", "").strip():
                 raise ValueError(f"{api_key_env} is not set. Export it, or name another variable")
         except ValueError as error:
             raise UserError(f"--api-key-env: {error}.") from None
@@ -167,7 +180,7 @@ class RemoteModel:
             advice=_ADVICE,
         )
         chat: Any = MessageChat()
-        self.engine = EndpointEngine(client, chat, settings, KeptReplies(model, base_url, out))
+        self.engine = EndpointEngine(client, chat, settings, _job_cache(model, base_url, out))
         self.sampler = Sampler(self.engine, chat, Sampling.for_evaluation(settings))
 
     def solve(self, harness: Harness, problems: Sequence[Any]) -> list[Output]:
@@ -209,4 +222,4 @@ class RemoteModel:
 
     def discard(self) -> None:
         """Once the results are written, the replies need no keeping."""
-        self.engine.kept.discard()
+        self.engine.cache.discard()

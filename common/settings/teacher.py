@@ -5,7 +5,7 @@ import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from .fields import Resume, Section, Source
 
@@ -36,18 +36,18 @@ def key_variable(url: str, api_key_env: str | None) -> str | None:
     return api_key_env or None
 
 
-def variable_name(name: str) -> str:
-    if name != AUTO and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+def variable_name(name: str | None) -> str | None:
+    if name and name != AUTO and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
         raise ValueError("give the upper-case name of an environment variable, not the key itself")
-    return name
+    return name or None
 
 
 class TeacherSettings(Section):
     model: Source = ""
     """A Hub id or a folder; with `base_url`, the endpoint's name for the model."""
-    base_url: str | None = None
+    base_url: Annotated[str | None, AfterValidator(lambda url: plain_address(url) if url else None)] = None
     """An OpenAI-compatible endpoint, such as https://api.openai.com/v1. Unset: the model runs here."""
-    api_key_env: Annotated[str | None, Resume.ALWAYS] = AUTO
+    api_key_env: Annotated[str | None, AfterValidator(variable_name), Resume.ALWAYS] = AUTO
     """The variable that holds the key; null sends none. `auto`: OPENAI_API_KEY, for OpenAI or OPENAI_BASE_URL only."""
     max_new_tokens: PositiveInt = 512
     """Longest reply."""
@@ -61,16 +61,6 @@ class TeacherSettings(Section):
     """Seconds to wait for one reply from an endpoint."""
     image_size: PositiveInt | None = None
     """Shrink images to this longest side."""
-
-    @field_validator("base_url")
-    @classmethod
-    def _plain_address(cls, url: str | None) -> str | None:
-        return plain_address(url) if url else None
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _name_not_key(cls, name: str | None) -> str | None:
-        return variable_name(name) if name else None
 
 
 class JudgeSettings(TeacherSettings):

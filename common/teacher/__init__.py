@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ..remote.client import ChatRequest, Client
+from ..remote.reply_cache import ReplyCache
 from ..remote.wire import ChatReply, fingerprint, tidy
 from ..samples import DEFAULT_POLICY, Conversation
 from ..settings import Settings
 from ..settings.teacher import TeacherSettings, key_variable
 from ..system.errors import UserError, log, require
-from ..system.files import cache_folder, write_text
+from ..system.files import cache_folder
 from ..system.progress import counting
 from ..system.seeds import derive
 
@@ -77,6 +78,7 @@ class Teacher:
         weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         key = hashlib.sha256(json.dumps([settings.model_dump(include=_SHAPES_A_REPLY), weights]).encode())
         self.folder = cache_folder() / "teacher" / key.hexdigest()[:32]
+        self._cache = ReplyCache(self.folder)
 
     def replies(
         self,
@@ -87,7 +89,7 @@ class Teacher:
         """An endpoint's reply is cached if it is whole and `usable`. `shown` displays the progress."""
         keys = list(map(fingerprint, conversations))
         places = {key: place for place, key in enumerate(keys)}
-        replies = {key: reply for key in places if (reply := _cached(self._file(key))) is not None}
+        replies = {key: reply for key in places if (reply := self._cache.get(key)) is not None}
         if missing := {key: conversations[place] for key, place in places.items() if key not in replies}:
             if shown:
                 log.info(f"Asking {self.settings.model} {len(missing):,} questions; {len(replies):,} more are cached.")
@@ -100,17 +102,12 @@ class Teacher:
                             f"{self.settings.model} rejects {' and '.join(reply.ignored)}, so its own defaults applied."
                         )
                     # A local model would only write the same again. An endpoint may do better the next time.
-                    final = not self.settings.base_url or (not reply.truncated and usable(places[key], reply.text))
-                    if final and not reply.failure:
-                        stored = {"cut_off": reply.text} if reply.truncated else reply.text
-                        write_text(self._file(key), json.dumps(stored))
+                    if not self.settings.base_url or (not reply.truncated and usable(places[key], reply.text)):
+                        self._cache.add(key, reply)
                     advance(1)
 
                 (self._ask_endpoint if self.settings.base_url else self._ask_local)(missing, keep)
         return [replies[key] for key in keys]
-
-    def _file(self, key: str) -> Path:
-        return self.folder / key[:2] / f"{key}.json"
 
     @cached_property
     def _client(self) -> Client:
@@ -150,10 +147,8 @@ class Teacher:
             prompt = chat.prompt(conversation)
             if chat.positions and len(prompt.ids) + settings.max_new_tokens > chat.positions:
                 sizes = f"{len(prompt.ids):,} tokens and a max_new_tokens of {settings.max_new_tokens:,}"
-                keep(
-                    key,
-                    ChatReply(failure="rejected", reason=f"{sizes} do not fit the {chat.positions:,} that it reads"),
-                )
+                reason = f"{sizes} do not fit the {chat.positions:,} that it reads"
+                keep(key, ChatReply(failure="rejected", reason=reason))
             else:
                 requests.append((key, Request(prompt, derive(key))))
         if not requests:
@@ -171,11 +166,3 @@ class Teacher:
             import torch
 
             torch.cuda.empty_cache()
-
-
-def _cached(file: Path) -> ChatReply | None:
-    try:
-        stored = json.loads(file.read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError):  # A power cut can leave a file empty.
-        return None
-    return ChatReply(stored) if isinstance(stored, str) else ChatReply(stored["cut_off"], truncated=True)

@@ -67,7 +67,7 @@ def test_saved_rewards_are_not_reused_under_other_weights(cli, models):
         scorer(models(), seed)
         task, problems = kit.make_recipe("grpo", reward=["model:scorer"]), [Question(id="1", question="Say it.")]
         drawn = task.draw(problems, kit.scripted(lambda *_: "Yes"))
-        outputs = outputs or [{"outputs": ["Yes"]} | task.rewarded(problems, drawn)[0]]
+        outputs = outputs or [{"outputs": ["Yes"]} | task.rewarder.rewarded(problems, drawn)[0]]
         return outputs, task.reward_metrics(problems, outputs)["mean_reward"].value
 
     outputs, first = outputs_and_score(0)
