@@ -31,5 +31,5 @@ KINDS = list(_THINGS)
 
 
 def things(part: slice) -> list[tuple[str, str]]:
-    """A part of each kind's things, from one fixed shuffle, with their kinds."""
-    return [(own, kind) for kind in KINDS for own in rng("kinds", kind).sample(_THINGS[kind].split(), 30)[part]]
+    """(thing, kind) pairs: the given slice of each kind's things, after a fixed shuffle."""
+    return [(thing, kind) for kind in KINDS for thing in rng("kinds", kind).sample(_THINGS[kind].split(), 30)[part]]

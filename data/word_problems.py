@@ -22,7 +22,7 @@ TEMPLATES = (
 
 
 def _problem(number: int) -> tuple[str, dict[str, Any]]:
-    """A problem, and the split that its sum belongs to."""
+    """A problem's split, which its operator and operands decide, and its row."""
     draw = rng("word-problems", number)
     sign, wording = draw.choice(TEMPLATES)
     x, y = (draw.randint(2, 40 if sign in "+-" else 15) for _ in range(2))
@@ -38,7 +38,7 @@ def _problem(number: int) -> tuple[str, dict[str, Any]]:
 
 
 def rows(name: str) -> list[dict[str, Any]] | None:
-    """The rows of a split. Splits share the templates, and no sum."""
+    """The rows of a split. Splits share the templates, but no calculation."""
     if name not in SIZES:
         return None
     found = [row for split, row in map(_problem, range(4000)) if name.endswith(split)]

@@ -4,7 +4,7 @@ from . import banking, triage
 from .study import Json, Rows, Study
 
 SHOWN = 3
-"""Messages of each intent that the start is taught."""
+"""Messages per intent that the starting model is fine-tuned on."""
 
 
 def start(rows: Rows) -> Json:
@@ -28,8 +28,8 @@ def start(rows: Rows) -> Json:
 STUDY = Study(
     method="atgrpo",
     task="Banking77 triage",
-    about="ExPO's messages. A dispatcher picks one of three desks, whose specialist names the intent. The start is "
-    "taught three messages of each intent, and the control is one agent with all ten.",
+    about="A dispatcher sends a support message to one of three desks, whose specialist names the intent. The starting "
+    "model is fine-tuned on three messages per intent. The control is one agent that chooses among all ten intents.",
     verdict="Use a team only where one agent cannot do the work. Here each decision is a word, so credit per turn has "
     "nothing to untangle, and a wrong desk is final: 23 of the 33 validation errors of seed 0 are the dispatcher's.",
     rows=banking.rows,

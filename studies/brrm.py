@@ -1,4 +1,4 @@
-"""BR-RM on Banking77: judge which of two intents is a message's own."""
+"""BR-RM on Banking77: the judge reads a support message and two intents, and picks the right one."""
 
 import random
 
@@ -44,7 +44,8 @@ def tf_idf(rows: Rows, scored: list[Json]) -> list[float]:
     margins = trained.decision_function([row["prompt"] for row in scored])
     place = list(trained.classes_).index
     return [
-        float(own[place(row["chosen"])] > own[place(row["rejected"])]) for own, row in zip(margins, scored, strict=True)
+        float(margin[place(row["chosen"])] > margin[place(row["rejected"])])
+        for margin, row in zip(margins, scored, strict=True)
     ]
 
 
@@ -52,10 +53,10 @@ _RL = {"warm_start": {"steps": 0}}
 STUDY = Study(
     method="brrm",
     task="Banking77 pairs",
-    about="Which of two intents is that of one of ExPO's messages? The start is taught both procedures on two messages "
-    "of each intent: to name the intent and then find it among the two, or to give the verdict alone.",
-    verdict="Use it where a judge must name something before it can compare. The lead is the procedure's more than "
-    "RL's: asked for a verdict alone, the same start is at chance and stays there. The task does not test rethinking.",
+    about="The judge reads a support message and two intents, and picks the right one. The starting model is "
+    "fine-tuned on two messages per intent, in both formats: naming the intent first, or giving the verdict alone.",
+    verdict="Use it where a judge must name something before it can compare. The gain comes more from the two-turn "
+    "format than from RL: asked for a verdict alone, the same model stays at chance. Rethinking is not tested.",
     rows=rows,
     settings=WORDING
     | {

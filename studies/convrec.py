@@ -14,8 +14,8 @@ TEST_USERS, VALIDATION_USERS = 300, 58
 
 def title(text: str) -> str:
     """As people write it: `Matrix, The` is `The Matrix`, without other names in brackets or a long series' name."""
-    own = re.sub(r"^(.*), (The|An?)$", r"\2 \1", re.sub(r" \(.*", "", text))
-    return re.sub(r"^(Star Wars: Episode \w+ - |The Lord of the Rings: )", "", own)
+    bare = re.sub(r"^(.*), (The|An?)$", r"\2 \1", re.sub(r" \(.*", "", text))
+    return re.sub(r"^(Star Wars: Episode \w+ - |The Lord of the Rings: )", "", bare)
 
 
 def rows(folder: str | None) -> Rows:
@@ -34,9 +34,9 @@ def rows(folder: str | None) -> Rows:
     draw.shuffle(users)
     asked: set[frozenset[str]] = set()
 
-    def dialogues(own: list[list[str]], each: int) -> list[Json]:
+    def dialogues(split: list[list[str]], each: int) -> list[Json]:
         found = []
-        for films in own * each:
+        for films in split * each:
             if frozenset(seen := draw.sample(films, SHOWN)) not in asked:
                 asked.add(frozenset(seen))
                 targets = [film for film in films if film not in seen]
@@ -76,8 +76,8 @@ STUDY = Study(
     method="convrec",
     task="MovieLens",
     about="From three films that a user liked, name five more of the 100 commonest. The ratings are GroupLens's "
-    "(Harper and Konstan 2015), by way of `dslabs`, and no user is in two splits. The start lists a random title "
-    "from each fifth of the alphabetical catalog.",
+    "(Harper and Konstan 2015), by way of `dslabs`, and no user is in two splits. The starting model lists a random "
+    "title from each fifth of the alphabetical catalog.",
     verdict="Use it where a list's items are judged one by one, and the budget is far larger. In 132 prompts every arm "
     "learns only which films are popular: one seed gives two distinct lists to 300 users, and the five most liked "
     "films would recall 14.1.",

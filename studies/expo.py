@@ -12,7 +12,7 @@ STUDY = Study(
     "same rows before this budget was set.",
     verdict="Use it where you have answers and sampling seldom finds them; if they need no working, use `answer-only`. "
     "Under 1% of this model's explanations pass the filter, so the label is the target in both arms: the study tests "
-    "being told, and not explaining.",
+    "training on the answer, and not on explanations.",
     rows=banking.rows,
     settings={
         "checker": "choice",

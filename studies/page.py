@@ -12,7 +12,7 @@ from grpo_recipes.common.system.files import read_json, write_text
 from . import atgrpo, brrm, convrec, expo, spine, tiny, trimpi
 from .study import Json
 
-STUDIES = {own.STUDY.method: own.STUDY for own in (brrm, trimpi, convrec, expo, spine, atgrpo)}
+STUDIES = {module.STUDY.method: module.STUDY for module in (brrm, trimpi, convrec, expo, spine, atgrpo)}
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 TINY = "## Tiny tasks\n"

@@ -7,13 +7,13 @@ TOPICS = ["card", "transfer", "top up", "exchange"]
 
 
 def topic(text: str) -> str | None:
-    """The one that a text names, if it names just one."""
-    named = [own for own in TOPICS if own in text.casefold().replace("-", " ")]
+    """The topic that a text mentions, if it mentions exactly one."""
+    named = [name for name in TOPICS if name in text.casefold().replace("-", " ")]
     return named[0] if len(named) == 1 else None
 
 
 def rows(folder: str | None) -> Rows:
-    """A message has the topic that its intent's name holds."""
+    """A message's topic is the one that its intent's name contains."""
     found = banking.labelled(folder, topic)
     return found._replace(train=[{"question": row["question"]} for row in found.train])
 
@@ -26,10 +26,11 @@ def keywords(rows: Rows, scored: list[Json]) -> list[float]:
 STUDY = Study(
     method="spine",
     task="Banking77 topics",
-    about="Banking77's messages whose intent's name holds one of four topics. Training reads no label, and 100 "
+    about="Banking77's messages whose intent's name contains one of four topics. Training reads no label, and 100 "
     "validation labels choose the rate. Replies are greedy, and cut at eight tokens.",
-    verdict="Use it without labels where the vote beats greedy decoding. Its tokens beat random ones, and do no better "
-    "than all tokens. Most of the gain is that a reply names a topic at all, as 29% did before and 75% after.",
+    verdict="Use it without labels where the vote beats greedy decoding. Training its selected tokens beats "
+    "training random ones, but ties training all. Most of the gain is format: 29% of replies named a topic before, "
+    "and 75% after.",
     rows=rows,
     settings={
         "checker": "choice",

@@ -44,14 +44,14 @@ class Study:
     verdict: str
     """When to use the method, in the light of the result."""
     rows: Callable[[str | None], Rows]
-    """From a folder, or else from the public files."""
+    """Loads the rows from the given folder, or else downloads them."""
     settings: Json
     arms: dict[str, Json]
-    """The method, plain GRPO and the control, by variant. Their own settings make their tokens about equal."""
+    """Settings by variant, for the method, plain GRPO and the control. They give each about the same token budget."""
     first_rate: float
     plain_name: str
     plain: Callable[[Rows, list[Json]], list[float]]
-    """Without a language model, each given row's score."""
+    """The baseline without a language model: its score on each given row."""
     start: Callable[[Rows], Json] | None = None
     """The settings of supervised stages that all arms and seeds begin from."""
 
@@ -68,7 +68,7 @@ def climb(score: Callable[[float], float], first: float) -> dict[float, float]:
 
 
 class Work:
-    """A study's runs. A folder is named by all that decides it, so an edited study never meets stale results."""
+    """A study's runs. Folder names hash the settings and rows, so that an edited study never reuses old results."""
 
     def __init__(self, study: Study, source: str | None, out: Path) -> None:
         self.study, self.rows = study, study.rows(source)
@@ -77,8 +77,8 @@ class Work:
             self.settings[setting] = str(file := self.out.resolve() / name)
             write_text(file, text)
 
-    def _train(self, name: str, **own: Any) -> grpo_recipes.Run:
-        settings = self.settings | own
+    def _train(self, name: str, **overrides: Any) -> grpo_recipes.Run:
+        settings = self.settings | overrides
         folder = self.out / f"{name}-{digest(settings, self.rows)[:8]}"
         rows: Json = {"data": self.rows.train, "eval_data": self.rows.validation[:1]}  # `scores` does the scoring.
         return grpo_recipes.train(self.study.method, out=folder, resume=True, **rows, **settings)
@@ -93,11 +93,11 @@ class Work:
         return str(model if model.exists() else run.export(model, dtype="float32"))
 
     def run(self, arm: str, rate: float, seed: int) -> grpo_recipes.Run:
-        own = self.study.arms[arm] | {"model": self.start}
-        return self._train(f"{arm}-{rate:g}-seed-{seed}", variant=arm, learning_rate=rate, seed=seed, **own)
+        overrides = self.study.arms[arm] | {"model": self.start}
+        return self._train(f"{arm}-{rate:g}-seed-{seed}", variant=arm, learning_rate=rate, seed=seed, **overrides)
 
     def scores(self, of: grpo_recipes.Run | str, split: str) -> list[float]:
-        """Each row's headline, for a run or a model."""
+        """Each row's value of the main metric, for a run or a model."""
         model = self.settings | {"model": of} if isinstance(of, str) else {"run": of}
         name = f"model-{digest(model, self.rows)[:8]}" if isinstance(of, str) else of.path.name
         rows, file = getattr(self.rows, split), self.out / "scores" / f"{name}-{split}.jsonl"
@@ -126,7 +126,7 @@ class Work:
         scores = [self.scores(run, "test") for run in runs]
         by_row = [fmean(row) for row in zip(*scores, strict=True)]
         return fraction(by_row).as_dict() | {
-            "seeds": [fmean(own) for own in scores],
+            "seeds": [fmean(rows) for rows in scores],
             "rate": rate,
             "validation": {f"{rate:g}": tried[rate] for rate in sorted(tried)},
             "tokens": round(fmean(tokens_of(RunFolder(run.path)) for run in runs)),

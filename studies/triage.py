@@ -10,7 +10,7 @@ DESKS = {
     "money": ["exchange rate", "cancel transfer", "request refund"],
     "account": ["age limit", "terminate account", "edit personal details", "country support"],
 }
-INTENTS = [intent for own in DESKS.values() for intent in own]
+INTENTS = [intent for intents in DESKS.values() for intent in intents]
 State = dict[str, str]
 
 

@@ -3,7 +3,7 @@
 import random
 
 import numpy as np
-from grpo_recipes.recipes.trimpi import trays
+from grpo_recipes.recipes.trimpi.builtin import trays
 from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
@@ -34,7 +34,7 @@ def start(rows: Rows) -> Json:
 
 def neighbours(rows: Rows, scored: list[Json]) -> list[float]:
     pixels = load_digits().data
-    known, asked = (pixels[[int(row["id"]) for row in own]] for own in (rows.train, scored))
+    known, asked = (pixels[[int(row["id"]) for row in split]] for split in (rows.train, scored))
     given = KNeighborsClassifier(1).fit(known, [row["answer"] for row in rows.train]).predict(asked)
     return [float(tray == row["answer"]) for tray, row in zip(given, scored, strict=True)]
 
@@ -44,8 +44,8 @@ STUDY = Study(
     method="trimpi",
     task="handwritten digits",
     about="Give each 8×8 digit its tray under a ten-line rulebook. The digits are Alpaydin and Kaynak's (UCI, 1998, CC "
-    "BY 4.0), from scikit-learn. The start learns to read digits and follow random rulebooks. Twelve rows have traces, "
-    "and the control gets SFT on as many answers as RL has rows.",
+    "BY 4.0), from scikit-learn. The starting model learns to read digits and follow random rulebooks. Twelve rows "
+    "have traces, and the control gets SFT on as many answers as RL has rows.",
     verdict="Use it where the model can follow a rulebook that it sees, and you have rewards but few traces. It is the "
     "clearest win here, and far from converged. `grpo` lacks both the pretraining and PolicyRollout.",
     rows=rows,

@@ -13,7 +13,7 @@ class DpoSettings(Section):
     beta: PositiveFloat = 0.1
     """DPO's temperature."""
     learning_rate: PositiveFloat = 5e-7
-    """Peak rate."""
+    """Peak learning rate."""
     online: bool = False
     """Write new pairs with the updated model in each round."""
     rounds: PositiveInt = 4
@@ -21,7 +21,7 @@ class DpoSettings(Section):
 
 
 class ExplanationSettings(NeedsAnswers):
-    """What `--with expo` brings along."""
+    """The settings that `--with expo` adds to another method."""
 
     targets: Literal["explanation", "expert", "answer"] = "explanation"
     """The positive example: the model's own explanation, the data's worked solution, or the answer alone."""
@@ -44,9 +44,9 @@ class ExplanationSettings(NeedsAnswers):
     likelihood_every: Annotated[NonNegativeInt, Resume.ALWAYS] = 10
     """Steps between logs of the explanations' and the worked solutions' likelihood."""
     hint_prompt: Annotated[str, template("question", "answer")] | None = None
-    """E(q, a*), under which explanations are sampled. Unset: the checker's wording."""
+    """E(q, a*), under which explanations are sampled. Unset: the checker's default prompt."""
     answer_template: Annotated[str, template("answer")] | None = None
-    """The one formatted answer that ends a target. Unset: the checker's."""
+    """The format of the answer that ends a target. Unset: the checker's default."""
 
     @model_validator(mode="after")
     def _keep_all_wrong_groups(self) -> Self:
@@ -66,7 +66,7 @@ class ExpoSettings(ExplanationSettings, QuestionSettings):
     dpo: DpoSettings = DpoSettings()
 
     @model_validator(mode="after")
-    def _word_the_hint(self) -> Self:
+    def _fill_math_defaults(self) -> Self:
         if self.checker == "math":
             self.hint_prompt = self.hint_prompt or around("math", MathChecker.hint)
             self.answer_template = self.answer_template or MathChecker.template

@@ -13,7 +13,7 @@ _OFF = BeforeValidator(lambda value: "off" if value is False else value)  # YAML
 
 
 class ForkingSettings(Section):
-    """What `--with spine` brings along."""
+    """The settings that `--with spine` adds to another method."""
 
     selection: Annotated[Literal["top_fraction", "otsu", "random", "off"], _OFF] = "top_fraction"
     """How each response's forking tokens are found. `random` is the control, and `off` takes every token."""
@@ -22,7 +22,7 @@ class ForkingSettings(Section):
     otsu_bins: Annotated[int, Field(ge=2, le=10_000)] = 100
     """Bins of the entropy histogram that `otsu` splits."""
     policy_tokens: Literal["forking", "all"] = "forking"
-    """The tokens that get the policy gradient. The band and the KL anchor stay on the forking ones."""
+    """The tokens that get the policy gradient. The band and the KL term always apply to the forking ones only."""
 
     band: Annotated[Literal["quantile", "mad", "off"], _OFF] = "quantile"
     """How the entropy band is set from a response's forking tokens."""
@@ -72,7 +72,7 @@ class SpineSettings(ForkingSettings, QuestionSettings):
         if self.reward:
             raise ValueError(
                 "SPINE's reward is its vote, so --reward does not apply. "
-                "For its tokens and band under your reward, run: train grpo --with spine --reward ..."
+                "To use its token selection and band with your reward, run: train grpo --with spine --reward ..."
             )
         return self
 

@@ -27,7 +27,7 @@ class ClevrSettings(Section):
     policies: Annotated[int, Field(ge=1, le=1000)] = 10
     """How many trees. A scene that names none is asked under each."""
     seed: NonNegativeInt = 0
-    """Seeds the trees and the drawn scenes. The run's seed does not."""
+    """The seed of the trees and the drawn scenes, which is independent of the run's seed."""
     values: list[str] = list(ATTRIBUTE_OF)
     """The attribute values that trees test and drawn objects take."""
     pictured: Share = 0.0
@@ -97,7 +97,7 @@ class CheckSettings(Section):
 
 
 class PolicySettings(Section):
-    """What `--with trimpi` adds to another method."""
+    """The settings that `--with trimpi` adds to another method."""
 
     policy: Source = ""
     """The long instruction that half of each group sees: a Markdown file, with or without images."""
@@ -119,13 +119,13 @@ class TrimpiSettings(TruncationSettings, Settings):
     prompt: Annotated[str, template("query")] = (
         "{query}\n\nReason inside <think> </think>, then give the answer in \\boxed{}."
     )
-    """Q as the model reads it."""
+    """The template of the user's message."""
     direct_prompt: Annotated[str, template("query")] = "{query}\n\nGive only the answer, in \\boxed{}."
     """Replaces `prompt` when `reasoning` is off."""
     checker: CheckerName | None = None
-    """Your own rows: math, choice, text or json compares the box's content, or your FILE.py:NAME judges the reply."""
+    """For custom rows. math, choice, text or json compares the boxed answer; FILE.py:NAME grades the whole reply."""
     matching: Literal["exact", "paper"] = "exact"
-    """Your own rows, without a checker: right or wrong; or as GTAPolicy's, where a tool call earns credit in part."""
+    """For custom rows without a checker. `exact` is right or wrong; `paper` gives tool calls partial credit."""
     similarity_model: Source = ""
     """An encoder for BERTScore on a tool call's free-text arguments, under `matching=paper`. Empty: word-overlap F1."""
     similarity_layer: int = -1

@@ -1,4 +1,4 @@
-"""Rows → queries. A row's columns say what it is: a CLEVR scene, a GTA dialogue, a quiz, or your own."""
+"""Rows → queries. A row's columns say what it is: a CLEVR scene, a GTA dialogue, multiple choice, or custom."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from ...common.rows.row import Row
 from ...common.system.errors import suggest
 from ...common.system.seeds import derive
 from ...common.task import Problem, Purpose, Wording
-from . import gta, scenes, trees
+from .builtin import gta, scenes, trees
 from .calls import Call, parse_call
 from .config import TrimpiSettings
 from .reward import boxed_answer, reply
@@ -50,8 +50,8 @@ class Query(Problem):
     choices: list[str] = field(default_factory=list)
 
     @property
-    def kind(self) -> Literal["clevr", "gta", "quiz", "own"]:
-        return "clevr" if self.objects else "gta" if self.profile else "quiz" if self.choices else "own"
+    def kind(self) -> Literal["clevr", "gta", "quiz", "custom"]:
+        return "clevr" if self.objects else "gta" if self.profile else "quiz" if self.choices else "custom"
 
     def identity(self) -> str:
         """A scene is held out with all its policies, and a dialogue with all its calls."""
@@ -60,7 +60,7 @@ class Query(Problem):
         return self.dialogue or repr((" ".join(self.query.casefold().split()), self.images, self.choices))
 
     def wording(self) -> Wording | None:
-        return Wording(self.query, self.answer, repr(self.images)) if self.kind == "own" else None
+        return Wording(self.query, self.answer, repr(self.images)) if self.kind == "custom" else None
 
 
 def read(row: Row, purpose: Purpose, settings: TrimpiSettings) -> Iterator[Query]:
@@ -99,11 +99,11 @@ def _scene(row: Row, settings: TrimpiSettings) -> Iterator[Query]:
 
 def _profile(row: Row) -> gta.Profile:
     try:
-        own = row.nested("profile")
+        given = row.nested("profile")
         profile: gta.Profile = {
-            "account": own["account"].upper(),
-            "credits": int(own["credits"]),
-            "age": int(own["age"]),
+            "account": given["account"].upper(),
+            "credits": int(given["credits"]),
+            "age": int(given["age"]),
         }
         if profile["account"] not in ("A", "B", "C", "D"):
             raise ValueError
@@ -190,6 +190,6 @@ def _plain(row: Row, purpose: Purpose, settings: TrimpiSettings) -> Query:
         _known_tool(row, call.name)
         query.answer = call._replace(name=gta.versioned(call.name, query.profile)).text()
     evaluated = purpose == "eval" or (purpose == "train" and not settings.eval_data)
-    if query.kind == "own" and (row.has("override_answer") or (evaluated and settings.checks.override_policy)):
+    if query.kind == "custom" and (row.has("override_answer") or (evaluated and settings.checks.override_policy)):
         query.override_answer = _answer(row, "override_answer")
     return query

@@ -1,4 +1,4 @@
-"""Accuracy without the policy, override, referral, forgetting, and what dropping the policy saves."""
+"""The paper's metrics: accuracy without the policy, override, referral, forgetting, and tokens and time saved."""
 
 import re
 import time
@@ -14,7 +14,7 @@ from ...common.model_interface import Sampler
 from ...common.samples import Conversation, Prompt, user
 from ...common.task import Output, output_of, truncation_rate
 from ...common.teacher import ask
-from . import trees
+from .builtin import trees
 from .calls import parse_call
 from .data import Query
 from .prompts import Prompts
@@ -53,16 +53,16 @@ def solve(queries: Sequence[Query], sampler: Sampler, prompts: Prompts) -> list[
     outputs = [output_of(samples) for samples in sampler.sample(asked, n)]
     pairs = list(zip(queries, outputs, strict=True))
 
-    def also(name: str, chosen: Pairs, build: Callable[[Query], Conversation]) -> None:
+    def add_outputs(name: str, chosen: Pairs, build: Callable[[Query], Conversation]) -> None:
         drawn = sampler.sample([chat.prompt(build(query)) for query, _ in chosen], n)
         for (_, output), samples in zip(chosen, drawn, strict=True):
             output[name] = [sample.text for sample in samples]
 
     changed = [(query, output) for query, output in pairs if overrides(query, prompts)]
-    also("override_outputs", changed, lambda query: prompts.with_policy(query, changed=True))
+    add_outputs("override_outputs", changed, lambda query: prompts.with_policy(query, changed=True))
     if checks.blank_images:
         pictured = [(query, output) for query, output in pairs if prompts.pictures(query)]
-        also("blank_outputs", pictured, lambda query: context(query, prompts, blank=True))
+        add_outputs("blank_outputs", pictured, lambda query: context(query, prompts, blank=True))
     for number, ((query, output), prompt) in enumerate(zip(pairs, asked, strict=True)):
         if prompts.policy(query) and getattr(chat, "has_ids", True):
             full = prompt if checks.with_policy else chat.prompt(prompts.with_policy(query))
@@ -77,12 +77,12 @@ def blind_guess(queries: Sequence[Query]) -> list[bool]:
     counts: dict[str | None, Counter] = defaultdict(Counter)
     for query in queries:
         counts[query.policy][query.answer] += 1
-    best = {policy: own.most_common(1)[0][0] for policy, own in counts.items()}
+    best = {policy: answers.most_common(1)[0][0] for policy, answers in counts.items()}
     return [query.answer == best[query.policy] for query in queries]
 
 
 def _departures(query: Query, text: str, prompts: Prompts) -> set[str]:
-    """How a reply left the path to its scene's case. Nothing if it is right."""
+    """Labels for where a wrong reply left the correct path through the tree. Empty for a right reply."""
     tree = trees.named_tree(query.policy or "", prompts.settings.clevr)
     cases = {f"case {number}": number for number in trees.outcomes(tree)}
     right, given = (cases.get(normalised(answer or "")) for answer in (query.answer, boxed_answer(text)))
@@ -100,7 +100,7 @@ def wrong_turns(pairs: Pairs, prompts: Prompts) -> Metrics:
     depth = max(trees.height(trees.named_tree(query.policy or "", prompts.settings.clevr)) for query, _ in scenes)
     found = [[_departures(query, text, prompts) for text in output["outputs"]] for query, output in scenes]
     names = [*(f"depth_{level + 1}" for level in range(depth)), "took_yes", "took_no", "no_case"]
-    return {f"wrong_turn/{name}": fraction(fmean(name in own for own in row) for row in found) for name in names}
+    return {f"wrong_turn/{name}": fraction(fmean(name in turns for turns in row) for row in found) for name in names}
 
 
 def rating(verdict: str) -> float | None:
@@ -110,7 +110,7 @@ def rating(verdict: str) -> float | None:
 
 
 def referral(pairs: Pairs, prompts: Prompts) -> Metrics:
-    """A verdict that cannot be read counts as 0."""
+    """A judge's rating of how faithfully responses cite the policy. A rating that cannot be parsed counts as 0."""
     settings = prompts.settings
     chosen = subset([pair for pair in pairs if prompts.policy(pair[0])], settings.checks.referral_rows)
     if not chosen:
@@ -133,17 +133,14 @@ def _savings(outputs: Sequence[Output]) -> Metrics:
 
 
 def score(queries: Sequence[Query], outputs: Sequence[Output], prompts: Prompts) -> Metrics:
-    """Quiz rows give `general_accuracy`, and count towards `accuracy` only when there are no others."""
+    """Multiple-choice rows give `general_accuracy`, and count towards `accuracy` only when there are no others."""
     settings, scorer, everything = prompts.settings, prompts.scorer, list(zip(queries, outputs, strict=True))
     pairs = [pair for pair in everything if not pair[0].choices] or everything
 
-    def marks(own: Pairs, name: str, gold: Callable[[Query], str | None] = lambda query: query.answer) -> list[float]:
-        def mark(query: Query, text: str) -> float:
-            return scorer.accuracy(query, text, gold(query))
+    def accuracies(rows: Pairs, name: str, gold: Callable[[Query], str | None] = lambda q: q.answer) -> list[float]:
+        return [fmean(scorer.accuracy(q, text, gold(q)) for text in out[name]) for q, out in rows if out.get(name)]
 
-        return [fmean(mark(query, text) for text in output[name]) for query, output in own if output.get(name)]
-
-    scores = marks(pairs, "outputs")
+    scores = accuracies(pairs, "outputs")
     calls = [
         [scorer.call_scores(query, gold, text) for text in output["outputs"]]
         for query, output in pairs
@@ -151,12 +148,12 @@ def score(queries: Sequence[Query], outputs: Sequence[Output], prompts: Prompts)
     ]
     columns: dict[str, Sequence[float]] = {
         "accuracy": scores,
-        "name_accuracy": [fmean(name for name, _ in own) for own in calls],
-        "argument_score": [fmean(arguments for _, arguments in own) for own in calls],
-        "override_accuracy": marks(pairs, "override_outputs", prompts.changed_answer),
-        "blank_accuracy": marks(pairs, "blank_outputs"),
+        "name_accuracy": [fmean(name for name, _ in row) for row in calls],
+        "argument_score": [fmean(arguments for _, arguments in row) for row in calls],
+        "override_accuracy": accuracies(pairs, "override_outputs", prompts.changed_answer),
+        "blank_accuracy": accuracies(pairs, "blank_outputs"),
         "blind_guess": blind_guess([query for query, _ in pairs if query.policy]),
-        "general_accuracy": marks([pair for pair in everything if pair[0].choices], "outputs"),
+        "general_accuracy": accuracies([pair for pair in everything if pair[0].choices], "outputs"),
         "parse_rate": [fmean(scorer.answer(q, text) is not None for text in output["outputs"]) for q, output in pairs],
     }
     metrics = {name: fraction(values) for name, values in columns.items() if values}

@@ -11,15 +11,15 @@ from ...common.grading.options import lettered
 from ...common.samples import Conversation, Picture, user
 from ...common.settings.fields import fill
 from ...common.system.errors import UserError
-from . import gta, scenes, trays, trees
+from .builtin import gta, scenes, trays, trees
+from .builtin.trees import Parts
 from .calls import parse_call
 from .config import TrimpiSettings
 from .data import Query
 from .scoring import Scorer
-from .trees import Parts
 
 _IMAGE = re.compile(
-    r"```.*?```|`[^`\n]*`"  # Code only mentions images.
+    r"```.*?```|`[^`\n]*`"  # Matched so that image syntax inside code is skipped.
     r"|!\[[^\]\n]*\]\(\s*(?:<(?P<angled>[^>\n]+)>|(?P<inline>(?:[^()\n]|\([^()\n]*\))+?))(?:\s+\"[^\"\n]*\")?\s*\)"
     r"|!\[[^\]\n]*\]\[(?P<label>[^\]\n]+)\]"
     r"|<img\b[^>]*?\bsrc=[\"'](?P<tag>[^\"']+)[\"'][^>]*>",
@@ -56,15 +56,22 @@ def read_markdown(file: str) -> tuple[Parts, list[str]]:
     return tuple(part for part in (*parts, text[start:]) if part), references
 
 
+def policy_files(*names: str) -> list[Path]:
+    """The Markdown files, then the image files that they show."""
+    files = [name for name in names if name not in ("", trays.POLICY)]
+    images = [image for file in files for image in read_markdown(file)[1] if not image.startswith("data:")]
+    return list(map(Path, files + images))
+
+
 class Prompts:
-    """Builds the contexts of one run, and holds its scorer. `changed` stands for the overriding policy."""
+    """Builds a run's prompts, and holds its scorer. `changed=True` selects the override test's altered policy."""
 
     def __init__(self, settings: TrimpiSettings) -> None:
         self.settings, self.scorer = settings, Scorer(settings)
         self._policies: dict[tuple[str, str | None, bool], Parts] = {}
 
     def policy(self, query: Query, changed: bool = False) -> Parts:
-        """P. Empty for a quiz, and for your own rows when no file is named."""
+        """P, the policy. Empty for multiple-choice rows, and for custom rows when no policy file is named."""
         key = (query.kind, query.policy, changed)
         if key not in self._policies:
             self._policies[key] = self._write_policy(query, changed)
@@ -78,7 +85,7 @@ class Prompts:
         if query.profile:
             return (gta.render(changed),)
         file = settings.checks.override_policy if changed else settings.policy
-        return read_markdown(file)[0] if file and query.kind == "own" else ()
+        return read_markdown(file)[0] if file and query.kind == "custom" else ()
 
     def changed_answer(self, query: Query) -> str | None:
         if query.policy:
@@ -88,13 +95,13 @@ class Prompts:
         return query.override_answer
 
     def pictures(self, query: Query) -> list[Picture]:
-        """I."""
+        """I, the query's images."""
         if query.objects and not query.images:
             return [scenes.scene_picture(query.objects, self.settings.clevr.side)]
         return [picture(reference) for reference in query.images]
 
     def text(self, query: Query) -> str:
-        """Q."""
+        """Q, the query as the model reads it."""
         settings, text = self.settings, query.query
         if query.profile:
             text = f"User: {gta.describe(query.profile)}\n{text}\nWhat is the next tool call?"

@@ -4,12 +4,14 @@ import json
 import re
 
 from ...common.grading.answers import after_thinking, last_box
+from ...common.samples import Sample
 
+WITHOUT, WITH = "without policy", "with policy"
 BOX = "\\boxed{"
 
 
 def reply(answer: str, trace: str | None = None) -> str:
-    """The ideal reply."""
+    """A reply in the rewarded format."""
     return ("" if trace is None else f"<think> {trace} </think> ") + f"{BOX}{answer}}}"
 
 
@@ -26,7 +28,7 @@ def _content(rest: str) -> str | None:
 
 
 def boxed_answer(text: str) -> str | None:
-    """The answer after the reasoning. Boxes that disagree are a hedge, and give none."""
+    """The answer after the reasoning. None if there are several boxes that disagree."""
     answers = {_content(rest) for rest in after_thinking(text).split(BOX)[1:]}
     return answers.pop() if len(answers) == 1 else None
 
@@ -52,3 +54,8 @@ def normalised(answer: str) -> str:
 
 def reward(formatted: bool, accuracy: float, format_weight: float) -> float:
     return format_weight * formatted + (1 - format_weight) * accuracy
+
+
+def half_of(sample: Sample) -> str:
+    """Whether the sample was drawn with the policy in the prompt, as its label."""
+    return WITH if sample.sampled_under else WITHOUT

@@ -1,4 +1,4 @@
-"""A reply's accuracy: by the paper's rules on its two datasets, and by exact ones or a checker on the user's rows."""
+"""A reply's accuracy: by the paper's rules on its two datasets, and by exact match or a checker on custom rows."""
 
 import json
 import re
@@ -16,11 +16,11 @@ from .data import Query
 from .reward import boxed_answer, normalised
 
 _AMOUNT = re.compile(r"([$€£]?) ?([+-]?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?) ?(%?)")
-"""A leading zero makes a code, and no amount."""
+"""A number with an optional currency or percent sign. With a leading zero it is an identifier, and does not match."""
 
 
 def unescaped(answer: str) -> str:
-    """As it would read outside LaTeX. JSON has escapes of its own, and stays as it is."""
+    """The answer without LaTeX's wrappers and escapes. JSON is returned unchanged."""
     if _structure(answer) is not None:
         return answer
     bare = re.sub(r"\\(?:text(?:bf|tt|it|rm)?|math(?:rm|tt|bf))\{([^{}]*)\}", r"\1", answer.replace("{,}", ","))
@@ -28,13 +28,13 @@ def unescaped(answer: str) -> str:
 
 
 def _structure(text: str) -> Any:
-    """An object or a list. The box may have supplied an object's braces."""
+    """The text parsed as a JSON object or list, or None. An object's outer braces may be missing."""
     with suppress(ValueError, RecursionError):
         return json.loads(text if text.startswith(("{", "[")) else f"{{{text}}}") if text else None
 
 
 def same_value(first: Any, second: Any) -> bool:
-    """JSON equality: keys in any order, 45.0 as 45, and true as no number."""
+    """JSON equality: keys in any order, 45.0 as 45, but true is not 1."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(same_value(first[key], second[key]) for key in first)
     if isinstance(first, list) and isinstance(second, list):
@@ -59,8 +59,8 @@ def exact_call_scores(gold: Call, given: Call | None) -> tuple[float, float]:
     """The name's score, and the share of both calls' arguments on which they agree."""
     if given is None or given.name != gold.name:
         return 0.0, 0.0
-    wanted, own = gold.arguments, given.arguments
-    agreed = [name in wanted and name in own and same_value(wanted[name], own[name]) for name in wanted | own]
+    wanted, actual = gold.arguments, given.arguments
+    agreed = [name in wanted and name in actual and same_value(wanted[name], actual[name]) for name in wanted | actual]
     return 1.0, fmean(agreed or [True])
 
 
@@ -78,10 +78,10 @@ class Scorer:
         return bert_score(model, self.settings.similarity_layer) if model else word_overlap
 
     def _is_exact(self, query: Query) -> bool:
-        return query.kind == "own" and (self.settings.matching == "exact" or self.checker is not None)
+        return query.kind == "custom" and (self.settings.matching == "exact" or self.checker is not None)
 
     def answer(self, query: Query, text: str) -> str | None:
-        """What the box holds. The user's own checker finds the answer itself."""
+        """The content of the reply's box, or what the user's checker extracts."""
         if query.choices:
             return chosen_letter(text, query.choices)
         if not self._is_exact(query):
@@ -99,7 +99,7 @@ class Scorer:
         return exact_call_scores(gold, given) if self._is_exact(query) else call_scores(gold, given, self.similarity)
 
     def accuracy(self, query: Query, text: str, gold: str | None = None) -> float:
-        """Against the query's own answer, unless `gold` is given."""
+        """The reply's accuracy against `gold`, by default the query's answer."""
         gold, answer = gold or query.answer or "", self.answer(query, text)
         if answer is None or query.choices:
             return float(answer == gold)

@@ -1,4 +1,4 @@
-"""The task: answer as a policy says, without seeing it."""
+"""The task: give the answer that a policy prescribes, without the policy in the prompt."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -9,25 +9,23 @@ from ...common.credit import penalise_truncated
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
 from ...common.rows.row import Row
-from ...common.samples import Conversation, Group
+from ...common.samples import Conversation, Group, Sample
 from ...common.stages import TinyModel
 from ...common.system.errors import UserError, log
 from ...common.task import Ability, Known, Output, Purpose, Step, Task
 from ...common.teacher import check_teacher
-from . import data, evaluate, gta_examples, scenes, tiny, traces, trays
+from . import data, evaluate, traces
+from .builtin import gta_examples, scenes, tiny, trays
 from .config import TrimpiSettings
 from .data import Query
-from .prompts import Prompts, read_markdown
-from .reward import before_answer, reply, reward, well_formed
-from .rollout import half_of
+from .prompts import Prompts, policy_files
+from .reward import before_answer, half_of, reply, reward, well_formed
 
 
 class PolicyTask(Task[TrimpiSettings, Query]):
     headline = "accuracy"
     fields = data.FIELDS
     subject = ("data", "policy")
-    opens_thinking = False
-    """Whether the chat template writes `<think>` itself. The rollout says."""
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -38,13 +36,13 @@ class PolicyTask(Task[TrimpiSettings, Query]):
         needs_policy = purpose != "prepare" and (settings.checks.with_policy or settings.judge.model)
         needs_policy = needs_policy or (purpose == "train" and (settings.trains_with_policy or settings.teacher.model))
         for query in data.read(row, purpose, settings):
-            if needs_policy and query.kind == "own" and not settings.policy:
+            if needs_policy and query.kind == "custom" and not settings.policy:
                 raise UserError(
                     f"{row.where} is neither a CLEVR scene nor a GTA dialogue, so it needs a policy of yours. "
                     "Name its Markdown file with --set policy=FILE."
                 )
-            if needs_policy and query.kind == "own":
-                self.prompts.policy(query)  # So that a fault in its file is the first thing said.
+            if needs_policy and query.kind == "custom":
+                self.prompts.policy(query)  # Report an error in the policy file before any other.
             yield query
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
@@ -57,15 +55,12 @@ class PolicyTask(Task[TrimpiSettings, Query]):
 
     def side_files(self) -> list[Path]:
         settings = self.settings
-        policies = [file for file in (settings.policy, settings.checks.override_policy) if file]
-        images = [image for file in policies for image in read_markdown(file)[1] if not image.startswith("data:")]
-        return [
-            Path(file) for file in (*policies, *images, settings.clevr.crops_from) if file not in ("", trays.POLICY)
-        ]
+        crops = [Path(settings.clevr.crops_from)] if settings.clevr.crops_from else []
+        return policy_files(settings.policy, settings.checks.override_policy) + crops
 
     def user_code(self) -> list[str]:
-        own = [name for name in [self.settings.checker] if name and ":" in name]
-        return [*super().user_code(), *own]
+        checker = self.settings.checker or ""
+        return [checker] if ":" in checker else []
 
     def check(self, purpose: Purpose) -> None:
         settings = self.settings
@@ -88,7 +83,7 @@ class PolicyTask(Task[TrimpiSettings, Query]):
         return self.prompts.context(problem)
 
     def contexts(self, problem: Query, purpose: Purpose) -> list[Conversation]:
-        """Only the longest: a context with the policy holds the one without."""
+        """Only the longest, since a prompt with the policy contains the one without."""
         prompts, checks = self.prompts, self.settings.checks
         shown = self.settings.trains_with_policy if purpose == "train" else checks.with_policy or checks.prefill_rows
         changed = purpose != "train" and evaluate.overrides(problem, prompts)
@@ -115,11 +110,20 @@ class PolicyTask(Task[TrimpiSettings, Query]):
         solution = before_answer(reply(answer, trace)) if trace else None
         return Known(answer, f" {reply('{answer}')}", hint, before_answer, right, solution=solution, derives=derives)
 
+    def draw(
+        self, problems: Sequence[Query], sampler: Sampler, n: int = 1, *rest: Any, **options: Any
+    ) -> list[list[Sample]]:
+        """Notes on each sample whether the chat template wrote `<think>`, which the format reward must know."""
+        drawn = super().draw(problems, sampler, n, *rest, **options)
+        for sample in (sample for samples in drawn for sample in samples if sampler.chat.opens_thinking()):
+            sample.info["opens_thinking"] = True
+        return drawn
+
     def reward_groups(self, problems: Sequence[Query], groups: Sequence[Group], step: Step[Query]) -> None:
         settings = self.settings
         for query, group in zip(problems, groups, strict=True):
             for sample in group.samples:
-                formatted = well_formed(sample.text, settings.reasoning, self.opens_thinking)
+                formatted = well_formed(sample.text, settings.reasoning, "opens_thinking" in sample.info)
                 accuracy = self.prompts.scorer.accuracy(query, sample.text)
                 sample.reward, sample.label = reward(formatted, accuracy, settings.format_weight), half_of(sample)
                 sample.info = {"format": formatted, "accuracy": accuracy}

@@ -8,7 +8,7 @@ from ...common.samples import Conversation, assistant, user
 from ...common.system.errors import UserError, log, some
 from ...common.system.files import read_jsonl, write_jsonl
 from ...common.teacher import ask
-from . import gta, trees
+from .builtin import gta, trees
 from .calls import parse_call
 from .config import TrimpiSettings
 from .data import Query
@@ -21,7 +21,7 @@ ANSWER_NOTE = "\n\nThe right answer is {}. Work it out from the policy, citing i
 
 
 def oracle_trace(query: Query, settings: TrimpiSettings) -> str | None:
-    """ClevrPolicy and GTAPolicy can be followed by a program. Your own policy cannot."""
+    """A trace written by a program, for ClevrPolicy and GTAPolicy. None for a custom policy."""
     if query.policy:
         checks, _ = trees.follow(trees.named_tree(query.policy, settings.clevr), query.objects)
         return trees.trace(checks, settings.clevr.style)
@@ -31,10 +31,10 @@ def oracle_trace(query: Query, settings: TrimpiSettings) -> str | None:
 
 
 def traceable(queries: Sequence[Query], settings: TrimpiSettings) -> list[Query]:
-    """The rows for which a trace can be had."""
+    """The rows that have a trace or can get one."""
     if settings.teacher.model or not settings.reasoning:
         return list(queries)
-    found = [query for query in queries if query.trace or query.kind != "own"]
+    found = [query for query in queries if query.trace or query.kind != "custom"]
     if queries and not found:
         raise UserError(
             "Pretraining and SFT need reasoning traces for your own policy. Name a model that writes them with "
@@ -72,7 +72,7 @@ def teacher_traces(queries: Sequence[Query], prompts: Prompts) -> list[str | Non
 
 
 def write_traces(queries: Sequence[Query], prompts: Prompts, folder: Path) -> None:
-    """One line per row. A row's own trace comes first, then the teacher's if there is one, else the oracle's."""
+    """One line per row. It uses the row's `trace` column, or else the teacher, or without one the oracle."""
     settings, missing = prompts.settings, [query for query in queries if not query.trace]
     made = teacher_traces(missing, prompts) if settings.teacher.model else [oracle_trace(q, settings) for q in missing]
     written = iter(made)
@@ -83,12 +83,8 @@ def write_traces(queries: Sequence[Query], prompts: Prompts, folder: Path) -> No
             "teacher.model, raise teacher.max_new_tokens, or tell it the answers with --set traces.show_answer=true."
         )
     dropped = [query.id for query, trace in zip(queries, traces, strict=True) if not trace]
-    rest = (
-        f" The teacher missed the others, which stay out of pretraining and SFT (ids {some(dropped)})."
-        if dropped
-        else ""
-    )
-    log.info(f"{len(queries) - len(dropped):,} of {len(queries):,} rows have a trace.{rest}")
+    rest = f" The teacher missed the others, which stay out of pretraining and SFT (ids {some(dropped)})."
+    log.info(f"{len(queries) - len(dropped):,} of {len(queries):,} rows have a trace.{rest if dropped else ''}")
     write_jsonl(folder / FILE, ({"id": query.id, "trace": trace} for query, trace in zip(queries, traces, strict=True)))
 
 

@@ -17,9 +17,9 @@ from grpo_recipes.common.samples import Group, Prompt, Sample
 from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.task import Step
 from grpo_recipes.data import word_problems
-from grpo_recipes.recipes.expo import tiny, totals
-from grpo_recipes.recipes.expo.loss import weight_at
-from grpo_recipes.recipes.expo.rollout import TARGET, expert_target, lesson_of, preference_pairs
+from grpo_recipes.recipes.expo.builtin import lookup, totals
+from grpo_recipes.recipes.expo.explanations import Reasoning, lesson_of
+from grpo_recipes.recipes.expo.method import TARGET, expert_target, preference_pairs, weight_at
 
 HARD = Question(id="hard", question="hard", answer="42", solution=r"Six sevens. So it is $\boxed{42}$.")
 EASY = Question(id="easy", question="easy", answer="7", solution="Count.")
@@ -134,6 +134,15 @@ def test_explanations_are_as_fresh_as_asked(every, expected):
     assert written == expected
 
 
+def test_an_explanation_in_a_released_checkpoint_keeps_its_prompt_and_its_mask():
+    stored = [~5, ~6, 7, ~0, 8]
+    recipe = kit.make_recipe("expo", refresh_every=0)
+    recipe.restore({"explanations": {"hard\n42": stored, "easy\n7": None}})
+    (target,) = targets(roll_out(recipe, step=Step(1, 10, upcoming=lambda count: [HARD, EASY])))
+    assert (target.prompt.ids, target.ids[:3], target.mask[:3]) == ((5, 6), [7, 0, 8], [True, False, True])
+    assert Reasoning.from_json(stored).to_json() == stored
+
+
 def test_hint_mentions_truncation_and_filters():
     def used(text, limit=99, **settings):
         step = Step(1, 10)
@@ -179,7 +188,7 @@ def test_large_presets_plan_offline_and_take_a_step(cli, models, preset):
 
 
 def test_built_in_splits_share_no_question():
-    for task in (tiny, word_problems):
+    for task in (lookup, word_problems):
         splits = [task.rows(name) for name in task.SIZES]
         assert list(map(len, splits)) == list(task.SIZES.values())
         assert max(Counter(q for split in splits for q in {row["question"] for row in split}).values()) == 1

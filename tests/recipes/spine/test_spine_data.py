@@ -12,7 +12,7 @@ import pytest
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.system.errors import UserError
-from grpo_recipes.recipes.spine import spellings, sums, tiny
+from grpo_recipes.recipes.spine.builtin import running_sum, spellings, sums
 from PIL import Image
 
 
@@ -111,11 +111,11 @@ def test_a_bad_label_is_refused_by_evaluation_and_unseen_by_training(tmp_path):
 def test_saved_text_is_scored_over_the_labelled_rows(cli):
     texts = [["\\boxed{3}", "\\boxed{1/2}", "\\boxed{0.5}", "hm"], ["A", "A", "green", "hm"], ["\\boxed{1}"] * 4]
     files = ("--data", kit.write_jsonl("rows.jsonl", ROWS), "--predictions", "saved.jsonl")
-    kit.write_jsonl("saved.jsonl", [{"outputs": own} for own in texts])
+    kit.write_jsonl("saved.jsonl", [{"outputs": row} for row in texts])
     metrics = json.loads(cli("eval", "spine", *files, "--json").out)["metrics"]
     expected = {"pass@1": 3 / 8, "majority_vote": 1 / 2, "majority_share": 2 / 3, "parse_rate": 5 / 6}
     assert {name: m["value"] for name, m in metrics.items()} == pytest.approx(expected | {"labelled_share": 2 / 3})
-    kit.write_jsonl("saved.jsonl", [{"outputs": own, "voters": 3} for own in texts])
+    kit.write_jsonl("saved.jsonl", [{"outputs": row, "voters": 3} for row in texts])
     assert "prediction for id 007 is malformed" in cli("eval", "spine", *files, code=2).err
 
 
@@ -132,7 +132,7 @@ def test_a_prediction_is_the_vote_with_its_share():
     assert (row["answer"], row["choice"], row["vote_share"]) == (None, None, 0)
 
 
-@pytest.mark.parametrize("task", [tiny, spellings])
+@pytest.mark.parametrize("task", [running_sum, spellings])
 def test_the_tiny_splits_are_apart_and_the_warm_up_sees_only_the_training_one(task):
     test, validation, train = ({row["question"] for row in task.rows(name)} for name in task.SPLITS)
     assert len(test) == 1000 and len(test | validation | train) == len(test) + len(validation) + len(train)
@@ -141,10 +141,10 @@ def test_the_tiny_splits_are_apart_and_the_warm_up_sees_only_the_training_one(ta
 
 
 def test_built_in_sums_are_right_and_no_split_has_anothers():
-    assert all(int(r["answer"]) == sum(map(int, r["question"])) % 10 for r in tiny.rows("running-sum/test"))
+    assert all(int(r["answer"]) == sum(map(int, r["question"])) % 10 for r in running_sum.rows("running-sum/test"))
     rows = [row for name in sums.SPLITS for row in sums.rows(name)]
     terms = [frozenset(map(int, re.findall(r"\d+", row["prompt"][-1]["content"]))) for row in rows]
-    assert len(set(terms)) == 600 and [str(sum(own)) for own in terms] == [row["answer"] for row in rows]
+    assert len(set(terms)) == 600 and [str(sum(pair)) for pair in terms] == [row["answer"] for row in rows]
 
 
 def test_a_reply_that_ends_a_chat_is_not_the_question(tmp_path):

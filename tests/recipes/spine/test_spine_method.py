@@ -13,7 +13,7 @@ from grpo_recipes.common.samples import Group, Prompt, Sample
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.weights.loading import load_model
-from grpo_recipes.recipes.spine import forking, voting
+from grpo_recipes.recipes.spine import answers, method
 from grpo_recipes.recipes.spine.self_training import chosen_texts
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,7 +62,7 @@ def test_worked_example(variant, selected, band, expected):
     assert group.samples[0].info["band"] == pytest.approx(band, abs=1e-6)
     found = [loss.item() for loss in (losses["band"], losses["policy"], sum(losses.values()))]
     assert found == pytest.approx(expected, abs=1e-6)
-    assert forking.otsu_threshold(ENTROPY) == pytest.approx(0.31)
+    assert method.otsu_threshold(ENTROPY) == pytest.approx(0.31)
 
 
 @pytest.mark.parametrize(("variant", "trained"), [("spine", 2), ("selection-only", 2), ("v2", 4), ("band-only", 10)])
@@ -95,11 +95,11 @@ def test_equivalent_answers_pool_their_votes():
     assert [sample.reward for sample in group.samples] == [0, 0, 1, 1, 1, 0, 0, 0]
     assert group.info["votes"] == {"0.5": 3, "3": 2, "0.51": 1}
     assert (logged["majority_share"], logged["parse_rate"]) == (3 / 8, 6 / 8)
-    assert voting.pool(["X-Ray", "\\text{x-ray}", "(B)", "b", "C"]) == ["X-Ray", "X-Ray", "(B)", "(B)", "C"]
+    assert answers.pool(["X-Ray", "\\text{x-ray}", "(B)", "b", "C"]) == ["X-Ray", "X-Ray", "(B)", "(B)", "C"]
 
 
 def test_different_answers_do_not_pool_through_a_third():
-    assert voting.pool(["50\\%", "50", "0.5"]) == ["50\\%", "50\\%", "0.5"]
+    assert answers.pool(["50\\%", "50", "0.5"]) == ["50\\%", "50\\%", "0.5"]
 
 
 @pytest.mark.parametrize("blank", [None, "", "\\text{ }", "."])
@@ -148,24 +148,24 @@ def test_multiple_choice_votes_pool_letters_and_texts():
 @given(st.lists(st.floats(0, 12, width=32), min_size=1, max_size=40))
 def test_every_response_has_forking_tokens_and_they_are_its_most_uncertain(values):
     entropy = np.array(values, dtype=np.float32)
-    top = forking.top_fraction(entropy, 0.2)
+    top = method.top_fraction(entropy, 0.2)
     assert top.sum() == -(-len(values) // 5)
-    for mask in (top, entropy >= forking.otsu_threshold(entropy)):
+    for mask in (top, entropy >= method.otsu_threshold(entropy)):
         assert mask.any() and entropy[mask].min() >= entropy[~mask].max(initial=0)
-        for low, high in (forking.quantile_band(entropy[mask]), forking.mad_band(entropy[mask])):
+        for low, high in (method.quantile_band(entropy[mask]), method.mad_band(entropy[mask])):
             assert 0 <= low <= high <= entropy.max()
 
 
 def test_constant_entropy_selects_everything_under_otsu():
-    assert forking.otsu_threshold(np.full(5, 0.3)) == 0.3
+    assert method.otsu_threshold(np.full(5, 0.3)) == 0.3
 
 
 def fixed_groups(rewards=((1, 0, 0, 1), (0, 1, 1, 1))):
     """Responses of unequal length, so that a denominator or a threshold taken per pack would show."""
     draw, groups = np.random.default_rng(0), []
-    for number, own in enumerate(rewards):
+    for number, group_rewards in enumerate(rewards):
         prompt, samples = Prompt(tuple(draw.integers(10, 200, 6).tolist())), []
-        for reward in own:
+        for reward in group_rewards:
             ids = [*draw.integers(10, 200, draw.integers(2, 25)).tolist(), 1]
             samples.append(Sample(prompt, ids, [True] * len(ids), reward=float(reward), prescore=True))
         groups.append(Group(str(number), samples))

@@ -12,9 +12,9 @@ from grpo_recipes.common.data.problems import hold_out, load, load_splits
 from grpo_recipes.common.samples import Picture
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.system.seeds import rng
-from grpo_recipes.recipes.trimpi import scenes, tiny, trees
+from grpo_recipes.recipes.trimpi.builtin import scenes, tiny, trees
+from grpo_recipes.recipes.trimpi.builtin.trees import Node
 from grpo_recipes.recipes.trimpi.config import ATTRIBUTE_OF, ClevrSettings
-from grpo_recipes.recipes.trimpi.trees import Node
 
 
 def thing(size, color, material, shape):

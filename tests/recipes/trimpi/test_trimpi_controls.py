@@ -7,7 +7,8 @@ import pytest
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.training.plan import active_stages
-from grpo_recipes.recipes.trimpi import rollout, traces, trees
+from grpo_recipes.recipes.trimpi import method, traces
+from grpo_recipes.recipes.trimpi.builtin import trees
 from grpo_recipes.recipes.trimpi.reward import reply, well_formed
 
 SMALL = kit.small_config("trimpi")[0]
@@ -28,8 +29,8 @@ def test_the_supervised_control_has_rl_s_budget_and_the_other_rows_answers(tmp_p
     labels = {recipe.conversation(query)[0]: reply(query.answer) for query in queries}
     assert {*with_trace, *without} == set(labels)
     assert all(said.text == labels[asked] for asked, said in answers.examples(tmp_path))
-    own = answers.settings
-    assert (own.steps, own.batch_size, own.learning_rate) == (7, recipe.settings.problems, 0.02)
+    stage = answers.settings
+    assert (stage.steps, stage.batch_size, stage.learning_rate) == (7, recipe.settings.problems, 0.02)
     assert "traces-then-answers" in recipe.baselines
 
 
@@ -53,9 +54,9 @@ def test_both_controls_train_and_rl_sees_traced_rows_only(cli, models, monkeypat
     train = ("train", "trimpi", "--config", SMALL, "--model", models("llava"), "--set", "traces.rows=2")
     cli(*train, "--variant", "traces-then-answers", "--set", "pretrain.steps=0", "--out", "answers")
     assert [record["stage"] for record in kit.read_jsonl("answers/metrics.jsonl")] == ["sft"] * 2 + ["answers"] * 2
-    seen, roll_out = set(), rollout.policy_rollout
+    seen, roll_out = set(), method.rewarded_groups
     monkeypatch.setattr(
-        rollout, "policy_rollout", lambda qs, *rest: seen.update(q.id for q in qs) or roll_out(qs, *rest)
+        method, "rewarded_groups", lambda task, qs, *rest: seen.update(q.id for q in qs) or roll_out(task, qs, *rest)
     )
     cli(*train, "--variant", "traced-rows", "--out", "traced")
     assert seen == {line["id"] for line in kit.read_jsonl("traced/stages/traces/traces.jsonl")}
@@ -64,7 +65,7 @@ def test_both_controls_train_and_rl_sees_traced_rows_only(cli, models, monkeypat
 @pytest.mark.parametrize(("preset", "told"), [("paper", False), ("paper-gta", True)])
 def test_the_paper_s_traces_come_from_a_teacher_that_sees_the_policy(tmp_path, monkeypatch, preset, told):
     asked = []
-    monkeypatch.setattr(traces, "ask", lambda own, _: asked.extend(own) or [reply(queries[0].answer, "so")] * len(own))
+    monkeypatch.setattr(traces, "ask", lambda new, _: asked.extend(new) or [reply(queries[0].answer, "so")] * len(new))
     recipe = kit.make_recipe("trimpi", preset, clevr={"drawn_train": 1}, similarity_model="")
     queries = load(recipe, recipe.settings.data, "train")[:10]
     writing, pretrain, sft, _ = recipe.method.stages(queries)

@@ -7,7 +7,7 @@ import kit
 import pytest
 from grpo_recipes.common.data.problems import hold_out, load, load_splits
 from grpo_recipes.common.system.errors import UserError
-from grpo_recipes.recipes.trimpi import gta
+from grpo_recipes.recipes.trimpi.builtin import gta
 from grpo_recipes.recipes.trimpi.calls import (
     Call,
     argument_score,

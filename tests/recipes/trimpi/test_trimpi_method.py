@@ -18,10 +18,9 @@ from grpo_recipes.common.task import Step
 from grpo_recipes.common.training import update
 from grpo_recipes.common.training.loop import Loop
 from grpo_recipes.common.training.supervised import IGNORED, supervised_batch
-from grpo_recipes.recipes.trimpi import trays
+from grpo_recipes.recipes.trimpi.builtin import trays
 from grpo_recipes.recipes.trimpi.data import Query
-from grpo_recipes.recipes.trimpi.reward import boxed_answer, reply, well_formed
-from grpo_recipes.recipes.trimpi.rollout import WITH, WITHOUT
+from grpo_recipes.recipes.trimpi.reward import WITH, WITHOUT, boxed_answer, reply, well_formed
 
 VISION = ["llava", "idefics3", "qwen2_5_vl"]
 
@@ -132,7 +131,7 @@ def test_images_are_scored_in_their_own_rows(models, name):
     network = network_of(name, models)
     chat = network.chat
     images = [[kit.noise(0)], [kit.noise(1)], [kit.noise(2, (120, 50)), kit.noise(3, (30, 90))], []]
-    samples = [chat.reply(chat.prompt([user(*own, "Alder")]), "the sum") for own in images]
+    samples = [chat.reply(chat.prompt([user(*shown, "Alder")]), "the sum") for shown in images]
     placeholder = [samples[0].ids[0], network.base.config.image_token_id, chat.end_id]
     samples.append(Sample(samples[0].prompt, placeholder, [True] * 3))
     singly = [score(network, [sample]).logprobs for sample in samples]

@@ -17,7 +17,7 @@ GOLD = refund(order="A-17", amount=45)
 
 
 @pytest.fixture
-def own(tmp_path):
+def custom_task(tmp_path):
     (tmp_path / "policy.md").write_text("Refund new orders.")
 
     def made(answers, preset="demo", **settings):
@@ -50,33 +50,33 @@ def marks(recipe, queries, text):
         ("00120", "00120", "120"),
     ],
 )
-def test_an_answer_is_right_or_wrong(own, gold, right, wrong):
-    recipe, queries = own([gold])
+def test_an_answer_is_right_or_wrong(custom_task, gold, right, wrong):
+    recipe, queries = custom_task([gold])
     assert [marks(recipe, queries, reply(answer, "So.")) for answer in (right, wrong)] == [(1, 1), (0, 0)]
 
 
-def test_an_invented_argument_lowers_the_argument_score_and_partial_credit_can_be_asked_for(own):
-    recipe, queries = own([GOLD])
+def test_an_invented_argument_lowers_the_argument_score_and_partial_credit_can_be_asked_for(custom_task):
+    recipe, queries = custom_task([GOLD])
     metrics = recipe.harness.score(queries, [{"outputs": [reply(refund(order="A-17", amount=45, to="me"))]}])
     assert (metrics["name_accuracy"].value, metrics["argument_score"].value) == (1, pytest.approx(2 / 3))
-    assert marks(*own([GOLD], matching="paper"), reply(refund(order="A-17"))) == (0.75, 0.75)
+    assert marks(*custom_task([GOLD], matching="paper"), reply(refund(order="A-17"))) == (0.75, 0.75)
 
 
-def test_a_checker_judges_in_training_evaluation_and_prediction(own, tmp_path):
-    assert marks(*own(["1.10"], checker="text"), reply("1.1")) == (0, 0)
-    assert marks(*own(['{"a": 1}'], checker="json"), '\\boxed{"a": 1.0}') == (1, 1)
+def test_a_checker_judges_in_training_evaluation_and_prediction(custom_task, tmp_path):
+    assert marks(*custom_task(["1.10"], checker="text"), reply("1.1")) == (0, 0)
+    assert marks(*custom_task(['{"a": 1}'], checker="json"), '\\boxed{"a": 1.0}') == (1, 1)
     (tmp_path / "near.py").write_text(
         "class Near:\n"
         "    def extract(self, text): return text.split()[-1]\n"
         "    def equal(self, gold, answer): return abs(float(gold) - float(answer)) < 1\n"
     )
-    recipe, queries = own(["45"], checker=f"{tmp_path}/near.py:Near")
+    recipe, queries = custom_task(["45"], checker=f"{tmp_path}/near.py:Near")
     assert [marks(recipe, queries, text) for text in ("About 45.5", "About 47")] == [(1, 1), (0, 0)]
     assert recipe.answer(queries[0], {"outputs": ["About 45.5"]})["answer"] == "45.5"
     assert recipe.all_user_code() == [recipe.settings.checker]
 
 
-def test_the_default_preset_warms_up_on_every_trace(own):
-    recipe, queries = own(["deny"] * 54)
+def test_the_default_preset_warms_up_on_every_trace(custom_task):
+    recipe, queries = custom_task(["deny"] * 54)
     _, pretrain, sft, _ = recipe.method.stages(queries)
     assert [stage.settings.step_count(stage.size) * stage.settings.batch_size for stage in (pretrain, sft)] == [54, 54]

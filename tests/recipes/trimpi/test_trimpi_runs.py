@@ -20,7 +20,7 @@ SMALL = Path(__file__).with_name("small.yaml")
 
 
 @pytest.fixture
-def own(tmp_path):
+def custom(tmp_path):
     """The settings of a text-only policy with four rows."""
     (tmp_path / "policy.md").write_text("# Refunds\nRefund orders under 30 days old.")
     rows = [{"question": f"Order of {n} days?", "answer": "refund" if n < 30 else "deny"} for n in (5, 20, 40, 90)]
@@ -45,14 +45,14 @@ def test_markdown_images_take_their_place_in_the_text(tmp_path):
         read_markdown(str(file))
 
 
-def test_own_rows_need_a_policy_and_a_source_of_traces(cli, own):
-    train = ("train", "trimpi", "--model", "no/model", "--data", own["data"])
+def test_own_rows_need_a_policy_and_a_source_of_traces(cli, custom):
+    train = ("train", "trimpi", "--model", "no/model", "--data", custom["data"])
     assert "--set policy=FILE" in cli(*train, code=2).err
     assert "not a file" in cli(*train, "--set", "policy=gone.md", code=2).err
-    assert "teacher.model" in cli(*train, "--set", f"policy={own['policy']}", code=2).err
+    assert "teacher.model" in cli(*train, "--set", f"policy={custom['policy']}", code=2).err
 
 
-def test_the_teacher_sees_the_policy_and_wrong_traces_are_dropped(own, tmp_path, monkeypatch, notices):
+def test_the_teacher_sees_the_policy_and_wrong_traces_are_dropped(custom, tmp_path, monkeypatch, notices):
     asked = []
 
     def ask(conversations, settings):
@@ -61,8 +61,8 @@ def test_the_teacher_sees_the_policy_and_wrong_traces_are_dropped(own, tmp_path,
 
     monkeypatch.setattr(traces, "ask", ask)
     for show_answer, kept in ((None, 2), (True, 4)):
-        recipe = kit.make_recipe("trimpi", **own, teacher={"model": "a/b"}, traces={"show_answer": show_answer})
-        queries = load(recipe, [own["data"]], "train")
+        recipe = kit.make_recipe("trimpi", **custom, teacher={"model": "a/b"}, traces={"show_answer": show_answer})
+        queries = load(recipe, [custom["data"]], "train")
         writing, pretrain, sft, _ = recipe.method.stages(queries)
         writing.run(tmp_path / writing.name)
         assert all("# Refunds" in text for text in asked)
@@ -72,17 +72,17 @@ def test_the_teacher_sees_the_policy_and_wrong_traces_are_dropped(own, tmp_path,
         assert sft.examples(tmp_path)[0][1].text == reply("refund", "Under 30 days.")
     assert "ids 3; 4" in notices.text
 
-    recipe = kit.make_recipe("trimpi", **own, teacher={"model": "a/b"})
+    recipe = kit.make_recipe("trimpi", **custom, teacher={"model": "a/b"})
     with pytest.raises(UserError, match="none of 2 rows"):
         recipe.method.stages(queries[2:])[0].run(tmp_path)
 
 
-def test_a_text_only_model_learns_from_a_local_teacher(cli, own, models, whole_replies):
+def test_a_text_only_model_learns_from_a_local_teacher(cli, custom, models, whole_replies):
     teacher = kit.sets(teacher__model=models("llama"), teacher__max_new_tokens=8, traces__show_answer=True)
-    train = ("train", "trimpi", "--config", SMALL, "--model", models("llama"), "--data", own["data"], *teacher)
-    cli(*train, "--set", f"policy={own['policy']}", "--out", "run")
+    train = ("train", "trimpi", "--config", SMALL, "--model", models("llama"), "--data", custom["data"], *teacher)
+    cli(*train, "--set", f"policy={custom['policy']}", "--out", "run")
     assert stages_run("run") == ["pretrain", "sft", "rl"]
-    Path(own["policy"]).write_text("Refund everything.")
+    Path(custom["policy"]).write_text("Refund everything.")
     assert "data" in cli("train", "trimpi", "--out", "run", "--resume", code=2).err
 
 
@@ -109,11 +109,11 @@ def test_override_blank_images_and_savings(models):
     assert len(metrics["prefill_seconds_saved"].items) == 2
 
 
-def test_an_own_policy_is_overridden_by_a_second_file(own, tmp_path):
+def test_an_own_policy_is_overridden_by_a_second_file(custom, tmp_path):
     (tmp_path / "new.md").write_text("Deny everything.")
-    recipe = kit.make_recipe("trimpi", **own, checks={"override_policy": str(tmp_path / "new.md")})
+    recipe = kit.make_recipe("trimpi", **custom, checks={"override_policy": str(tmp_path / "new.md")})
     with pytest.raises(UserError, match="override_answer"):
-        load(recipe, [own["data"]], "eval")
+        load(recipe, [custom["data"]], "eval")
     file = kit.write_jsonl(tmp_path / "e.jsonl", [{"query": "5 days", "answer": "refund", "override_answer": "deny"}])
     queries = load(recipe, [file], "eval")
     sampler = kit.scripted(lambda prompt, _: reply("deny" if "Deny everything" in prompt else "refund"))
@@ -121,14 +121,14 @@ def test_an_own_policy_is_overridden_by_a_second_file(own, tmp_path):
     assert metrics["accuracy"].value == metrics["override_accuracy"].value == 1
 
 
-def test_referral_is_the_judges_mean_rating(own, monkeypatch):
+def test_referral_is_the_judges_mean_rating(custom, monkeypatch):
     def ask(conversations, settings):
         assert all("# Refunds" in c[0].text and "by rule 1" in c[0].text for c in conversations)
         return ["Rule 1 is cited. \\boxed{8}", "6/10", "\\boxed{11}", "I cannot say."]
 
     monkeypatch.setattr(evaluate, "ask", ask)
-    recipe = kit.make_recipe("trimpi", **own, judge={"model": "a/b"})
-    metrics = recipe.harness.score(load(recipe, [own["data"]], "eval"), [{"outputs": ["by rule 1"]}] * 4)
+    recipe = kit.make_recipe("trimpi", **custom, judge={"model": "a/b"})
+    metrics = recipe.harness.score(load(recipe, [custom["data"]], "eval"), [{"outputs": ["by rule 1"]}] * 4)
     assert (metrics["referral"].value, metrics["referral_unrated"].value) == (pytest.approx(0.35), 0.5)
 
 
@@ -143,10 +143,10 @@ def test_forgetting_is_measured_apart_from_the_policy(samples, source):
     assert (metrics["accuracy"].value, metrics["general_accuracy"].value) == (0, 1)
 
 
-def test_saved_text_is_scored_without_a_model_or_a_policy(cli, own):
+def test_saved_text_is_scored_without_a_model_or_a_policy(cli, custom):
     texts = [["\\boxed{\\text{Refund}}"], ["\\boxed{refund}", "refund"], ["\\boxed{refund}"], ["\\boxed{do not deny}"]]
     kit.write_jsonl("saved.jsonl", [{"outputs": own_texts} for own_texts in texts])
-    result = json.loads(cli("eval", "trimpi", "--data", own["data"], "--predictions", "saved.jsonl", "--json").out)
+    result = json.loads(cli("eval", "trimpi", "--data", custom["data"], "--predictions", "saved.jsonl", "--json").out)
     assert result["metrics"]["accuracy"]["value"] == 1.5 / 4
 
 
@@ -205,9 +205,9 @@ def test_the_tiny_preset_learns_its_policies_from_the_images(cli):
     assert metrics["blank_accuracy"]["value"] == pytest.approx(metrics["blind_guess"]["value"], abs=0.08)
 
 
-def test_a_rows_own_trace_needs_no_teacher(own, tmp_path):
+def test_a_rows_own_trace_needs_no_teacher(custom, tmp_path):
     rows = [{"query": "5 days", "answer": "refund", "reasoning": "<think>Rule 1.</think>"}, {"query": "?", "answer": 7}]
-    recipe = kit.make_recipe("trimpi", **own)
+    recipe = kit.make_recipe("trimpi", **custom)
     writing, _, sft, _ = recipe.method.stages(load(recipe, [kit.write_jsonl(tmp_path / "traced.jsonl", rows)], "train"))
     writing.run(tmp_path / writing.name)
     assert [example[1].text for example in sft.examples(tmp_path)] == [reply("refund", "Rule 1.")]

@@ -1,17 +1,16 @@
 """The demo: a rulebook gives each colour a tray, and a drawn object must be sorted without it."""
 
-import base64
-import io
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from PIL import Image
 
-from ...common.system.seeds import rng
+from ....common.data.images import data_uri
+from ....common.system.seeds import rng
+from ..config import ATTRIBUTES, ClevrSettings
+from ..reward import reply
 from . import scenes
-from .config import ATTRIBUTES, ClevrSettings
-from .reward import reply
 
 POLICY, QUERY = "builtin:trays", "Tray?"
 NUMBERS = "12345678"
@@ -25,20 +24,18 @@ def rulebook(trays: dict[str, str]) -> str:
 
 
 def row(name: str, image: Image.Image, kind: str, tray: str) -> dict[str, Any]:
-    image.save(file := io.BytesIO(), "PNG")
-    images = [f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"]
-    return {"id": name, "query": QUERY, "images": images, "trace": f"{kind} {tray}", "answer": tray}
+    return {"id": name, "query": QUERY, "images": [data_uri(image)], "trace": f"{kind} {tray}", "answer": tray}
 
 
 def shown(
     sorted_rows: Sequence[dict[str, Any]], kinds: Sequence[str], trays: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    """Teaches a model to name what it sees and look it up. Each rulebook is random, and half are not shown."""
+    """Demonstrations of naming an object and looking it up. Each has a random rulebook, and half hide theirs."""
     draw = random.Random(1)
-    for number, own in enumerate(sorted_rows):
-        rules, kind = dict(zip(kinds, draw.sample(trays, len(kinds)), strict=True)), own["trace"].split()[0]
+    for number, example in enumerate(sorted_rows):
+        rules, kind = dict(zip(kinds, draw.sample(trays, len(kinds)), strict=True)), example["trace"].split()[0]
         asked = [{"type": "text", "text": f"{rulebook(rules)}\n\n"}] * (number % 2)
-        asked += [{"type": "image", "image": own["images"][0]}, {"type": "text", "text": QUERY}]
+        asked += [{"type": "image", "image": example["images"][0]}, {"type": "text", "text": QUERY}]
         answer = reply(rules[kind], f"{kind} {rules[kind]}")
         yield {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]}
 

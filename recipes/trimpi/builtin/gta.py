@@ -4,7 +4,7 @@ import operator
 import re
 from typing import Any
 
-from ...common.system.seeds import rng
+from ....common.system.seeds import rng
 
 Profile = dict[str, Any]
 """`account` (A to D), `credits` and `age`."""
@@ -65,7 +65,7 @@ _TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, "is": lambda va
 
 
 def _lines(tool: str, changed: bool) -> list[tuple[int, list[Condition]]]:
-    """The overriding policy moves every version on by one, so that no versioned call stays right."""
+    """A tool's version rules. The override test shifts each version by one, so that every versioned call changes."""
     lines = VERSIONS.get(tool, [])
     return [(version % len(lines) + 1 if changed else version, conditions) for version, conditions in lines]
 
@@ -110,7 +110,7 @@ def trace(name: str, profile: Profile) -> str:
 
 
 def render(changed: bool = False) -> str:
-    """P."""
+    """The policy's text."""
     lines = ["# Tool policy", "## Tools"]
     lines += [f"- {tool}({arguments}) {purpose}." for tool, (arguments, purpose) in TOOLS.items()]
     lines += ["## Versions", "Call these tools by a versioned name. The first rule that fits the user decides."]

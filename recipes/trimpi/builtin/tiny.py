@@ -6,12 +6,12 @@ Every warm-up tree is drawn afresh under a random name, so the model knows nothi
 from functools import partial
 from itertools import product
 
-from ...common.samples import Conversation, assistant, user
-from ...common.stages import TinyModel
-from ...common.system.seeds import rng
+from ....common.samples import Conversation, assistant, user
+from ....common.stages import TinyModel
+from ....common.system.seeds import rng
+from ..config import ClevrSettings
+from ..reward import reply
 from . import scenes, trees
-from .config import ClevrSettings
-from .reward import reply
 
 WORLD = ClevrSettings(
     values=["red", "green", "blue", "yellow", "cube", "sphere", "cylinder"],
@@ -22,7 +22,7 @@ WORLD = ClevrSettings(
 )
 """The `tiny` preset draws the same world."""
 SEEING = 6000
-"""The conversations among which captions are common."""
+"""Captions are frequent in this many first conversations, while the model learns to see."""
 
 
 def _caption(things: list[trees.Thing]) -> str:
@@ -32,7 +32,7 @@ def _caption(things: list[trees.Thing]) -> str:
 
 
 def _checklist(things: list[trees.Thing], values: list[str]) -> str:
-    """Many tests of one image. The two in a trace are too few to learn testing from."""
+    """Asks about every attribute value of one image. A trace's two tests give too little signal to learn from."""
     checks = [trees.Check("", (value,), any(value in thing.values() for thing in things)) for value in values]
     return f" {trees.trace(checks, WORLD.style)}"
 

@@ -4,12 +4,12 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count, groupby
+from itertools import chain, count, groupby
 from typing import Any
 
-from ...common.samples import Picture
-from ...common.system.seeds import rng
-from .config import ATTRIBUTE_OF, ClevrSettings
+from ....common.samples import Picture
+from ....common.system.seeds import rng
+from ..config import ATTRIBUTE_OF, ClevrSettings
 
 Thing = dict[str, Any]
 """An object: its four attributes, and its centre `x`, `y` and radius `r` as shares of the scene's width."""
@@ -37,7 +37,7 @@ class Check:
 
 
 def grow(draw: random.Random, depth: int, values: Sequence[str], pictured: float = 0.0) -> Node:
-    """A true edge bans the tested attribute below it, and a false edge the tested value."""
+    """Below a true edge the tested attribute is not tested again, and below a false edge its value."""
     numbers = count()
 
     def branch(levels: int, allowed: list[str]) -> Node | int:
@@ -63,7 +63,7 @@ def policy_names(settings: ClevrSettings) -> list[str]:
 
 
 def named_tree(name: str, settings: ClevrSettings, changed: bool = False) -> Node:
-    """The policy of that name. `changed` gives the other tree that overrides it."""
+    """The policy of that name. `changed` gives the different tree that the override test uses."""
     return _tree(name, settings.seed, settings.depth, tuple(settings.values), settings.pictured, changed)
 
 
@@ -93,10 +93,10 @@ def wrong_turn(tree: Node, right: int, given: int) -> tuple[int, bool] | None:
     node: Node | int = tree
     depth = 1
     while isinstance(node, Node):
-        took, due = (case in outcomes(node.yes) for case in (given, right))
-        if took != due:
+        took, expected = (case in outcomes(node.yes) for case in (given, right))
+        if took != expected:
             return depth, took
-        node, depth = node.yes if due else node.no, depth + 1
+        node, depth = node.yes if expected else node.no, depth + 1
     return None
 
 
@@ -106,8 +106,8 @@ def height(node: Node | int) -> int:
 
 def phrase(values: Sequence[str]) -> str:
     """Such as `small cyan object` or `metal cube`."""
-    own = {ATTRIBUTE_OF[value]: value for value in values}
-    return " ".join([*(own[a] for a in ("size", "color", "material") if a in own), own.get("shape", "object")])
+    named = {ATTRIBUTE_OF[value]: value for value in values}
+    return " ".join([*(named[a] for a in ("size", "color", "material") if a in named), named.get("shape", "object")])
 
 
 def trace(checks: Sequence[Check], style: str) -> str:
@@ -121,13 +121,10 @@ def query(name: str, style: str) -> str:
 
 
 def render(name: str, tree: Node, style: str, crop: Callable[[str], Picture]) -> Parts:
-    """P. `crop` gives an image of an object with a value."""
+    """The tree as a policy's text and images. `crop` returns an image of an object that has a given value."""
     pieces = [name, *_terse(tree, crop)] if style == "terse" else [_INTRODUCTION.format(name), *_prose(tree, "1", crop)]
-    parts: list[Any] = []
-    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        own: list[Any] = list(run)
-        parts += ["".join(own)] if is_text else own
-    return tuple(parts)
+    runs = groupby(pieces, lambda piece: isinstance(piece, str))
+    return tuple(chain.from_iterable(["".join(map(str, run))] if is_text else run for is_text, run in runs))
 
 
 _INTRODUCTION = (

@@ -4,29 +4,20 @@ The working has each look-up and the total so far. The warm-up knows the lower-c
 rest, so sampling seldom gets several upper-case letters right. Given the totals, it finds each look-up by subtraction.
 """
 
-import random
 import string
 from itertools import accumulate
 from typing import Any
 
-from ...common.samples import Conversation, assistant, user
-from ...common.settings.fields import fill
-from ...common.stages import TinyModel
-from ...common.system.seeds import derive, rng
-from .tiny import SEEN, UNSEEN, WORDING
+from ....common.samples import Conversation, assistant, user
+from ....common.settings.fields import fill
+from ....common.stages import TinyModel
+from ....common.system.seeds import derive, rng
+from .lookup import SEEN, WORDING, draw_question
 
 PREFIX = "totals/"
 SIZES = {"totals/train": 4000, "totals/validation": 500, "totals/test": 1000}
 LETTERS, LARGEST = 4, 3
 TABLE = {letter: 1 + derive("totals", letter) % LARGEST for letter in string.ascii_letters}
-
-
-def _question(draw: random.Random, split: str, unseen: int) -> str:
-    """Each sequence of letters belongs to one split. The warm-up draws from the training split."""
-    while True:
-        letters = "".join(draw.sample(draw.sample(UNSEEN, unseen) + draw.sample(SEEN, LETTERS - unseen), LETTERS))
-        if ("train", "train", "validation", "test")[derive(letters) % 4] == split:
-            return letters
 
 
 def _row(question: str, values: list[int]) -> dict[str, Any]:
@@ -39,7 +30,7 @@ def rows(name: str) -> list[dict[str, Any]] | None:
     if name not in SIZES:
         return None
     draw, levels = rng(name), [i % (LETTERS + 1) for i in range(SIZES[name])]
-    questions = [_question(draw, name.removeprefix(PREFIX), unseen) for unseen in levels]
+    questions = [draw_question(draw, name.removeprefix(PREFIX), unseen, "".join) for unseen in levels]
     return [
         _row(question, [TABLE[letter] for letter in question]) | {"level": 1 + unseen}
         for question, unseen in zip(questions, levels, strict=True)
@@ -49,7 +40,7 @@ def rows(name: str) -> list[dict[str, Any]] | None:
 def warm_up_conversation(number: int) -> Conversation:
     """Half are hinted. One in five of the others has no working, so that answering outright is known too."""
     draw, hinted = rng("totals warm-up", number), number % 2
-    question = _question(draw, "train", draw.randint(0, LETTERS))
+    question = draw_question(draw, "train", draw.randint(0, LETTERS), "".join)
     row = _row(question, [TABLE[letter] if letter in SEEN else draw.randint(1, LARGEST) for letter in question])
     ending = fill(WORDING[2], **row)
     reply = ending.lstrip() if number % 10 == 0 else row["solution"] + ending

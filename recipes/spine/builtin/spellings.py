@@ -2,7 +2,7 @@
 
 At a fork the warm-up names the letter's digit in a word or as a numeral, or it makes that letter's usual mistake. For
 half of the letters the mistake is the likeliest single token, so greedy decoding fails. The two right spellings end in
-one answer, so the vote knows better, though not by much. A tenth of the replies skip the work, and all of those agree.
+one answer, so the vote is right a little more often. A tenth of the replies skip the work, and all of those agree.
 """
 
 import string
@@ -10,11 +10,10 @@ from functools import cache
 from itertools import permutations
 from typing import Any
 
-from ...common.samples import Conversation, assistant, user
-from ...common.stages import TinyModel
-from ...common.system.seeds import derive, rng
+from ....common.samples import Conversation, assistant, user
+from ....common.stages import TinyModel
+from ....common.system.seeds import derive, rng
 
-PREFIX = "spellings/"
 SPLITS = {
     "spellings/test": slice(1000),
     "spellings/validation": slice(1000, 1500),
@@ -34,13 +33,11 @@ def _questions(split: str) -> list[str]:
 
 
 def _digits(letter: str) -> list[int]:
-    """The right one, and the usual mistake."""
+    """The letter's correct digit, and the wrong one that the warm-up sometimes gives."""
     return rng("spellings", letter).sample(range(1, len(NAMES) + 1), 2)
 
 
-def rows(name: str) -> list[dict[str, Any]] | None:
-    if name not in SPLITS:
-        return None
+def rows(name: str) -> list[dict[str, Any]]:
     return [
         {"question": text, "answer": "".join(str(_digits(letter)[0]) for letter in text.split())}
         for text in _questions(name)

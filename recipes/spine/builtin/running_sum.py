@@ -2,15 +2,15 @@
 
 A reply opens with a fork. It adds from the left or from the right, writing each running total, or it guesses.
 On half of the questions the warm-up makes guessing the likeliest single opening, so greedy decoding fails
-there. The two ways of adding agree with each other while guesses scatter, so the vote knows better.
+there. The two ways of adding agree with each other while guesses scatter, so the vote is usually right.
 """
 
 from functools import cache
 from itertools import accumulate, product
 from typing import Any
 
-from ...common.samples import Conversation, assistant, user
-from ...common.system.seeds import rng
+from ....common.samples import Conversation, assistant, user
+from ....common.system.seeds import rng
 
 SPLITS = {
     "running-sum/test": slice(1000),
@@ -29,9 +29,7 @@ def _totals(digits: str) -> str:
     return "".join(str(total % 10) for total in accumulate(map(int, digits)))
 
 
-def rows(name: str) -> list[dict[str, Any]] | None:
-    if name not in SPLITS:
-        return None
+def rows(name: str) -> list[dict[str, Any]]:
     return [{"question": digits, "answer": _totals(digits)[-1]} for digits in _questions(name)]
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from ...common.data.images import image_references, picture
-from ...common.data.sources import read_rows
-from ...common.rows.row import Row, RowError, Schema
-from ...common.samples import Picture
-from ...common.system.errors import UserError, log
-from ...common.system.seeds import derive, rng
+from ....common.data.images import image_references, picture
+from ....common.data.sources import read_rows
+from ....common.rows.row import Row, RowError, Schema
+from ....common.samples import Picture
+from ....common.system.errors import UserError, log
+from ....common.system.seeds import derive, rng
+from ..config import ATTRIBUTE_OF, ATTRIBUTES, ClevrSettings
 from . import trees
-from .config import ATTRIBUTE_OF, ATTRIBUTES, ClevrSettings
 from .trees import Thing
 
 SCENE_FIELDS = {"objects": (), "images": ("image", "image_filename", "image_path", "decoded_image"), "split": ()}
@@ -83,7 +83,7 @@ def random_scene(draw: random.Random, settings: ClevrSettings, split: str) -> li
     for _ in range(1000):
         cells = sorted(draw.sample(range(grid**2), draw.randint(*settings.objects)))
         kinds = [{attribute: draw.choice(values) for attribute, values in options.items()} for _ in cells]
-        # Each arrangement belongs to one split, however its objects are nudged.
+        # Each arrangement belongs to one split, whatever its positions' jitter.
         if (*SPLITS, "train")[derive(cells, kinds) % 4] == split:
             return [
                 kind
@@ -121,13 +121,13 @@ def drawn_rows(split: str, settings: ClevrSettings) -> Iterator[dict[str, Any]]:
 def things_of(row: Row) -> list[Thing]:
     things = []
     for number, item in enumerate(row.items("objects"), 1):
-        own = item if isinstance(item, dict) else {}
-        thing: Thing = {attribute: str(own.get(attribute)).strip().lower() for attribute in ATTRIBUTES}
+        fields = item if isinstance(item, dict) else {}
+        thing: Thing = {attribute: str(fields.get(attribute)).strip().lower() for attribute in ATTRIBUTES}
         for attribute, values in ATTRIBUTES.items():
             if thing[attribute] not in values:
                 raise row.error(f"object {number} needs a '{attribute}' out of {', '.join(values)}.")
         try:
-            place = _place(own, thing["size"])
+            place = _place(fields, thing["size"])
         except (KeyError, TypeError, ValueError, ArithmeticError) as error:
             raise row.error(
                 f"object {number} needs 'pixel_coords' as in CLEVR, or 'x', 'y' and 'r' between 0 and 1."
@@ -139,7 +139,7 @@ def things_of(row: Row) -> list[Thing]:
 
 
 def _place(item: dict[str, Any], size: str) -> tuple[float, float, float]:
-    """A CLEVR render is taken to lie across the middle of a square."""
+    """The object's x, y and radius as shares of the width, with CLEVR's image centred vertically in a square."""
     if "pixel_coords" in item:
         x, y, distance = map(float, item["pixel_coords"])
         radius = (0.7 if size == "large" else 0.35) * CLEVR_FOCAL_LENGTH / distance
@@ -152,23 +152,21 @@ def _place(item: dict[str, Any], size: str) -> tuple[float, float, float]:
 
 
 def _found_images(row: Row, folder: str) -> list[str]:
-    """Looks in `folder`, or beside the scene file and in CLEVR's own layout."""
+    """The row's images in `folder`, or else beside the scene file or in CLEVR's `images/SPLIT` folder."""
     if folder:
         split = Path(folder) / row.text("split", "")
         return image_references(row, folder=str(split) if split.is_dir() else folder)
     try:
         return image_references(row)
     except RowError:
-        if (
-            row.path is None
-            or not (own := row.path.resolve().parent.parent / "images" / row.text("split", "")).is_dir()
-        ):
+        clevr_folder = row.path and row.path.resolve().parent.parent / "images" / row.text("split", "")
+        if not (clevr_folder and clevr_folder.is_dir()):
             raise
-        return image_references(row, folder=str(own))
+        return image_references(row, folder=str(clevr_folder))
 
 
 def images_of(row: Row, settings: ClevrSettings) -> list[str]:
-    """The scene's image. None at all means that it is drawn from its objects."""
+    """The scene's image. An empty list means that the scene is drawn from its objects."""
     try:
         return _found_images(row, settings.images)
     except RowError as error:
@@ -187,7 +185,7 @@ def _warn_of_drawing(source: str) -> None:
 
 
 def crop(value: str, settings: ClevrSettings) -> Picture:
-    """An object with that value. The window is the same for all objects, so that size can be told."""
+    """An image of an object with that value. All crops have one scale, so that size is visible."""
     if settings.crops_from:
         found = _real_crops(settings.crops_from, settings.images).get(value)
         if found is None:
@@ -202,7 +200,7 @@ def crop(value: str, settings: ClevrSettings) -> Picture:
 
 @lru_cache(maxsize=4)
 def _real_crops(source: str, folder: str) -> dict[str, Picture]:
-    """For each value, the object that stands clearest of its neighbours."""
+    """For each attribute value, a crop of the object that is furthest from its neighbours."""
 
     def pictured() -> Iterator[tuple[list[Thing], str]]:
         for row in read_rows(source, Schema(SCENE_FIELDS)):
@@ -214,11 +212,11 @@ def _real_crops(source: str, folder: str) -> dict[str, Picture]:
             except RowError:
                 continue  # Any scene with an image will do.
 
-    def room(thing: Thing, others: list[Thing]) -> float:
+    def clearance(thing: Thing, others: list[Thing]) -> float:
         gaps = [math.dist((thing["x"], thing["y"]), (o["x"], o["y"])) - o["r"] for o in others if o is not thing]
         return min(gaps, default=1.0)
 
-    candidates = [(room(t, things), t, image) for things, image in islice(pictured(), CROP_SCENES) for t in things]
+    candidates = [(clearance(t, things), t, image) for things, image in islice(pictured(), CROP_SCENES) for t in things]
     crops: dict[str, Picture] = {}
     for _, thing, image in sorted(candidates, key=lambda candidate: candidate[0]):
         crops |= dict.fromkeys((thing[attribute] for attribute in ATTRIBUTES), _cut(picture(image), thing))

@@ -1,19 +1,24 @@
-"""Answers, their vote, and the reward for agreeing with it."""
+"""Extracting the answers that vote, and merging equivalent ones."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+from ...common.data.questions import Question
 from ...common.grading.answers import final_answer
 from ...common.grading.checkers import Checker, MathChecker
 from ...common.grading.grader import MAX_ANSWER_CHARS
+from ...common.metrics import Tally
+from ...common.samples import Group
+from ...common.system.seeds import derive
 
+RECENT_QUESTIONS = 32
 Ballots = Sequence[str | None]
 """One answer per response, with equivalent answers spelled alike. None is an unparsed response."""
 
 
 def answer_in(text: str, truncated: bool, checker: Checker) -> str | None:
-    """The last number of an unfinished response is an operand, or half of a number, so it is not an answer."""
+    """A response's answer. In a truncated math response only a box counts, since its last number is mid-working."""
     if not isinstance(checker, MathChecker):
         return checker.extract(text)
     answer = final_answer(text, "boxed") if truncated else checker.extract(text)
@@ -22,19 +27,19 @@ def answer_in(text: str, truncated: bool, checker: Checker) -> str | None:
 
 
 def ballots_of(responses: Sequence[tuple[str, bool]], checker: Checker, trust_truncated: bool) -> list[str | None]:
-    """From each response's text and whether it was cut off. One that was cut off does not vote."""
+    """The ballots of (text, truncated) pairs. A truncated response does not vote, unless it is trusted."""
     answers = [None if cut and not trust_truncated else answer_in(text, False, checker) for text, cut in responses]
     return pool(answers, checker)
 
 
 def spelling(answer: str) -> str:
-    """Without letter case, text commands, a closing full stop, or the brackets of `(A)`."""
+    """The answer normalised: lower case, without LaTeX text commands, a final full stop, or the brackets of `(A)`."""
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", answer).casefold().strip(" $").removesuffix(".")
     return re.sub(r"^\(([a-z])\)$", r"\1", " ".join(text.split()))
 
 
 def same_answer(first: str, second: str | None, checker: Checker) -> bool:
-    """A comparison that had to be killed counts as different."""
+    """Whether two answers are equivalent. If the checker times out, they are not."""
     if second is None:
         return False
     one, other = spelling(first), spelling(second)
@@ -54,29 +59,18 @@ def pool(answers: Sequence[str | None], checker: Checker | None = None) -> list[
     pooled: dict[str | None, str | None] = {None: None}
     for answer in answers:
         if answer is not None and answer not in pooled:
-            fitting = (
-                first for first, own in pools.items() if all(same_answer(other, answer, checker) for other in own)
-            )
-            pooled[answer] = leader = next(fitting, answer)
+            matching = (first for first in pools if all(same_answer(other, answer, checker) for other in pools[first]))
+            pooled[answer] = leader = next(matching, answer)
             pools.setdefault(leader, []).append(answer)
     return [pooled[answer] for answer in answers]
 
 
-def count(ballots: Ballots) -> dict[str, int]:
-    """Votes per answer, most first. Ties go to the answer that came first."""
-    return dict(Counter(ballot for ballot in ballots if ballot is not None).most_common())
-
-
-def majority(ballots: Ballots) -> tuple[str | None, float]:
-    """y*, and its share of all responses, parsed or not. None when nothing parsed."""
-    winner, votes = next(iter(count(ballots).items()), (None, 0))
-    return winner, votes / len(ballots)
-
-
-def vote_rewards(ballots: Ballots, leave_one_out: bool = False) -> list[float]:
-    """r_i = 1 if answer i is y*, else 0. With `leave_one_out`, y* is the vote of the other responses."""
-    if leave_one_out:
-        winners = [majority([*ballots[:i], *ballots[i + 1 :]])[0] for i in range(len(ballots))]
-    else:
-        winners = [majority(ballots)[0]] * len(ballots)
-    return [float(ballot is not None and ballot == winner) for ballot, winner in zip(ballots, winners, strict=True)]
+def track_answers(problems: Sequence[Question], groups: Sequence[Group], state: dict[str, Any], tally: Tally) -> None:
+    """Log `repeated_answer`: how often a question gets the same majority answer as another recent one."""
+    recent = state.setdefault("recent_answers", [])
+    for problem, group in zip(problems, groups, strict=True):
+        if (winner := group.info["majority"]) is not None:
+            key, answer = derive(problem.identity()), spelling(winner)
+            recent[:] = [entry for entry in recent if entry[0] != key][-RECENT_QUESTIONS:]
+            tally.add("repeated_answer", sum(other == answer for _, other in recent), len(recent))
+            recent.append([key, answer])

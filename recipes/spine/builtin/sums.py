@@ -3,15 +3,13 @@
 from itertools import combinations
 from typing import Any
 
-from ...common.system.seeds import rng
+from ....common.system.seeds import rng
 
 SPLITS = {"sums/test": slice(300), "sums/validation": slice(300, 600)}
 SHOWN = ((52, 7), (25, 61))
 
 
-def rows(name: str) -> list[dict[str, Any]] | None:
-    if name not in SPLITS:
-        return None
+def rows(name: str) -> list[dict[str, Any]]:
     draw, pairs = rng("sums"), list(combinations(range(10, 50), 2))
     chosen = [draw.sample(pair, 2) for pair in draw.sample(pairs, len(pairs))][SPLITS[name]]
     shown = [

@@ -6,12 +6,14 @@ letters, so sampling almost never solves a high level, while the answer, once sh
 
 import random
 import string
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from ...common.samples import Conversation, assistant, user
-from ...common.settings.fields import fill
-from ...common.system.seeds import derive, rng
+from ....common.samples import Conversation, assistant, user
+from ....common.settings.fields import fill
+from ....common.system.seeds import derive, rng
 
+T = TypeVar("T")
 SIZES = {"lookup/train": 4000, "lookup/validation": 1000, "lookup/test": 1000}
 WORDING = ("{question}", "{question}={answer}", "\n\\boxed{{answer}}")
 """The prompt, the hinted prompt and the answer's template."""
@@ -19,12 +21,12 @@ SEEN, UNSEEN = string.ascii_lowercase, string.ascii_uppercase
 TABLE = {letter: str(1 + derive("lookup", letter) % 9) for letter in SEEN + UNSEEN}
 
 
-def _question(draw: random.Random, split: str, unseen: int) -> list[str]:
-    """Each combination of letters belongs to one split. The warm-up draws from the training split."""
+def draw_question(draw: random.Random, split: str, unseen: int, form: Callable[[list[str]], T]) -> T:
+    """Four letters, as `form` writes them. A hash of that decides their split, so that splits share no question."""
     while True:
-        letters = draw.sample(draw.sample(UNSEEN, unseen) + draw.sample(SEEN, 4 - unseen), 4)
-        if ("train", "train", "validation", "test")[derive(letters) % 4] == split:
-            return letters
+        question = form(draw.sample(draw.sample(UNSEEN, unseen) + draw.sample(SEEN, 4 - unseen), 4))
+        if ("train", "train", "validation", "test")[derive(question) % 4] == split:
+            return question
 
 
 def _row(letters: list[str], results: list[str]) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def rows(name: str) -> list[dict[str, Any]] | None:
     if name not in SIZES:
         return None
     draw = rng(name)
-    questions = [_question(draw, name.partition("/")[2], unseen=i % 5) for i in range(SIZES[name])]
+    questions = [draw_question(draw, name.partition("/")[2], i % 5, list) for i in range(SIZES[name])]
     return [_row(letters, [TABLE[p] for p in letters]) | {"level": 1 + i % 5} for i, letters in enumerate(questions)]
 
 
@@ -43,6 +45,6 @@ def warm_up_conversation(number: int) -> Conversation:
     """Half are hinted, and half of those carry random results, or the model would learn to ignore the hint."""
     draw = rng("lookup warm-up", number)
     invented = number % 4 == 3
-    letters = _question(draw, "train", unseen=draw.randint(0, 4) if invented else 0)
+    letters = draw_question(draw, "train", draw.randint(0, 4) if invented else 0, list)
     row = _row(letters, [str(draw.randint(1, 9)) if invented else TABLE[letter] for letter in letters])
     return [user(fill(WORDING[number % 2], **row)), assistant(row["solution"] + fill(WORDING[2], **row))]

@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from ...common.data.images import data_uri
-from ...common.system.seeds import rng
-from .config import ClevrSettings
+from ....common.data.images import data_uri
+from ....common.system.seeds import rng
+from ..config import ClevrSettings
 from .scenes import draw_scene, random_scene
 from .trees import Thing, phrase
 

@@ -1,0 +1,1 @@
+"""ExPO's two toy tasks."""
