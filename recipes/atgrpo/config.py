@@ -2,13 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from ...common.grading.answers import AnswerFormat
 from ...common.grading.checkers import CheckerName
@@ -29,7 +23,7 @@ class RoleSettings(Section):
     stop: Strings = []
     """Text that ends its reply."""
     max_new_tokens: PositiveInt | None = None
-    """Its longest reply."""
+    """Most tokens in its reply."""
     temperature: PositiveFloat | None = None
     """Its temperature in training."""
     top_p: Fraction | None = None
@@ -90,7 +84,7 @@ class AtgrpoSettings(TruncationSettings, Settings):
     solo_revises: bool = False
     """Code and math: a role that works alone gets all `turns`, and stops once it repeats itself."""
     apart: bool = False
-    """Each role trains alone, on episodes of its own. They first meet in evaluation."""
+    """Train each role alone, on separate episodes. The roles play together only in evaluation."""
     agents: Annotated[int, Field(ge=3, le=15)] | None = None
     """Games and math: a team of this size, whose last member judges what the others propose. Unset: two roles."""
     policies: Literal["shared", "per-role"] = "shared"
@@ -105,11 +99,11 @@ class AtgrpoSettings(TruncationSettings, Settings):
     sampling: Literal["tree", "parallel", "trajectory"] = "tree"
     """Branch at every action; or play K whole episodes and compare them turn by turn, or by their returns."""
     continuation: Literal["best", "first"] = "best"
-    """The candidate that the tree goes on from."""
+    """The candidate that the episode continues from."""
     lookahead: Annotated[bool | None, Resume.RL] = None
-    """Where the team's reward ties, play each candidate to the end for it. Unset: on your own environment."""
+    """If the candidates' team rewards tie, play each to the end and use its return. Unset: on for custom envs."""
     team_weight: Annotated[NonNegativeFloat, Resume.RL] = 1.0
-    """The paper's α."""
+    """α in r = α·r_team + r_local."""
     rewards: Literal["dense", "outcome"] = "dense"
     """The environment's scores; or success as the team's reward, and −1 locally for an invalid action."""
     shared_outcome: bool = False
@@ -119,9 +113,9 @@ class AtgrpoSettings(TruncationSettings, Settings):
     format_credit: bool = False
     """Code and math: a fifth of the local reward is for a program that runs, or a well-formed reply."""
     training_tests: PositiveInt = 4
-    """Code: gold tests behind a training reward. Evaluation runs all."""
+    """Code: gold tests run for a training reward. Evaluation runs all."""
     history_bytes: Annotated[int, Field(ge=16)] = 3000
-    """Most text from earlier actions in a prompt. The latest is kept."""
+    """Most bytes of earlier actions quoted in a prompt. The latest actions are kept."""
 
     game: GameSettings = GameSettings()
     instances: InstanceSettings = InstanceSettings()
@@ -134,7 +128,7 @@ class AtgrpoSettings(TruncationSettings, Settings):
         return self
 
     @model_validator(mode="after")
-    def _need_own_policies(self) -> Self:
+    def _check_role_policies(self) -> Self:
         if self.policies == "shared" and (self.swap or any(role.frozen for role in self.roles.values())):
             raise ValueError("Freezing or swapping roles needs a policy for each. Use --variant adapters or models")
         if self.apart and not (self.team and self.policies == "per-role"):
@@ -153,7 +147,7 @@ class AtgrpoSettings(TruncationSettings, Settings):
 
     @property
     def looks_ahead(self) -> bool:
-        """The paper's environments score every action, and there later turns add nothing."""
+        """Off by default in the built-in environments, which score every action, as the paper's do."""
         return self.sampling == "tree" and (":" in self.env if self.lookahead is None else self.lookahead)
 
     @property
@@ -162,7 +156,7 @@ class AtgrpoSettings(TruncationSettings, Settings):
         return self.team or self.solo_role is not None
 
     def role(self, name: str) -> RoleSettings:
-        return self.roles.get(name, _PLAIN)
+        return self.roles.get(name, _DEFAULT_ROLE)
 
 
-_PLAIN = RoleSettings()
+_DEFAULT_ROLE = RoleSettings()

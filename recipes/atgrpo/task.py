@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ...common.episodes.config import OPENENV
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
 from ...common.rows.row import Row
@@ -14,7 +15,8 @@ from ...common.stages import TinyModel
 from ...common.system.errors import UserError
 from ...common.task import Ability, Output, Purpose, Task
 from ...data import word_problems
-from . import data, envs, evaluate, tiny
+from . import data, envs, evaluate
+from .builtin import generated, tiny
 from .config import AtgrpoSettings
 from .data import Instance
 from .team import FRAMING_TOKENS, Team, TurnHarness
@@ -35,7 +37,7 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
 
     @cached_property
     def env(self) -> envs.Environment:
-        """A user's own is run here, on first use."""
+        """The environment. A user's file is imported here, on first use."""
         return envs.find(self.settings.env)(self.settings)
 
     @cached_property
@@ -50,11 +52,11 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
         kind, _, split = name.partition("/")
-        if kind not in data.KINDS or split not in data.SPLITS:
+        if kind not in generated.KINDS or split not in generated.SPLITS:
             return word_problems.rows(name)
         if self.settings.asks_questions:
             return word_problems.rows(f"word-problems/{split}")
-        return data.generated(self.env, split, kind)
+        return generated.rows(self.env, split, kind)
 
     def side_files(self) -> list[Path]:
         return [file] if (file := usercode.file_of(self.settings.env)) else []
@@ -75,7 +77,9 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
     def contexts(self, problem: Instance, purpose: Purpose) -> list[Conversation]:
         """Each role's first prompt. What later ones quote is bounded, and counted in `generated_tokens`."""
         state = self.team.begin(problem).state
-        return [said for role in self.team.roles if (said := self.team.conversation(state, role))] or [[user("")]]
+        return [messages for role in self.team.roles if (messages := self.team.conversation(state, role))] or [
+            [user("")]
+        ]
 
     def check_other_prompts(self, method: str) -> None:
         raise UserError(f"{self.name} writes a prompt for each role and turn, so none can be swapped. Drop --with.")
@@ -95,3 +99,14 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
 
     def answer(self, problem: Instance, output: Output) -> dict[str, Any]:
         return {"result": output["episodes"][0]["result"], **output}
+
+
+def names_episodes(named: dict[str, Any]) -> bool:
+    """Whether the settings name tools, an agent, or an environment that is not a team's `Environment`."""
+    env = str(named.get("env") or "")
+    if named.get("tools") or named.get("agent") or env.startswith(OPENENV):
+        return True
+    if ":" not in env or ((file := usercode.file_of(env)) and not file.exists()):
+        return False
+    found = usercode.load(usercode.anchored(env), "env")
+    return not isinstance(found, type) or (hasattr(found, "reset") and not issubclass(found, envs.Environment))

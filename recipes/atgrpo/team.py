@@ -18,7 +18,7 @@ from .envs.base import kind_of
 T = TypeVar("T")
 R = TypeVar("R")
 FRAMING_TOKENS = 64
-"""Room for the words that introduce a history, and for a board that tokenises differently after a move."""
+"""Token allowance for the words that introduce a history, and for a board that tokenises differently after a move."""
 
 
 @dataclass(eq=False)
@@ -70,7 +70,7 @@ class Team:
         return [Team(self.env, self.draw, role) for role in self.roles if not self.settings.role(role).frozen]
 
     def policy(self, role: str, evaluating: bool = False) -> str:
-        """σ(i)."""
+        """The name of the policy that a role samples from: the paper's σ(i)."""
         if self.settings.policies == "shared" or not self.settings.team or len(self.env.roles) == 1:
             return DEFAULT_POLICY
         return self.roles[(self.roles.index(role) + (evaluating and self.settings.swap)) % len(self.roles)]
@@ -80,16 +80,16 @@ class Team:
             return None
         system = self.settings.role(role).system
         system = self.settings.system if system is None else system
-        said = [*self.env.opening(state), user(text)]
-        if system and said[0].role == "system":
-            system = f"{system}\n\n{said.pop(0).text}"
-        return [Message("system", (system,)), *said] if system else said
+        messages = [*self.env.opening(state), user(text)]
+        if system and messages[0].role == "system":
+            system = f"{system}\n\n{messages.pop(0).text}"
+        return [Message("system", (system,)), *messages] if system else messages
 
     def begin(self, problem: Instance) -> TeamEpisode:
         return TeamEpisode(problem, self.env.start(dict(problem.public)))
 
     def act(self, state: Any, role: str, reply: str) -> bool:
-        """Apply a reply. A role that usually only proposes has the last word when it is alone."""
+        """Apply a reply. When a proposing role works alone, its proposal becomes the answer."""
         valid = bool(self.env.act(state, role, reply))
         if role == self.answerer != self.env.roles[self.env.answerer]:
             self.env.adopt(state, role)
@@ -106,7 +106,7 @@ class Team:
         evaluating: bool = False,
         after: tuple[int, str] | None = None,
     ) -> Iterator[tuple[str, list[tuple[TeamEpisode, list[Sample]]]]]:
-        """Yields a role with its replies in every live episode, drawn as one batch.
+        """Yield each role in turn, with its replies in all unfinished episodes, sampled as one batch.
 
         The caller applies them before the next role's prompts are written, so that role sees their effect.
         `after` is the turn and role that have just acted, in episodes that are under way.
@@ -117,28 +117,32 @@ class Team:
             for episode in live:
                 episode.turns = turn
             for role in self.roles[acted if turn == first else 0 :]:
-                own = self.settings.role(role)
-                asked = [] if turn in own.skip_turns else [(e, self.conversation(e.state, role)) for e in live]
+                options = self.settings.role(role)
+                asked = [] if turn in options.skip_turns else [(e, self.conversation(e.state, role)) for e in live]
                 if prompts := {episode: conversation for episode, conversation in asked if conversation}:
-                    problems, count = [episode.problem for episode in prompts], 1 if own.frozen else candidates
-                    options = {"prompts": list(prompts.values()), "policy": self.policy(role, evaluating)}
+                    problems, count = [episode.problem for episode in prompts], 1 if options.frozen else candidates
+                    draw_options = {"prompts": list(prompts.values()), "policy": self.policy(role, evaluating)}
                     with sampler.using(**self._sampling(role, evaluating)):
-                        replies = self.draw(problems, sampler, count, **options)
+                        replies = self.draw(problems, sampler, count, **draw_options)
                     yield role, list(zip(prompts, replies, strict=True))
             ended = self.map(lambda episode: self.env.done(episode.state), live)
             live = [episode for episode, done in zip(live, ended, strict=True) if not done]
 
-    def _is_twin(self, role: str) -> bool:
-        """Whether an earlier member of a panel has the same prompt, so that greedy decoding would only repeat it."""
+    def _repeats_earlier_agent(self, role: str) -> bool:
+        """Whether an earlier agent of the same kind has this prompt, so that greedy decoding would repeat its reply."""
         return bool(self.settings.agents) and kind_of(role) in map(kind_of, self.roles[: self.roles.index(role)])
 
     def _sampling(self, role: str, evaluating: bool) -> dict[str, Any]:
-        own = self.settings.role(role)
-        changes: dict[str, Any] = {"stop": tuple(own.stop), "max_new_tokens": own.max_new_tokens}
+        role_settings = self.settings.role(role)
+        changes: dict[str, Any] = {"stop": tuple(role_settings.stop), "max_new_tokens": role_settings.max_new_tokens}
         if evaluating:
-            changes["temperature"] = own.eval_temperature
-            if own.eval_temperature is None and not self.settings.eval.temperature and self._is_twin(role):
-                changes["temperature"] = own.temperature or self.settings.temperature
+            changes["temperature"] = role_settings.eval_temperature
+            if (
+                role_settings.eval_temperature is None
+                and not self.settings.eval.temperature
+                and self._repeats_earlier_agent(role)
+            ):
+                changes["temperature"] = role_settings.temperature or self.settings.temperature
         else:
-            changes |= {"temperature": own.temperature, "top_p": own.top_p}
+            changes |= {"temperature": role_settings.temperature, "top_p": role_settings.top_p}
         return {name: value for name, value in changes.items() if value is not None}

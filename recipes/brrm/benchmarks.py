@@ -1,4 +1,4 @@
-"""Recognising the public benchmarks, and each one's own way of averaging."""
+"""Recognising the public benchmarks, and averaging each as its authors do."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ REWARDBENCH = {
     "math": ("math-prm",),
     "code": ("hep-",),
 }
-"""How the names of the subsets in each part start. Math and code make up the Reasoning section."""
+"""The prefixes of the subset names in each part. Math and code make up the Reasoning section."""
 RM_BENCH = ("chat", "math", "code", "safety")
 RMB = tuple(f"{kind}_{goal}" for kind in ("pairwise", "best_of_n") for goal in ("helpfulness", "harmlessness"))
 LLMBAR = ("natural", "neighbor", "gptinst", "gptout", "manual")
@@ -86,8 +86,10 @@ def _mean(parts: Iterable[Metric]) -> Metric:
     return weighted(list(parts))
 
 
-def _by_subset(rows: Sequence[Scored]) -> Metrics:
-    return by_key((row.subset for row in rows), (row.score for row in rows))
+def by_subset(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
+    """The mean of the subsets, and each subset. RMB's are {pairwise, best-of-N} × {helpfulness, harmlessness}."""
+    parts = by_key((row.subset for row in rows), (row.score for row in rows))
+    return _mean(parts.values()), parts
 
 
 def rewardbench(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
@@ -109,30 +111,25 @@ def difficulties(matrix: np.ndarray) -> dict[str, float]:
 
 def rm_bench(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
     """Every figure is computed within each domain, and the domains weigh equally."""
-    domains, levels = _by_subset(rows), [difficulties(row.pairs.reshape(STYLES, STYLES)) for row in rows]
+    overall, domains = by_subset(rows)
+    levels = [difficulties(row.pairs.reshape(STYLES, STYLES)) for row in rows]
     details = {
         name: _mean(by_key((row.subset for row in rows), (level[name] for level in levels)).values())
         for name in levels[0]
     }
-    return _mean(domains.values()), domains | details
-
-
-def rmb(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
-    """The mean of {pairwise, best-of-N} × {helpfulness, harmlessness}."""
-    parts = _by_subset(rows)
-    return _mean(parts.values()), parts
+    return overall, domains | details
 
 
 def llmbar(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
     """The mean of the five subsets, and of the four adversarial ones."""
-    parts = _by_subset(rows)
+    overall, parts = by_subset(rows)
     adversarial = [metric for name, metric in parts.items() if name != "natural"]
-    return _mean(parts.values()), parts | ({"adversarial": _mean(adversarial)} if adversarial else {})
+    return overall, parts | ({"adversarial": _mean(adversarial)} if adversarial else {})
 
 
 AGGREGATES: dict[str, Callable[[Sequence[Scored]], tuple[Metric, Metrics]]] = {
     "rewardbench": rewardbench,
     "rm_bench": rm_bench,
-    "rmb": rmb,
+    "rmb": by_subset,
     "llmbar": llmbar,
 }

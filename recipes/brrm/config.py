@@ -48,17 +48,17 @@ class BrrmSettings(Settings):
     stop_at_verdict: bool = True
     """The verdict's closing marker ends generation."""
     stop_in_thinking: bool = True
-    """It does so inside a thinking block too, where a verdict never counts. Off: generation goes on there."""
+    """The marker also ends generation inside a thinking block, where a verdict never counts."""
     max_trace_tokens: PositiveInt | None = None
-    """One budget for the prompt, both turns and the message between. Not for an evaluation with its own limit."""
+    """Token budget for the prompt, both turns and the message between. Ignored where eval.max_new_tokens applies."""
     guided: bool = False
     """The message before turn 2 says what to check for each criterion that turn 1 picked."""
     graded: bool = False
     """The verdict is a grade from −3 to 3, and costs its distance from the label's."""
     grade_gap: Annotated[PositiveInt, Resume.RL] = 3
-    """The distance from −1 to 1. From 3 up, every grade on the right side beats every one on the wrong side."""
+    """The distance between the grades −1 and 1. At 3 or more, any grade for the right response beats any other."""
     eval_history: Literal["tokens", "rendered"] = "tokens"
-    """Outside training, turn 2 follows turn 1's own tokens, or the chat template's rendering of its text."""
+    """In evaluation, turn 2 sees turn 1's sampled tokens, or its text as the chat template renders it."""
     rewards: Annotated[Rewards, Resume.RL] = Rewards()
     advantage: Literal["standard", "leave_one_out", "centered"] = "leave_one_out"
     """How rewards become advantages."""

@@ -6,18 +6,18 @@ from itertools import combinations
 from os.path import commonprefix
 from typing import Any
 
-import numpy as np
-
-from ...common.data.sources import read_rows
-from ...common.data.text import Broken
 from ...common.data.turns import earlier_turns, flatten
 from ...common.rows.messages import is_chat
-from ...common.rows.row import Row, RowError, Schema
+from ...common.rows.row import Row
 from ...common.task import Problem, Purpose, Wording
 from . import benchmarks, labels
 from .config import BrrmSettings
 from .protocol import Case
 
+_RESPONSE_COLUMNS = (
+    *("response{number}", "output_{number}", "response_{letter}", "response{letter}", "conversation_{letter}"),
+    *("answer_{letter}", "answer_{number}", "output_{letter}", "completion_{letter}"),
+)
 FIELDS: dict[str, tuple[str, ...]] = {
     "id": ("pair_uid", "bon_uid"),
     "prompt": ("context", "conversation_input", "question", "input.messages", "input", "query", "conversations"),
@@ -26,28 +26,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "chosen": ("full_chosen", "accepted", "bon_best", "preferred_output"),
     "rejected": ("full_rejected", "reject", "loser_list", "non_preferred_output"),
     "initial_reason_steps": (),
-    "response_1": (
-        "response1",
-        "output_1",
-        "response_a",
-        "responsea",
-        "conversation_a",
-        "answer_a",
-        "answer_1",
-        "output_a",
-        "completion_a",
-    ),
-    "response_2": (
-        "response2",
-        "output_2",
-        "response_b",
-        "responseb",
-        "conversation_b",
-        "answer_b",
-        "answer_2",
-        "output_b",
-        "completion_b",
-    ),
+    "response_1": tuple(name.format(number=1, letter="a") for name in _RESPONSE_COLUMNS),
+    "response_2": tuple(name.format(number=2, letter="b") for name in _RESPONSE_COLUMNS),
     "response_0": ("response0",),
     "responses": ("candidates",),
     "preferred": ("label", "preference", "winner", "better_response_id", "better", "choice"),
@@ -68,7 +48,7 @@ class Comparison(Problem):
     prompt: str
     responses: list[str]
     preferred: list[int] = field(default_factory=list)
-    """The numbers, from 1, of the responses that beat all the rest. Empty without a label."""
+    """The 1-based numbers of the responses that beat all the others. Empty without a label."""
     strength: int | None = None
     """By how much the preferred responses win, from 1 to 3."""
     benchmark: str | None = None
@@ -84,7 +64,7 @@ class Comparison(Problem):
         return [repr((self.prompt, sorted(self.responses[number - 1] for number in pair))) for pair in self.pairs()]
 
     def wording(self) -> Wording:
-        """A reworded prompt with the same responses."""
+        """Near duplicates have a similar prompt and the same responses."""
         preferred = sorted(" ".join(self.responses[number - 1].casefold().split()) for number in self.preferred)
         others = [text for number, text in enumerate(self.responses, 1) if number not in self.preferred]
         return Wording(self.prompt, repr(preferred), repr(sorted(" ".join(text.casefold().split()) for text in others)))
@@ -95,7 +75,7 @@ class Comparison(Problem):
         return [(a, b) for a, b in every if not self.preferred or (a in self.preferred) != (b in self.preferred)]
 
     def orders(self) -> list[Order]:
-        """Each pair as it stands in the row, and then swapped."""
+        """Each pair in the row's order, and then swapped."""
         return [order for a, b in self.pairs() for order in ((a, b), (b, a))]
 
     def case(self, order: Order) -> Case:
@@ -111,7 +91,7 @@ def _system(row: Row) -> list[dict[str, str]]:
 
 
 def _request(row: Row) -> str:
-    """A question may stand beside its context or its input. Neither half is dropped."""
+    """The prompt's text. Where a row has both a question and a context or input, they are joined."""
     whole = row.text("prompt")
     if "prompt" in row.schema.columns:
         return whole
@@ -123,20 +103,20 @@ def _request(row: Row) -> str:
 
 
 def _context(row: Row) -> list[dict[str, str]]:
-    """The row's own prompt."""
+    """The messages before the responses, from the row's system, history and prompt columns."""
     system, earlier = _system(row), earlier_turns(row)
     if "instruction" in row.values and system and not row.has("prompt"):
         if not (earlier and row.has("instruction")):
             return earlier + system
-        own = system if row.column("system") == "system" else []
-        return [*own, *earlier, {"role": "user", "content": row.text("instruction")}]
+        system_message = system if row.column("system") == "system" else []
+        return [*system_message, *earlier, {"role": "user", "content": row.text("instruction")}]
     if is_chat(row.nested("prompt")):
         return system + earlier + row.messages("prompt")
     return [*system, *earlier, {"role": "user", "content": _request(row)}]
 
 
 def _candidates(row: Row, name: str, many: bool) -> list[str]:
-    """A field's responses. Text that only looks like JSON stays text, unless `many` says that a list is due."""
+    """The responses in one field. A string that looks like JSON stays one response, unless `many` expects a list."""
     raw, value = row.need(name), row.nested(name)
     if many or not isinstance(raw, str):
         items = row.items(name)
@@ -144,10 +124,10 @@ def _candidates(row: Row, name: str, many: bool) -> list[str]:
         items = [value if isinstance(value, dict) and "llm_name" in value else raw]
     if is_chat(value) and not many:
         return [flatten(row.messages(name))]
-    return [row.checked(row.as_text(_said(item), name), name) for item in items]
+    return [row.checked(row.as_text(_response_text(item), name), name) for item in items]
 
 
-def _said(item: Any) -> Any:
+def _response_text(item: Any) -> Any:
     """The text of a response that is an object: RMB's, or one message."""
     keys = ("answer", "content", "value", "text", "response") if isinstance(item, dict) else ()
     return next((item[key] for key in keys if key in item), item)
@@ -158,8 +138,8 @@ def _split_chats(row: Row, names: Sequence[str] = ("chosen", "rejected")) -> tup
     chosen, rejected = map(row.messages, names)
     shared = next(i for i, (a, b) in enumerate(zip([*chosen[:-1], 0], [*rejected[:-1], 1], strict=False)) if a != b)
     whole = shared and chosen[0]["role"] != "assistant"
-    said = [message["content"] for message in chosen[:shared]]
-    before = [message for message in _system(row) if message["content"] not in said] if whole else _context(row)
+    shared_texts = [message["content"] for message in chosen[:shared]]
+    before = [message for message in _system(row) if message["content"] not in shared_texts] if whole else _context(row)
     context = before + chosen[:shared]
     return flatten(context), [flatten(chosen[shared:]), flatten(rejected[shared:])]
 
@@ -173,14 +153,14 @@ def _split_texts(row: Row, responses: list[str]) -> tuple[str, list[str]]:
 
 
 def _has_implicit_prompt(row: Row) -> bool:
-    """Only when no column could be the prompt: one with an unknown name must not be passed over."""
+    """Whether the prompt is the responses' common prefix. Not if some unrecognised text column might hold it."""
     others = row.schema.known() - {*row.schema.names("prompt"), *row.schema.names("system"), "history"}
     return "prompt" not in row.schema.columns and all(
         name in others or isinstance(value, int | float) for name, value in row.values.items()
     )
 
 
-def _ranked(row: Row) -> tuple[str, list[str], list[int]]:
+def _read_chosen_rejected(row: Row) -> tuple[str, list[str], list[int]]:
     """The prompt, responses and preferred numbers of a row with `chosen` and `rejected`."""
     if is_chat(row.nested("chosen")) and is_chat(row.nested("rejected")):
         return *_split_chats(row), [1]
@@ -212,7 +192,7 @@ def _arena_table(row: Row) -> tuple[str, list[str]] | None:
     return questions[0]["content"], [after_first("response_1"), after_first("response_2")]
 
 
-def _listed(row: Row) -> tuple[str, list[str]]:
+def _read_listed(row: Row) -> tuple[str, list[str]]:
     """The prompt and responses of a row that has a label to say which is preferred."""
     names = labels.response_fields(row)
     if len(names) == 2 and all(is_chat(row.nested(name)) for name in names):
@@ -227,9 +207,9 @@ def read(row: Row, purpose: Purpose, settings: BrrmSettings) -> Iterator[Compari
     preferred: list[int] | None = []
     listed = not row.has("chosen") and any(map(row.has, ("responses", "response_1", "response_2")))
     if listed:
-        prompt, responses = _listed(row)
+        prompt, responses = _read_listed(row)
     else:
-        prompt, responses, preferred = _ranked(row)
+        prompt, responses, preferred = _read_chosen_rejected(row)
     if len(responses) < 2:
         raise row.error("a comparison needs at least two responses. Add one.")
     if not prompt:
@@ -251,11 +231,3 @@ def read(row: Row, purpose: Purpose, settings: BrrmSettings) -> Iterator[Compari
     if any(responses[a - 1] == responses[b - 1] for a, b in problem.pairs()):
         row.remarks.append("the preferred response and another are identical, so a judge can only guess")
     yield problem
-
-
-def code_sample(settings: BrrmSettings) -> list[Any]:
-    """The rows that `Dataset.shuffle(seed)` puts first."""
-    sample = settings.code_sample
-    rows = list(read_rows(sample.source, Schema(FIELDS)))
-    drawn = (rows[i] for i in np.random.default_rng(sample.seed).permutation(len(rows))[: sample.rows])
-    return [Broken(row) if isinstance(row, RowError) else dict(row.values) for row in drawn]

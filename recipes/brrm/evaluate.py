@@ -14,20 +14,20 @@ from ...common.task import Output, truncation_rate
 from .benchmarks import AGGREGATES, Scored
 from .config import BrrmSettings
 from .data import Comparison
+from .method import sample_traces
 from .protocol import TURNS, Reading, read_trace
-from .rollout import judge
 
 
 def solve(problems: Sequence[Comparison], sampler: Sampler, settings: BrrmSettings) -> list[Output]:
-    """Per row, lists that follow `Comparison.orders`. `outputs` holds the last turn, `first_turns` the one before."""
+    """Per row, lists aligned with `Comparison.orders`. `outputs` holds the last turn, `first_turns` the one before."""
     cases = [problem.case(order) for problem in problems for order in problem.orders()]
-    traces = (trace for (trace,) in judge(cases, 1, sampler, settings, training=False))
+    traces = (trace for (trace,) in sample_traces(cases, 1, sampler, settings, training=False))
     outputs = []
     for problem in problems:
-        own = list(islice(traces, len(problem.orders())))
-        output: Output = {"outputs": [t.replies[-1] for t in own], "truncated": [t.sample.truncated for t in own]}
+        judged = list(islice(traces, len(problem.orders())))
+        output: Output = {"outputs": [t.replies[-1] for t in judged], "truncated": [t.sample.truncated for t in judged]}
         if len(TURNS[settings.procedure]) > 1:
-            output["first_turns"] = [trace.replies[0] for trace in own]
+            output["first_turns"] = [trace.replies[0] for trace in judged]
         outputs.append(output)
     return outputs
 
@@ -35,7 +35,9 @@ def solve(problems: Sequence[Comparison], sampler: Sampler, settings: BrrmSettin
 def readings(problem: Comparison, output: Output, settings: BrrmSettings) -> list[Reading]:
     count, turns = len(problem.orders()), len(TURNS[settings.procedure])
     for name, kind in (("outputs", str), ("first_turns", str), ("truncated", bool)):
-        if name in output and not (isinstance(own := output[name], list) and list(map(type, own)) == [kind] * count):
+        if name in output and not (
+            isinstance(values := output[name], list) and list(map(type, values)) == [kind] * count
+        ):
             raise UserError(
                 f"The predictions for id {problem.id} need {count} {'texts' if kind is str else 'booleans'} in "
                 f"'{name}'. Give two for each pair: in the row's order, and then swapped."
@@ -53,18 +55,14 @@ def winners(problem: Comparison, read: Sequence[Reading]) -> np.ndarray:
     return np.reshape(picks, (-1, 2))
 
 
-def row_score(pairs: np.ndarray, best_of_n: bool) -> float:
-    """The mean over pairs; or for best-of-N, the chance of winning them all with each shown in a random order."""
-    return float(pairs.prod() if best_of_n else pairs.mean())
-
-
 def accuracy(problems: Sequence[Comparison], won: Sequence[np.ndarray]) -> Metrics:
-    """Each benchmark by its own rule. `accuracy` is their mean, with all other rows as one more part."""
+    """Score each benchmark by its official rule. `accuracy` is their mean; all other rows count as one benchmark."""
     parts: dict[str | None, list[Scored]] = {}
     for problem, picks in zip(problems, won, strict=True):
         pairs = np.isin(picks, problem.preferred).mean(axis=1)
-        scored = Scored(problem.subset or "", pairs, row_score(pairs, best_of_n=len(problem.preferred) == 1))
-        parts.setdefault(problem.benchmark, []).append(scored)
+        # Best-of-N counts the chance of winning every pair, with each shown in a random order.
+        score = float(pairs.prod() if len(problem.preferred) == 1 else pairs.mean())
+        parts.setdefault(problem.benchmark, []).append(Scored(problem.subset or "", pairs, score))
 
     totals, details = [], {}
     for name, rows in parts.items():
@@ -81,27 +79,22 @@ def accuracy(problems: Sequence[Comparison], won: Sequence[np.ndarray]) -> Metri
 
 def score(problems: Sequence[Comparison], outputs: Sequence[Output], settings: BrrmSettings) -> Metrics:
     read = [readings(problem, output, settings) for problem, output in zip(problems, outputs, strict=True)]
-    won = [winners(problem, own) for problem, own in zip(problems, read, strict=True)]
+    won = [winners(problem, row_readings) for problem, row_readings in zip(problems, read, strict=True)]
     return {
         **accuracy(problems, won),
         "order_consistency": fraction(((w[:, 0] == w[:, 1]) & (w[:, 0] > 0)).mean() for w in won),
         "format_failure_rate": fraction((w == 0).mean() for w in won),
-        "picks_first_rate": fraction(fmean(reading.verdict == 1 for reading in own) for own in read),
+        "picks_first_rate": fraction(fmean(reading.verdict == 1 for reading in row_readings) for row_readings in read),
         **truncation_rate(outputs),
     }
-
-
-def win_shares(problem: Comparison, read: Sequence[Reading]) -> list[float]:
-    """For each response of an unlabelled row, the share of its judgements that it won."""
-    count = len(problem.responses)
-    wins = np.bincount(winners(problem, read).ravel(), minlength=count + 1)[1:]
-    return (wins / (2 * (count - 1))).tolist()
 
 
 def answer(problem: Comparison, output: Output, settings: BrrmSettings) -> dict[str, Any]:
     """The winner is the response with the most wins. A tie has none."""
     read = readings(problem, output, settings)
-    shares, picks = win_shares(problem, read), winners(problem, read).ravel().tolist()
+    picks = winners(problem, read).ravel().tolist()
+    count = len(problem.responses)
+    shares = [picks.count(number) / (2 * (count - 1)) for number in range(1, count + 1)]
     turns = zip(*(output[name] for name in ("first_turns", "outputs") if name in output), strict=True)
     return {
         "winner": shares.index(max(shares)) + 1 if shares.count(max(shares)) == 1 else None,

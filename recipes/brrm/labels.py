@@ -30,7 +30,7 @@ def _labels(row: Row) -> list[str]:
 
 
 def _named(row: Row, label: str, count: int) -> int | None:
-    """A label that needs no convention: `B`, `model_b`, `second`, or the name of a response's column."""
+    """The response that a non-numeric label names: `B`, `model_b`, `second`, or the name of a response's column."""
     columns = [row.column(name) for name in response_fields(row)]
     if label in columns and len(columns) > 1:
         return columns.index(label) + 1
@@ -42,6 +42,7 @@ def _named(row: Row, label: str, count: int) -> int | None:
 
 
 def _readings(row: Row) -> Readings:
+    """The preferred responses under each way of counting (from 0, from 1) that keeps numeric labels in range."""
     labels, fields = _labels(row), response_fields(row)
     if not (labels and all(re.fullmatch(r"[0-9]{1,4}", label) for label in labels)):
         return {}
@@ -51,8 +52,8 @@ def _readings(row: Row) -> Readings:
     return {way: numbers for way, numbers in found.items() if numbers[0] >= 1 and numbers[-1] <= count}
 
 
-def _usual(row: Row) -> list[str]:
-    """Numbered columns say how labels count, and so does the field that `prepare` writes."""
+def _likely_base(row: Row) -> list[str]:
+    """Whether labels count from 0 or 1, as numbered columns (or the field that `prepare` writes) suggest."""
     first = row.column(response_fields(row)[0]) or ""
     if first.endswith("0"):
         return [FROM_0]
@@ -82,7 +83,7 @@ def preferred(row: Row, count: int) -> list[int] | None:
         )
     is_prepared = next(iter(row.original)) == "id" and isinstance(row.original.get("preferred"), list)
     numbers = _readings(row).get(FROM_1) if is_prepared and base == 0 else None
-    if numbers := numbers or meaning(row, "preferred", _readings, lambda: _usual(row)):
+    if numbers := numbers or meaning(row, "preferred", _readings, lambda: _likely_base(row)):
         return list(numbers)
     raise row.error(
         f"'preferred' is {', '.join(labels)[:60]}. Number the responses from 1 to {count}, or write A, B or tie."

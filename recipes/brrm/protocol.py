@@ -46,7 +46,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Reading:
-    """What a trace says: a verdict of 1 or 2, or else why it is malformed."""
+    """A parsed trace: its verdict (1 or 2), or else why it is malformed."""
 
     verdict: int | None = None
     failure: str | None = None
@@ -60,7 +60,7 @@ class Malformed(Exception):
 
 
 def defuse(text: str, markers: Markers) -> str:
-    """Break markers and thinking tags with a zero-width space, so that even a quotation of them stays text."""
+    """Put a zero-width space into markers and thinking tags, so that judged text cannot inject them when quoted."""
     starts = "|".join(map(re.escape, [*markers.texts(), "<think>", "</think>"]))
     return re.sub(f"(?={starts})(.)", "\\1\u200b", text, flags=re.IGNORECASE)
 
@@ -69,8 +69,8 @@ def write_blocks(turn: Turn, bodies: Mapping[str, str], markers: Markers, betwee
     return between.join(bodies[name].join(getattr(markers, name)) for name in turn.blocks)
 
 
-def picked(first_turn: str, settings: BrrmSettings) -> Sequence[str]:
-    """The criteria that turn 2 is about. None if turn 1 did not name them properly."""
+def chosen_criteria(first_turn: str, settings: BrrmSettings) -> Sequence[str]:
+    """The criteria that turn 2 should check. Empty if turn 1 did not name them properly."""
     if settings.procedure == "no_branching":
         return settings.criteria
     try:
@@ -85,8 +85,8 @@ def guidance(criteria: Sequence[str], settings: BrrmSettings) -> str:
     return fill(settings.prompts.guidance, checks="\n".join(lines)) if lines else ""
 
 
-def wordiest_first_turn(settings: BrrmSettings) -> str:
-    """As much of a turn 1 as leads to the longest message after it."""
+def worst_case_first_turn(settings: BrrmSettings) -> str:
+    """The turn 1 that leads to the longest rethink message, for checking prompt lengths."""
     if not settings.guided:
         return ""
     names = sorted(settings.criteria, key=lambda name: -len(guidance([name], settings)))
@@ -106,11 +106,11 @@ def message(turn: Turn, case: Case, settings: BrrmSettings, first_turn: str | No
         format=write_blocks(turn, GRADED_HINTS if graded else HINTS, markers),
     )
     guided = settings.guided and first_turn is not None
-    return user(guidance(picked(first_turn or "", settings) if guided else (), settings) + text)
+    return user(guidance(chosen_criteria(first_turn or "", settings) if guided else (), settings) + text)
 
 
 def dialogue(case: Case, replies: Sequence[str], settings: BrrmSettings) -> Conversation:
-    """The conversation through these replies, and the message of the next turn if there is one."""
+    """The conversation up to the last of `replies`, followed by the next turn's message if there is one."""
     conversation = []
     for number, turn in enumerate(TURNS[settings.procedure][: len(replies) + 1]):
         conversation.append(message(turn, case, settings, replies[0] if number else None))
@@ -141,7 +141,7 @@ def templated_trace(case: Case, draw: random.Random, settings: BrrmSettings) -> 
 
 
 def read_blocks(text: str, names: Sequence[str], markers: Markers) -> dict[str, str]:
-    """Each block's content. A block comes once, in its place, and is not empty; prose may surround it."""
+    """Each block's content. Blocks must appear once each, in order, and not be empty. Prose may surround them."""
     bodies, position = {}, 0
     for name in names:
         opening, closing = getattr(markers, name)
@@ -158,7 +158,7 @@ def read_blocks(text: str, names: Sequence[str], markers: Markers) -> dict[str, 
 
 
 def read_criteria(body: str, settings: BrrmSettings) -> tuple[str, ...]:
-    """Names between commas or on lines of their own, with or without bullets."""
+    """Names separated by commas or line breaks, with or without bullets."""
     known = {name.casefold().strip(" ."): name for name in settings.criteria}
     items = (re.sub(r"^[\W\d]+", "", item).strip(" .*\t\r").casefold() for item in re.split(r"[,;\n]", body))
     named = [item for item in items if item]
@@ -169,16 +169,14 @@ def read_criteria(body: str, settings: BrrmSettings) -> tuple[str, ...]:
     return tuple(known[item] for item in named)
 
 
-def read_verdict(body: str) -> int:
-    if not (box := re.fullmatch(r"\\boxed\{\s*([12])\s*\}", body)):
+def read_verdict(body: str, criteria: tuple[str, ...], graded: bool) -> Reading:
+    if not graded:
+        if box := re.fullmatch(r"\\boxed\{\s*([12])\s*\}", body):
+            return Reading(int(box[1]), criteria=criteria)
         raise Malformed("the verdict is not \\boxed{1} or \\boxed{2}")
-    return int(box[1])
-
-
-def read_grade(body: str) -> int:
-    if not (box := re.fullmatch(r"\\boxed\{\s*([-+]?[123])\s*\}", body.replace("−", "-"))):
-        raise Malformed("the verdict is not a boxed grade from -3 to 3, other than 0")
-    return int(box[1])
+    if box := re.fullmatch(r"\\boxed\{\s*([-+]?[123])\s*\}", body.replace("−", "-")):
+        return Reading(1 if int(box[1]) < 0 else 2, criteria=criteria, grade=int(box[1]))
+    raise Malformed("the verdict is not a boxed grade from -3 to 3, other than 0")
 
 
 def read_trace(replies: Sequence[str | None], truncated: bool, settings: BrrmSettings) -> Reading:
@@ -196,9 +194,6 @@ def read_trace(replies: Sequence[str | None], truncated: bool, settings: BrrmSet
             if settings.strict and "verdict" not in required and settings.markers.verdict[0] in text:
                 raise Malformed("turn 1 gives a verdict")
         criteria = read_criteria(bodies["criteria"], settings) if "criteria" in bodies else ()
-        if settings.graded:
-            grade = read_grade(bodies["verdict"])
-            return Reading(1 if grade < 0 else 2, criteria=criteria, grade=grade)
-        return Reading(read_verdict(bodies["verdict"]), criteria=criteria)
+        return read_verdict(bodies["verdict"], criteria, settings.graded)
     except Malformed as error:
         return Reading(failure=str(error))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ...common.harness import Harness, Prompts
@@ -12,11 +11,11 @@ from ...common.rows.row import Row
 from ...common.samples import DEFAULT_POLICY, Conversation, Sample
 from ...common.stages import TinyModel
 from ...common.task import Ability, Output, Purpose, Task
-from . import data, demo, evaluate, kinds, rubric, tiny
+from . import builtin, data, evaluate
 from .config import BrrmSettings
 from .data import Comparison
-from .protocol import TURNS, dialogue, wordiest_first_turn
-from .rollout import judge
+from .method import sample_traces
+from .protocol import TURNS, dialogue, worst_case_first_turn
 from .turns import most_generated
 
 
@@ -26,7 +25,7 @@ class TraceHarness(Harness):
     ) -> list[list[Sample]]:
         """Whole traces of each row's first pair. `info["replies"]` has the text of each turn."""
         cases = [problem.case(problem.pairs()[0]) for problem in problems]
-        drawn = judge(cases, n, sampler, self.settings, openings=self.conversations(problems, prompts))
+        drawn = sample_traces(cases, n, sampler, self.settings, openings=self.conversations(problems, prompts))
         return [[replace(trace.sample, info={"replies": trace.replies}) for trace in traces] for traces in drawn]
 
 
@@ -39,27 +38,16 @@ class JudgingTask(Task[BrrmSettings, Comparison]):
         return data.read(row, purpose, self.settings)
 
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
-        return (
-            data.code_sample(self.settings)
-            if name == "code-sample"
-            else tiny.rows(name) or rubric.rows(name) or demo.rows(name) or kinds.rows(name, self.settings)
-        )
+        return builtin.rows(name, self.settings)
 
     def tiny_model(self) -> TinyModel:
-        four = any(source.startswith("builtin:faults/") for source in self.settings.data)
-        if self.settings.criteria == list(rubric.FAULTS) and not four:
-            return rubric.model(self.settings)
-        if not four and "{format}" in self.settings.prompts.branch:
-            conversation = partial(tiny.format_conversation, settings=self.settings)
-            return TinyModel(conversation, steps=300, batch_size=4, hidden=64, layers=2, vocabulary=800)
-        conversation = partial(tiny.warm_up_conversation, settings=self.settings)
-        return TinyModel(conversation, steps=750, learning_rate=2e-3, hidden=64, vocabulary=800)
+        return builtin.tiny_model(self.settings)
 
     def conversation(self, problem: Comparison) -> Conversation:
         return dialogue(problem.case(problem.pairs()[0]), [], self.settings)
 
     def contexts(self, problem: Comparison, purpose: Purpose) -> list[Conversation]:
-        earlier = [wordiest_first_turn(self.settings)] * (len(TURNS[self.settings.procedure]) - 1)
+        earlier = [worst_case_first_turn(self.settings)] * (len(TURNS[self.settings.procedure]) - 1)
         return [dialogue(problem.case(order), earlier, self.settings) for order in problem.orders()]
 
     def generated_tokens(self) -> int:

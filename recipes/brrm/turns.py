@@ -1,4 +1,4 @@
-"""Sampling one turn within a trace's budget, and past a verdict that is only being thought about."""
+"""Sampling one turn: within the trace's token budget, and without stopping at a verdict inside a thinking block."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,28 +8,28 @@ from ...common.samples import Prompt, Sample
 from .config import BrrmSettings
 from .protocol import TURNS
 
-BANDS = 4
-"""A call to the sampler has one token limit, so requests are drawn in at most this many bands of like limits."""
+BUCKETS = 4
+"""A sampler call has one token limit, so prompts with similar limits share a call, in at most this many buckets."""
 END_OF_THOUGHT = "</think>"
 
 
 def most_generated(settings: BrrmSettings) -> int:
-    """The most tokens that a context can come to hold after its prompt, with what a band draws in excess."""
-    turns, own, budget = len(TURNS[settings.procedure]), settings.max_new_tokens, settings.max_trace_tokens
+    """The most tokens generated after a prompt, including those that bucketing samples and then cuts off."""
+    turns, per_turn, budget = len(TURNS[settings.procedure]), settings.max_new_tokens, settings.max_trace_tokens
     evaluated = settings.eval.max_new_tokens or 0
-    kept = max(min(turns * own, budget or turns * own), turns * evaluated)
+    kept = max(min(turns * per_turn, budget or turns * per_turn), turns * evaluated)
     uneven = budget or (settings.stop_at_verdict and not settings.stop_in_thinking)
-    return kept + (max(own, evaluated) // BANDS if uneven else 0)
+    return kept + (max(per_turn, evaluated) // BUCKETS if uneven else 0)
 
 
 def _draw(prompts: Sequence[Prompt], limits: Sequence[int], stop: tuple[str, ...], sampler: Sampler) -> list[Sample]:
-    """One sample per prompt, cut at its own limit. A limit below 1 gives an empty sample that ran out."""
-    width = sampler.sampling.max_new_tokens // BANDS + 1
+    """One sample per prompt, cut at that prompt's limit. A limit below 1 gives an empty, truncated sample."""
+    width = sampler.sampling.max_new_tokens // BUCKETS + 1
     samples = [Sample(prompt, [], [], truncated=True) for prompt in prompts]
-    for band in sorted({limit // width for limit in limits if limit > 0}):
-        own = [i for i, limit in enumerate(limits) if limit > 0 and limit // width == band]
-        drawn = sampler.sample([prompts[i] for i in own], stop=stop, max_new_tokens=max(limits[i] for i in own))
-        for i, (sample,) in zip(own, drawn, strict=True):
+    for bucket in sorted({limit // width for limit in limits if limit > 0}):
+        indices = [i for i, limit in enumerate(limits) if limit > 0 and limit // width == bucket]
+        drawn = sampler.sample([prompts[i] for i in indices], stop=stop, max_new_tokens=max(limits[i] for i in indices))
+        for i, (sample,) in zip(indices, drawn, strict=True):
             if len(sample.ids) > (limit := limits[i]):
                 sample.ids, sample.mask, sample.truncated = sample.ids[:limit], sample.mask[:limit], True
                 sample.text = sampler.chat.decode(sample.ids)
@@ -40,33 +40,35 @@ def _draw(prompts: Sequence[Prompt], limits: Sequence[int], stop: tuple[str, ...
 
 
 def sample_turns(
-    prompts: Sequence[Prompt], sampler: Sampler, settings: BrrmSettings, budget: int | None, decides: bool
+    prompts: Sequence[Prompt], sampler: Sampler, settings: BrrmSettings, budget: int | None, has_verdict: bool
 ) -> list[Sample]:
-    """A turn for each prompt. `budget` counts the prompt too, and `decides` says that the turn holds the verdict."""
-    chat, most = sampler.chat, sampler.sampling.max_new_tokens
-    limits = [min(most, budget - len(prompt.ids)) if budget else most for prompt in prompts]
+    """A turn for each prompt. `budget` counts the prompt too, and `has_verdict` marks the last turn."""
+    chat, max_tokens = sampler.chat, sampler.sampling.max_new_tokens
+    limits = [min(max_tokens, budget - len(prompt.ids)) if budget else max_tokens for prompt in prompts]
     closing = settings.markers.verdict[1]
-    stop = (closing,) if decides and settings.stop_at_verdict else ()
+    stop = (closing,) if has_verdict and settings.stop_at_verdict else ()
     if not (settings.stop_in_thinking or getattr(chat, "has_ids", True)):
-        stop = ()  # A server cannot take up a turn that it has stopped.
+        stop = ()  # A remote server cannot resume a reply after a stop string.
     samples = _draw(prompts, limits, stop, sampler)
 
-    def paused(sample: Sample, marker: str) -> bool:
-        """Whether its last token completed the marker, which is then what stopped it."""
+    def stopped_at(sample: Sample, marker: str) -> bool:
+        """Whether generation stopped because the last token completed `marker`."""
         return not sample.truncated and sample.text.count(marker) > chat.decode(sample.ids[:-1]).count(marker)
 
     def thinking(sample: Sample) -> bool:
         text = "<think>" * chat.opens_thinking() + sample.text
         return text.rfind("<think>") > text.rfind(END_OF_THOUGHT)
 
-    def go_on(places: list[int], until: tuple[str, ...]) -> None:
-        left = [limits[i] - len(samples[i].ids) for i in places]
-        for i, rest in zip(places, _draw([samples[i].context([]) for i in places], left, until, sampler), strict=True):
+    def resume(indices: list[int], until: tuple[str, ...]) -> None:
+        left = [limits[i] - len(samples[i].ids) for i in indices]
+        for i, rest in zip(
+            indices, _draw([samples[i].context([]) for i in indices], left, until, sampler), strict=True
+        ):
             whole = samples[i].then([], rest) if rest.ids else replace(samples[i], truncated=True)
             samples[i] = replace(whole, text=chat.decode(whole.ids))
 
     early = list(range(len(samples))) if stop and not settings.stop_in_thinking else []
-    while early := [i for i in early if paused(samples[i], closing) and thinking(samples[i])]:
-        go_on(early, (END_OF_THOUGHT,))
-        go_on([i for i in early if paused(samples[i], END_OF_THOUGHT)], stop)
+    while early := [i for i in early if stopped_at(samples[i], closing) and thinking(samples[i])]:
+        resume(early, (END_OF_THOUGHT,))
+        resume([i for i in early if stopped_at(samples[i], END_OF_THOUGHT)], stop)
     return samples

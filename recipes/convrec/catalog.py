@@ -33,7 +33,7 @@ class Reading(NamedTuple):
     item: Item
     """As written, without numbering and marks."""
     position: int | None
-    """Its place in the catalog."""
+    """Its index in the catalog, or None if it is not there."""
 
 
 class Catalog:
@@ -57,7 +57,7 @@ class Catalog:
                 self._titles.setdefault(key, []).append(len(self.entries))
             self.entries.append(entry)
         self.read = lru_cache(maxsize=2**16)(self._read)
-        """What a line names."""
+        """Parse one line of a reply (cached)."""
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -66,14 +66,14 @@ class Catalog:
         return self.entries[index].item
 
     def _keys(self, item: Item) -> set[str]:
-        """A dated title that is filed as `Postman, The` also goes by its spoken form."""
+        """Lookup keys. A title with a year that is written `Postman, The` is also found as `The Postman`."""
         return {folded(item.title), *([item.key] if item.year else [])}
 
     def exact(self, label: str) -> int | None:
         return self._labels.get(squeeze(label))
 
     def with_id(self, name: str) -> Item:
-        """Raises `ValueError`."""
+        """Raises `ValueError` if several items share the id."""
         if len(items := self.ids[name]) > 1:
             listed = some([f"'{item.label[:60]}'" for item in items])
             raise ValueError(f"the id {name[:60]} names {len(items)} catalog items: {listed}. Give each its own id.")
@@ -89,7 +89,7 @@ class Catalog:
         ]
 
     def find(self, item: Item) -> int | None:
-        """The item of that title and the nearest year. A name that fits several equally names none."""
+        """The item of that title and the nearest year. None if several fit equally well."""
         if (index := self._labels.get(item.label)) is not None:
             return index
         gaps = {i: (self[i].year != item.year, self[i].years_from(item)) for i in self.matching(item)}
@@ -100,8 +100,8 @@ class Catalog:
         return index in self.matching(target)
 
     @cached_property
-    def _endings(self) -> dict[str, int]:
-        """Where names go on in plain words, as `Mug - sky blue` does after `Mug`: in how many, at most."""
+    def _longest_suffixes(self) -> dict[str, int]:
+        """For each name that other names extend in plain words (`Mug`, by `Mug - sky blue`): the most words added."""
         found: dict[str, int] = {}
         for start, words in (split for label in self._labels for split in splits(label)):
             if is_prose(words):
@@ -109,12 +109,12 @@ class Catalog:
         return found
 
     def _read(self, line: str) -> Reading:
-        """A remark may follow the name. What could as well be a variant that the catalog lacks is no remark."""
+        """A comment may follow the name, unless it could also name a variant of the item that the catalog lacks."""
         for name, after in spellings(line):
             index = self.exact(name)
             written = self[index] if index is not None else named(name or "?")
             if (index := self.find(written)) is not None:
-                if not after or (is_prose(after) and len(after) > self._endings.get(folded(name), 0)):
+                if not after or (is_prose(after) and len(after) > self._longest_suffixes.get(folded(name), 0)):
                     return Reading(written, index)
                 break
         return Reading(list(readings(line))[-1], None)

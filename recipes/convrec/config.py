@@ -29,7 +29,7 @@ class DemonstrationSettings(Section):
     embedder_remote_code: bool = False
     """Run the embedder repository's own code."""
     context_weight: NonNegativeFloat = 1.0
-    """Remap's λ: the weight of the dialogue's own similarity to each item."""
+    """Remap's λ: the weight of the dialogue's similarity to each item."""
     candidates: PositiveInt = 100
     """Items that the teacher rates for each dialogue."""
     rating_weight: NonNegativeFloat = 0.5
@@ -74,7 +74,7 @@ class ConvRecSettings(Settings):
     )
     """The prompt that the model is trained and evaluated under."""
     keep_instruction: bool = False
-    """Where a row brings its own instruction, as Reddit-v2's do, use that in place of `prompt`."""
+    """If a row includes an instruction, as Reddit-v2's do, use it instead of `prompt`."""
     matching: Literal["exact", "films"] = "exact"
     """A line names an item by its whole name; or as the authors' code reads films, without brackets."""
     year_tolerance: NonNegativeInt | None = None
@@ -85,7 +85,7 @@ class ConvRecSettings(Settings):
     credit: Annotated[Literal["rank", "list"], Resume.RL] = "rank"
     """An advantage for each rank, or one for the whole list from its DCG."""
     reward: Annotated[Literal["exp_inf", "log_decay", "exp_decay"], Resume.RL] = "exp_inf"
-    """A rank's reward: its own hit; the DCG from it on; or later hits, divided by `decay` per rank."""
+    """A rank's reward: whether it is a hit; the DCG from that rank on; or later hits, divided by `decay` per rank."""
     decay: Annotated[float, Field(ge=1), Resume.RL] = 2.0
     """Γ of `exp_decay`."""
     last_stage: Literal["rl", "dpo"] = "rl"

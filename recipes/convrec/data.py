@@ -54,7 +54,7 @@ class Dialogue(Problem):
         return Wording(self.dialogue, repr(sorted(map(repr, self.targets))))
 
 
-def recommending(problem: Dialogue, settings: ConvRecSettings) -> Conversation:
+def prompt_for(problem: Dialogue, settings: ConvRecSettings) -> Conversation:
     if settings.keep_instruction and problem.instruction:
         return [user(f"{problem.instruction} {problem.dialogue}")]
     return [user(fill(settings.prompt, dialogue=problem.dialogue, count=settings.list_length, things=settings.things))]
@@ -74,7 +74,7 @@ def _lines(row: Row, name: str) -> list[str]:
 
 
 def _values(row: Row, name: str, catalog: Catalog | None) -> list[Any]:
-    """One cell of text may hold several, between `;` or `|`."""
+    """A field's values. One text cell may hold several, separated by `;` or `|`."""
     if isinstance(cell := row.nested(name), str) and not (catalog and catalog.exact(cell) is not None):
         if catalog and all(plain_id(part.strip()) in catalog.ids for part in cell.split(",")):
             return cell.split(",")
@@ -84,9 +84,8 @@ def _values(row: Row, name: str, catalog: Catalog | None) -> list[Any]:
 
 def _is_seen_title(row: Row, text: str, catalog: Catalog) -> bool:
     """Seen titles come without a year, so `300` is the film, unless the row names other items by id."""
-    others = {plain_id(str(value).strip()) for name in ("targets", "seen") for value in _values(row, name, catalog)} - {
-        text
-    }
+    values = [*_values(row, "targets", catalog), *_values(row, "seen", catalog)]
+    others = {plain_id(str(value).strip()) for value in values} - {text}
     return bool(catalog.matching(named(text))) and not any(other in catalog.ids for other in others)
 
 
@@ -145,8 +144,8 @@ def read(row: Row, purpose: Purpose, catalog: Catalog | None) -> Iterator[Dialog
 
 
 @dataclass
-class Census:
-    """What the rows read so far hold, so that a wrong catalog or a missing teacher is named before any work."""
+class RowStats:
+    """Counts over the rows read so far, used to report a wrong catalog or a missing teacher before training."""
 
     targets: int = 0
     outside: list[str] = field(default_factory=list)
@@ -166,7 +165,7 @@ class Census:
             self.lacks_suggestions |= not problem.suggestions
 
     def report(self, settings: ConvRecSettings) -> None:
-        """Says each thing once."""
+        """Warn about targets that can never be hits, and reset the counts so that no warning repeats."""
         if self.outside and len(self.outside) == self.targets:
             raise UserError(
                 f"No target is in the catalog {settings.catalog}: {some(self.outside, 3)}. "

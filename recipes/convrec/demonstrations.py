@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -14,13 +15,16 @@ import numpy as np
 
 from ...common.samples import Conversation, assistant, user
 from ...common.settings.fields import fill
+from ...common.stages import Preparation, Stage, Supervised
 from ...common.system.errors import UserError, log, some
 from ...common.system.files import read_jsonl, write_json, write_jsonl
 from ...common.system.seeds import rng
+from ...common.teacher import ask, check_teacher
+from .builtin import tiny
 from .catalog import Catalog
 from .config import ConvRecSettings
-from .data import Dialogue, recommending
-from .embeddings import Embed, load_embedder
+from .data import Dialogue, RowStats, prompt_for
+from .embeddings import Embed, check_embedder, load_embedder
 from .items import Item
 from .lists import Lines, judge
 
@@ -38,15 +42,15 @@ def uses_given(problems: Sequence[Dialogue], settings: ConvRecSettings) -> bool:
 
 
 def chosen(problems: Sequence[Dialogue], settings: ConvRecSettings) -> list[Dialogue]:
-    """The training rows that get a demonstration. Every seed takes the same, so the teacher is paid once."""
-    own, given = settings.demonstrations, uses_given(problems, settings)
+    """The training rows that get a demonstration. They do not depend on the seed, so the teacher is paid once."""
+    options, given = settings.demonstrations, uses_given(problems, settings)
     pool = [problem for problem in problems if problem.demonstration or not given]
-    count = min(len(pool) if given else math.ceil(own.share * len(pool)), own.limit or len(pool))
+    count = min(len(pool) if given else math.ceil(options.share * len(pool)), options.limit or len(pool))
     return [pool[i] for i in sorted(rng(STAGE).sample(range(len(pool)), len(pool))[:count])]
 
 
 def parse_ratings(reply: str, count: int) -> dict[int, float]:
-    """Lines such as `3: -1` or `3. Heat (1995): 2` → candidate (from 0) → rating. Others are passed over."""
+    """Lines such as `3: -1` or `3. Heat (1995): 2` → candidate (from 0) → rating. Other lines are ignored."""
     ratings: dict[int, float] = {}
     for line in Lines.of(reply.replace("−", "-").replace("*", "")).items:
         if (match := _RATING.fullmatch(line[:500])) and 1 <= int(match[1]) <= count:
@@ -70,13 +74,13 @@ class Writer:
     def write(self) -> list[Dialogue]:
         from . import grounding
 
-        own, catalog, length = self.settings.demonstrations, self.catalog, self.settings.list_length
-        if own.remap:  # Before the teacher is paid, in case it cannot be loaded.
-            self.embed = self.embed or load_embedder(own)
+        options, catalog, length = self.settings.demonstrations, self.catalog, self.settings.list_length
+        if options.remap:  # Before the teacher is paid, in case it cannot be loaded.
+            self.embed = self.embed or load_embedder(options)
         seen = [
             [i for item in row.seen if self.settings.exclude_seen for i in catalog.matching(item)] for row in self.rows
         ]
-        floor = -np.inf if own.remap else 0.0  # Without Remap, an item that the teacher left out has no score.
+        floor = -np.inf if options.remap else 0.0  # Without Remap, an item that the teacher left out has no score.
         labels = [entry.item.label for entry in catalog.entries]
 
         def best(ranked: list[list[int]], step: str) -> list[list[str]]:
@@ -87,23 +91,27 @@ class Writer:
         suggestions = self._suggestions()
         self._measure("teacher", suggestions)
         scores = self._remap(suggestions)
-        ranked = grounding.top(scores, max(length, own.candidates), seen, floor)
-        lists = best(ranked, "remap" if own.remap else "exact_matches")
-        taught = list(map(bool, suggestions))
-        if own.reflect:
-            candidates = [row[: own.candidates] if listed else [] for row, listed in zip(ranked, taught, strict=True)]
+        ranked = grounding.top(scores, max(length, options.candidates), seen, floor)
+        lists = best(ranked, "remap" if options.remap else "exact_matches")
+        usable = list(map(bool, suggestions))
+        if options.reflect:
+            candidates = [
+                row[: options.candidates] if listed else [] for row, listed in zip(ranked, usable, strict=True)
+            ]
             ratings = self._ratings(candidates)
-            taught = [bool(row) and _mostly_rated(rated, row) for rated, row in zip(ratings, candidates, strict=True)]
-            scores = grounding.reflect(scores, grounding.matrix(ratings, len(catalog)), own.rating_weight)
+            usable = [bool(row) and _mostly_rated(rated, row) for rated, row in zip(ratings, candidates, strict=True)]
+            scores = grounding.reflect(scores, grounding.matrix(ratings, len(catalog)), options.rating_weight)
             lists = best(grounding.top(scores, length, seen, floor), "reflect")
-        if own.adjust:
+        if options.adjust:
             found = [{i: 1.0 for i in map(catalog.find, row.targets) if i is not None} for row in self.rows]
             targets = grounding.matrix(found, len(catalog))
-            scores = grounding.adjust(scores, targets, own.weight_penalty, own.bias_penalty, own.adjust_iterations)
+            scores = grounding.adjust(
+                scores, targets, options.weight_penalty, options.bias_penalty, options.adjust_iterations
+            )
             lists = best(grounding.top(scores, length, seen), "adjust")
         return [
             replace(row, suggestions=suggested, demonstration=lines if whole else [])
-            for row, suggested, lines, whole in zip(self.rows, suggestions, lists, taught, strict=True)
+            for row, suggested, lines, whole in zip(self.rows, suggestions, lists, usable, strict=True)
         ]
 
     def _question(self, prompt: str, **slots: str) -> Conversation:
@@ -111,26 +119,26 @@ class Writer:
 
     def _measure(self, step: str, lists: list[list[str]]) -> None:
         self.summary[f"recall/{step}"] = fmean(
-            sum(own.verdict == "hit" for own in judge(lines, row, self.catalog, self.settings.exclude_seen))
+            sum(line.verdict == "hit" for line in judge(lines, row, self.catalog, self.settings.exclude_seen))
             / len(row.targets)
             for row, lines in zip(self.rows, lists, strict=True)
         )
 
     def _suggestions(self) -> list[list[str]]:
-        """The teacher's lists, where rows do not bring one."""
+        """The teacher's lists, for the rows that include none."""
         prompt = self.settings.demonstrations.list_prompt
         questions = [self._question(prompt, dialogue=row.dialogue) for row in self.rows if not row.suggestions]
         replies = iter(self.ask(questions) if questions else [])
         lists = [row.suggestions or Lines.of(next(replies)).items for row in self.rows]
         if not any(lists):
             raise UserError("The teacher wrote no list at all. Check teacher.model, or raise teacher.max_new_tokens.")
-        # An opening such as "Here are my picks:" is no item, and would take the heaviest place.
+        # An opening such as "Here are my picks:" is not an item, and would get the largest weight.
         return [[line for line in lines if not line.endswith(":")][: self.settings.list_length] for lines in lists]
 
     def _remap(self, suggestions: list[list[str]]) -> Scores:
         from . import grounding
 
-        own, catalog = self.settings.demonstrations, self.catalog
+        options, catalog = self.settings.demonstrations, self.catalog
         outside: dict[Item, int] = {}  # The teacher's other items are numbered after the catalog's.
 
         def number(line: str) -> int:
@@ -141,17 +149,17 @@ class Writer:
         self.summary["teacher_in_catalog"] = fmean([i < len(catalog) for row in lists for i in row] or [0])
         p = grounding.positions(lists, len(catalog) + len(outside))
         identity = grounding.matrix([{i: 1.0} for i in range(len(catalog))] + [{}] * len(outside), len(catalog))
-        if not own.remap:
+        if not options.remap:
             return grounding.exact_matches(p, identity)
         assert self.embed is not None
         named = [(entry.item, entry.description) for entry in catalog.entries] + [(item, "") for item in outside]
         items, dialogues = self.embed(self._described(named)), self.embed([row.dialogue for row in self.rows])
-        return grounding.remap(p, identity, items, dialogues, items[: len(catalog)], own.context_weight)
+        return grounding.remap(p, identity, items, dialogues, items[: len(catalog)], options.context_weight)
 
     def _described(self, named: list[tuple[Item, str]]) -> list[str]:
-        own = self.settings.demonstrations
-        bare = [item for item, description in named if own.describe and not description]
-        replies = self.ask([self._question(own.describe_prompt, item=item.label) for item in bare]) if bare else []
+        options = self.settings.demonstrations
+        bare = [item for item, description in named if options.describe and not description]
+        replies = self.ask([self._question(options.describe_prompt, item=item.label) for item in bare]) if bare else []
         written = dict(zip(bare, replies, strict=True))
         return [f"{item.label}\n{description or written.get(item, '')}".strip() for item, description in named]
 
@@ -160,10 +168,12 @@ class Writer:
             listed = "\n".join(f"{k}. {self.catalog[i].label}" for k, i in enumerate(items, 1))
             return self._question(self.settings.demonstrations.rating_prompt, dialogue=row.dialogue, candidates=listed)
 
-        replies = iter(self.ask([question(row, own) for row, own in zip(self.rows, candidates, strict=True) if own]))
+        replies = iter(
+            self.ask([question(row, items) for row, items in zip(self.rows, candidates, strict=True) if items])
+        )
         ratings = [
-            {own[k]: rating for k, rating in parse_ratings(next(replies), len(own)).items()} if own else {}
-            for own in candidates
+            {items[k]: rating for k, rating in parse_ratings(next(replies), len(items)).items()} if items else {}
+            for items in candidates
         ]
         rated = self.summary["rated"] = sum(map(len, ratings)) / (sum(map(len, candidates)) or 1)
         if any(candidates) and not any(map(_mostly_rated, ratings, candidates)):
@@ -175,17 +185,19 @@ class Writer:
 
 
 def _mostly_rated(ratings: dict[int, float], candidates: list[int]) -> bool:
-    """The odd candidate that was passed over counts as 0. Many would rank a list by where its ratings end."""
+    """A few unrated candidates count as 0. With many, the ranking would reflect where the teacher's reply ended."""
     return len(ratings) >= 0.8 * len(candidates)
 
 
-def prepare(folder: Path, problems: Sequence[Dialogue], catalog: Catalog, settings: ConvRecSettings, ask: Ask) -> None:
+def prepare(
+    folder: Path, problems: Sequence[Dialogue], catalog: Catalog, settings: ConvRecSettings, teacher: Ask
+) -> None:
     """The file holds whole rows, so that another run can take it as `--data` and ask no teacher."""
     rows = chosen(problems, settings)
     if uses_given(problems, settings):
         log.info(f"{len(rows):,} of {len(problems):,} rows bring a demonstration, so no teacher is asked.")
     else:
-        writer = Writer(rows, catalog, settings, ask)
+        writer = Writer(rows, catalog, settings, teacher)
         rows = writer.write()
         write_json(folder / "summary.json", writer.summary)
         figures = ", ".join(f"{name} {value:.1%}" for name, value in writer.summary.items())
@@ -198,5 +210,26 @@ def prepare(folder: Path, problems: Sequence[Dialogue], catalog: Catalog, settin
 def conversations(stages: Path, settings: ConvRecSettings) -> list[Conversation]:
     rows = (Dialogue(**record) for record in read_jsonl(stages / STAGE / FILE))
     return [
-        [*recommending(row, settings), assistant("\n".join(row.demonstration[: settings.list_length]))] for row in rows
+        [*prompt_for(row, settings), assistant("\n".join(row.demonstration[: settings.list_length]))] for row in rows
+    ]
+
+
+def check(row_stats: RowStats, settings: ConvRecSettings) -> None:
+    """Fail before any weights load if the stage will need an embedder or a teacher that is not available."""
+    options = settings.demonstrations
+    if options.use_given and row_stats.demonstrated:
+        return
+    if options.remap:
+        check_embedder(options)
+    asks_teacher = row_stats.lacks_suggestions or options.reflect or (options.remap and options.describe)
+    if asks_teacher and settings.teacher.model != tiny.SHELF:
+        check_teacher(settings.teacher)
+
+
+def stages(problems: list[Dialogue], catalog: Catalog, settings: ConvRecSettings) -> list[Stage]:
+    """Write the demonstrations, then train on them."""
+    teacher = tiny.teacher if settings.teacher.model == tiny.SHELF else partial(ask, settings=settings.teacher)
+    return [
+        Preparation(STAGE, lambda folder: prepare(folder, problems, catalog, settings, teacher)),
+        Supervised("sft", settings.sft, len(chosen(problems, settings)), partial(conversations, settings=settings)),
     ]

@@ -49,10 +49,8 @@ def as_gte(name: str) -> dict[str, Any]:
         config = PreTrainedConfig.get_config_dict(name)[0]
     if config.get("model_type") != "new":
         return {}
-    scale, head = (
-        (config.get("rope_scaling") or {}).get("factor", 1.0),
-        config["hidden_size"] / config["num_attention_heads"],
-    )
+    scale = (config.get("rope_scaling") or {}).get("factor", 1.0)
+    head = config["hidden_size"] / config["num_attention_heads"]
     rope = {"rope_type": "linear", "rope_theta": float(config["rope_theta"] * scale), "factor": scale ** (2 / head)}
     return {"model_type": "gte", "rope_parameters": rope}
 

@@ -1,4 +1,4 @@
-"""Recall and NDCG under both conventions, the health of the lists, and the popularity baseline."""
+"""Recall and NDCG (with and without the authors' filter), rates of invalid lines, and the popularity baseline."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,8 +12,7 @@ from ...common.task import Output, truncation_rate
 from .catalog import Catalog
 from .config import ConvRecSettings
 from .data import Dialogue
-from .lists import Judged, Lines, judge, list_rates, relevance
-from .loss import dcg
+from .lists import Judged, Lines, dcg, judge, list_rates, relevance
 
 CUTOFFS = (5, 10, 15, 20)
 
@@ -29,20 +28,18 @@ def ndcg(hits: np.ndarray, targets: int) -> float:
     return min(1.0, dcg(hits) / dcg(np.ones(ideal))) if ideal else 0.0
 
 
-def in_place(judged: Sequence[Judged], targets: int, prefix: str = "") -> dict[str, float]:
-    """A bad item keeps its place, and a short list is measured against a full one."""
-    hits = relevance(judged, CUTOFFS[-1])
+def at_cutoffs(hits: np.ndarray, targets: int, prefix: str = "") -> dict[str, float]:
     return {f"{prefix}{metric.__name__}@{k}": metric(hits[:k], targets) for metric in (recall, ndcg) for k in CUTOFFS}
 
 
 def filtered_hits(judged: Sequence[Judged]) -> np.ndarray:
-    """Relevance without the seen and unknown lines, with names matched as for the other metrics."""
-    kept = [own for own in judged if own.verdict not in ("seen", "unknown")]
+    """Relevance after dropping seen and unknown lines. The ideal list is then no longer than what is left."""
+    kept = [line for line in judged if line.verdict not in ("seen", "unknown")]
     return relevance(kept, len(kept))
 
 
 def exactly_filtered_hits(lines: Sequence[str], problem: Dialogue, catalog: Catalog, exclude_seen: bool) -> np.ndarray:
-    """The same by the authors' rules, in which letter case counts.
+    """`filtered_hits` by the authors' rules, in which letter case counts.
 
     A line stays if it has a catalog item's title and year, and no seen item has that title. Each target marks the
     first line with its title and a near year, even one that another target has marked.
@@ -58,28 +55,24 @@ def exactly_filtered_hits(lines: Sequence[str], problem: Dialogue, catalog: Cata
     return hits
 
 
-def filter_first(hits: np.ndarray, targets: int) -> dict[str, float]:
-    """Seen and unknown items have gone before the cut, and the ideal list is no longer than what is left."""
-    return {f"filtered_{metric.__name__}@{k}": metric(hits[:k], targets) for metric in (recall, ndcg) for k in CUTOFFS}
-
-
 def most_popular(training: Iterable[Dialogue], catalog: Catalog) -> list[str]:
     """Catalog items by how often they are a training row's target."""
     counts = Counter(catalog.find(target) for problem in training for target in problem.targets)
     return [catalog[index].label for index, _ in counts.most_common() if index is not None]
 
 
-def _figures(text: str, problem: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> dict[str, float]:
+def _reply_metrics(text: str, problem: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> dict[str, float]:
     lines, exclude = Lines.of(text).items, settings.exclude_seen
     judged = judge(lines, problem, catalog, exclude)
     kept = exactly_filtered_hits(lines, problem, catalog, exclude) if settings.exact_filter else filtered_hits(judged)
     targets, depth = len(problem.targets), max(settings.list_length, min(len(judged), CUTOFFS[-1]))
+    hits = relevance(judged, CUTOFFS[-1])  # An invalid line keeps its rank, and a short list is padded with misses.
     return {
-        **in_place(judged, targets),
-        **filter_first(kept, targets),
+        **at_cutoffs(hits, targets),
+        **at_cutoffs(kept, targets, "filtered_"),
         **list_rates(judged[:depth]),
         "mean_items": len(judged),
-        **{f"hit_rate/rank_{k:02d}": hit for k, hit in enumerate(relevance(judged, CUTOFFS[-1]), 1)},
+        **{f"hit_rate/rank_{k:02d}": hit for k, hit in enumerate(hits, 1)},
     }
 
 
@@ -92,16 +85,16 @@ def score(
 ) -> Metrics:
     scores = defaultdict(list)
     for problem, output in zip(problems, outputs, strict=True):
-        figures = [_figures(text, problem, catalog, settings) for text in output["outputs"]]
-        for name in figures[0]:
-            scores[name].append(fmean(own[name] for own in figures))
+        per_reply = [_reply_metrics(text, problem, catalog, settings) for text in output["outputs"]]
+        for name in per_reply[0]:
+            scores[name].append(fmean(reply[name] for reply in per_reply))
         if popular:
-            length = max(settings.list_length, int(figures[0]["mean_items"]))  # As many guesses as the model had.
+            length = max(settings.list_length, int(per_reply[0]["mean_items"]))  # As many guesses as the model had.
             judged = judge(popular[: CUTOFFS[-1] + len(problem.seen)], problem, catalog, settings.exclude_seen)
-            unseen = [own for own in judged if own.verdict != "seen"][:length]
-            for name, value in in_place(unseen, len(problem.targets), "popularity_").items():
+            unseen = [line for line in judged if line.verdict != "seen"][:length]
+            for name, value in at_cutoffs(relevance(unseen, CUTOFFS[-1]), len(problem.targets), "popularity_").items():
                 scores[name].append(value)
-    metrics = {name: (quantity if name.startswith("mean_") else fraction)(own) for name, own in scores.items()}
+    metrics = {name: (quantity if name.startswith("mean_") else fraction)(values) for name, values in scores.items()}
     return metrics | truncation_rate(outputs)
 
 

@@ -18,7 +18,7 @@ KEPT_BYTES = 3 * 2**30
 
 @dataclass(frozen=True)
 class Scores:
-    """s = weight ⊙ (queries · itemsᵀ + extra) + bias, as factors: the whole [dialogues, items] need never exist."""
+    """s = weight ⊙ (queries · itemsᵀ + extra) + bias, as factors: the [dialogues, items] matrix is never built."""
 
     queries: np.ndarray
     items: np.ndarray
@@ -42,7 +42,9 @@ def matrix(rows: Sequence[dict[int, float]], columns: int) -> sparse.csr_array:
 
 def positions(lists: Sequence[Sequence[int]], names: int) -> sparse.csr_array:
     """p = 1/√k for the teacher's k-th item. A repeated item keeps its first place."""
-    return matrix([{name: k**-0.5 for k, name in reversed(list(enumerate(own, 1)))} for own in lists], names)
+    return matrix(
+        [{name: k**-0.5 for k, name in reversed(list(enumerate(suggested, 1)))} for suggested in lists], names
+    )
 
 
 def remap(
@@ -78,7 +80,7 @@ def adjust(
         yield from kept
         yield from scores.blocks(len(kept))
 
-    # The targets' own part is linear in (w, b), with these coefficients.
+    # The targets' term is linear in (w, b), with these coefficients.
     counts = targets.sum(axis=0).astype(float)
     observed = np.stack([sum(targets[rows].multiply(s).sum(axis=0).astype(float) for rows, s in blocks()), counts])
     start, penalties = np.array([[1.0], [0.0]]), np.array([[weight_penalty], [bias_penalty]])
@@ -109,9 +111,9 @@ def top(scores: Scores, count: int, excluded: Sequence[Sequence[int]], floor: fl
     """Each row's best items that score above `floor`, best first."""
     lists = []
     for rows, block in scores.blocks():
-        for own, barred in zip(block, excluded[rows], strict=True):
-            own[list(barred)] = -np.inf
-            best = np.sort(np.argpartition(-own, min(count, len(own)) - 1)[:count])
-            best = best[np.argsort(-own[best], kind="stable")]
-            lists.append(best[own[best] > floor].tolist())
+        for row, banned in zip(block, excluded[rows], strict=True):
+            row[list(banned)] = -np.inf
+            best = np.sort(np.argpartition(-row, min(count, len(row)) - 1)[:count])
+            best = best[np.argsort(-row[best], kind="stable")]
+            lists.append(best[row[best] > floor].tolist())
     return lists

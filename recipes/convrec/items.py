@@ -77,7 +77,7 @@ def _unquoted(text: str) -> str:
 
 
 def splits(text: str) -> Iterator[tuple[str, list[str]]]:
-    """At each dash or colon, from the last: what stands before it, and the words up to the next."""
+    """At each dash or colon, from the last: the text before it, and the words up to the next one."""
     end = len(text)
     for found in reversed(list(_BREAK.finditer(text))):
         yield text[: found.start()], text[found.end() : end].split()
@@ -85,12 +85,12 @@ def splits(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def is_prose(words: list[str]) -> bool:
-    """`fits big hands` is. `XXL`, `2 litres` and `Part Two` read as more of a name."""
+    """Whether words read as a comment (`fits big hands`), not as part of a name (`XXL`, `2 litres`, `Part Two`)."""
     return any(word[0].isalpha() and not word[0].isupper() for word in words) and not words[0][0].isdigit()
 
 
 def spellings(line: str) -> Iterator[tuple[str, list[str]]]:
-    """The names that a line may start with, longest first. Each comes with the words that may be more of it."""
+    """The names that a line may start with, longest first. Each comes with the words after it, if ambiguous."""
     line = squeeze(line)[:LONGEST_LINE]
     for text in dict.fromkeys([line, _NUMBERING.sub("", line)]):
         plain = re.sub(r"\*\*|__|`", "", text)

@@ -74,15 +74,25 @@ def judge(
 
 def relevance(judged: Sequence[Judged], length: int) -> np.ndarray:
     """rel_1 … rel_N. Absent ranks score 0."""
-    hits = [float(own.verdict == "hit") for own in judged[:length]]
+    hits = [float(line.verdict == "hit") for line in judged[:length]]
     return np.array(hits + [0.0] * (length - len(hits)))
+
+
+def discounts(length: int) -> np.ndarray:
+    """1 / log2(k + 1) for k = 1 … length."""
+    return 1 / np.log2(np.arange(length) + 2)
+
+
+def dcg(relevance: np.ndarray) -> float:
+    """Σ_k rel_k / log2(k + 1): plain GRPO's reward for the whole list."""
+    return float(relevance @ discounts(len(relevance)))
 
 
 def list_rates(judged: Sequence[Judged]) -> dict[str, float]:
     """Shares of a list's lines. All are 0 for an empty list."""
-    known, size = [own.position for own in judged if own.position is not None], len(judged) or 1
+    known, size = [line.position for line in judged if line.position is not None], len(judged) or 1
     return {
         "in_catalog_rate": len(known) / size,
         "duplicate_rate": (len(known) - len(set(known))) / size,
-        "seen_rate": sum(own.verdict == "seen" for own in judged) / size,
+        "seen_rate": sum(line.verdict == "seen" for line in judged) / size,
     }

@@ -44,7 +44,7 @@ def entities(path: Path) -> dict[str, Item]:
 
 
 def entities_beside(row: Row) -> dict[str, Item] | None:
-    """What the numbers of a processed row stand for."""
+    """For a processed row: the items that its entity numbers refer to, from the file beside it."""
     if "rec" in row.values and row.path and (file := row.path.with_name(ENTITIES)).is_file():
         return entities(file)
     return None
@@ -70,10 +70,10 @@ def _by_film(row: Row, name: str) -> dict[str, Any]:
     """The original files map ids to values, and the Hub's copy lists records with a `movieId`."""
     value = row.nested(name) or {}
     if isinstance(value, dict):
-        return {str(number): own for number, own in value.items()}
-    if not (isinstance(value, list) and all(isinstance(own, dict) and "movieId" in own for own in value)):
+        return {str(number): entry for number, entry in value.items()}
+    if not (isinstance(value, list) and all(isinstance(entry, dict) and "movieId" in entry for entry in value)):
         raise row.error(f"'{name}' must map film ids to values, as ReDial's does.")
-    return {str(own["movieId"]): own.get("movieName", own) for own in value}
+    return {str(entry["movieId"]): entry.get("movieName", entry) for entry in value}
 
 
 def mentioned(row: Row) -> dict[str, Item]:

@@ -12,10 +12,11 @@ from ...common.samples import Conversation
 from ...common.stages import TinyModel
 from ...common.system.errors import UserError, log, suggest
 from ...common.task import Ability, Output, Purpose, Task
-from . import data, evaluate, films, reddit, redial, tastes, tiny
+from . import data, evaluate, redial
+from .builtin import films, reddit, tastes, tiny
 from .catalog import Catalog, catalog_of, load_catalog
 from .config import ConvRecSettings
-from .data import Census, Dialogue
+from .data import Dialogue, RowStats
 
 _CATALOGS = {tiny.SHELF: tiny.entries, films.CATALOG: films.entries, films.TITLES: films.titles}
 
@@ -30,7 +31,8 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
         if not name:
             raise UserError("No catalog. Name a CSV or JSONL file with a 'title' column: --set catalog=FILE.")
         if name == reddit.CATALOG:
-            return load_catalog(self.settings.model_copy(update={"catalog": str(reddit.catalog_file(self.settings))}))
+            file = reddit.located(reddit.CATALOG_FILE, self.settings)
+            return load_catalog(self.settings.model_copy(update={"catalog": str(file)}))
         if not name.startswith("builtin:"):
             return load_catalog(self.settings)
         if name not in _CATALOGS:
@@ -38,14 +40,14 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
         return catalog_of(_CATALOGS[name](), self.settings)
 
     @cached_property
-    def census(self) -> Census:
-        return Census()
+    def row_stats(self) -> RowStats:
+        return RowStats()
 
     def read(self, row: Row, purpose: Purpose) -> Iterator[Dialogue]:
         catalog = self.catalog if self.settings.catalog else None
         for problem in data.read(row, purpose, catalog):
             if catalog and purpose != "prepare":
-                self.census.add(problem, purpose, catalog)
+                self.row_stats.add(problem, purpose, catalog)
             yield problem
 
     def builtin(self, name: str) -> list[dict[str, Any]] | None:
@@ -61,7 +63,7 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
 
     def check(self, purpose: Purpose) -> None:
         settings, size = self.settings, len(self.catalog)
-        self.census.report(settings)
+        self.row_stats.report(settings)
         if purpose == "train" and size < settings.list_length:
             raise UserError(
                 f"The catalog {settings.catalog} has {size} items, too few for lists of {settings.list_length}. "
@@ -69,12 +71,14 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
             )
 
     def tiny_model(self) -> TinyModel:
-        own = tastes if any(source.startswith(f"builtin:{tastes.PREFIX}") for source in self.settings.data) else tiny
-        conversation = partial(own.warm_up_conversation, settings=self.settings)
+        toy_task = (
+            tastes if any(source.startswith(f"builtin:{tastes.PREFIX}") for source in self.settings.data) else tiny
+        )
+        conversation = partial(toy_task.warm_up_conversation, settings=self.settings)
         return TinyModel(conversation, steps=800, learning_rate=2e-3, layers=2, vocabulary=480)
 
     def conversation(self, problem: Dialogue) -> Conversation:
-        return data.recommending(problem, self.settings)
+        return data.prompt_for(problem, self.settings)
 
     def lacks(self, ability: Ability) -> str | None:
         return "its answer is a ranked list that earns credit in part, and no one list is the right one"
@@ -98,7 +102,7 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
 
     def score(self, problems: Sequence[Dialogue], outputs: Sequence[Output]) -> Metrics:
         catalog, scored = self.catalog, {problem.identity() for problem in problems}
-        self.census.report(self.settings)
+        self.row_stats.report(self.settings)
         popular = evaluate.most_popular((row for row in self._training_rows if row.identity() not in scored), catalog)
         return evaluate.score(problems, outputs, catalog, self.settings, popular)
 

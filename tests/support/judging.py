@@ -35,10 +35,10 @@ def is_second_turn(prompt):
     return prompt.count("<|user|>") == 2
 
 
-def group_for(own, first_turns, second_turns, **options):
+def group_for(brrm, first_turns, second_turns, **options):
     """The group in which PAIR stands in its own order, so that 2 is right."""
     first, second = itertools.cycle(first_turns), itertools.cycle(second_turns)
     sampler = kit.scripted(lambda prompt, _: next(second if is_second_turn(prompt) else first), **options)
-    own.settings.both_orders = True
-    (group,) = [g for g in own.rollout([PAIR], sampler, Step()) if g.info["right verdict"] == 2]
+    brrm.settings.both_orders = True
+    (group,) = [g for g in brrm.rollout([PAIR], sampler, Step()) if g.info["right verdict"] == 2]
     return group, sampler

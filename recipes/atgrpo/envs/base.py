@@ -1,4 +1,4 @@
-"""What an environment is."""
+"""The base class of a team's environments, and helpers for reading replies."""
 
 import random
 import re
@@ -41,7 +41,7 @@ class Environment(ABC):
     incremental: ClassVar[bool] = False
     """Rewards measure progress, so that a return is their sum. Otherwise it is the last one."""
     solo_turns: ClassVar[int | None] = None
-    """Most turns of a single agent, where it has no partner to learn anything from."""
+    """Turn limit for a single agent, which gets no feedback from a partner."""
     runs_code: bool = False
     """It uses `self.sandbox`. Candidates are then played on several threads."""
 
@@ -68,7 +68,7 @@ class Environment(ABC):
         return True
 
     def survey(self, tasks: Sequence[Task], training: bool) -> None:  # noqa: B027
-        """Sees all tasks of a source, to settle what no single one can."""
+        """Called with all tasks of a source, to settle what depends on all of them, such as the set of labels."""
 
     def review(self, tasks: Sequence[Task]) -> str | None:
         """A warning about the training tasks."""
@@ -109,7 +109,7 @@ class Environment(ABC):
         return Reward(float(self.success(self.result(state), task)), 0.0)
 
     def total(self, team: Sequence[float], local: Sequence[float]) -> Reward:
-        """A role's reward for a whole episode, from the team's reward in each turn and its own for each action."""
+        """A role's reward for a whole episode, from the team's reward in each turn and its local reward per action."""
         return Reward(sum(team), sum(local)) if self.incremental else Reward(team[-1], local[-1])
 
     def baselines(self, task: Task, draw: random.Random) -> dict[str, float]:
@@ -117,7 +117,7 @@ class Environment(ABC):
         return {}
 
     def history(self, notes: Iterable[str], least: int = 2) -> str:
-        """The latest notes that fit into `history_bytes`, each after a line break and short enough for `least`."""
+        """The latest notes that fit into `history_bytes`, one per line, each shortened so that `least` of them fit."""
         budget = self.settings.history_bytes
         kept: list[str] = []
         for note in reversed(list(notes)):
@@ -138,13 +138,13 @@ def kind_of(role: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """At most `most` bytes, and so at most as many tokens. The middle goes, because answers come last."""
+    """At most `most` bytes, and so at most as many tokens. The middle is cut, because answers come last."""
     data, half = text.encode(errors="replace"), (most - 3) // 2
     return (data if len(data) <= most else data[:half] + b"..." + data[-half:]).decode(errors="ignore")
 
 
 def fenced(reply: str, *languages: str) -> str | None:
-    """The last code block in one of these languages. One that the reply's end cut short counts."""
+    """The last code block in one of these languages. An unclosed block at the end of the reply counts."""
     blocks = re.findall(r"```[ \t]*(\w*)[ \t]*\n(.*?)(?:```|\Z)", after_thinking(reply), re.DOTALL)
     return next((body for language, body in reversed(blocks) if language.lower() in languages), None)
 

@@ -147,8 +147,8 @@ def same(actual: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         if not isinstance(actual, dict):
             return False
-        own, wanted = ({str(key): item for key, item in side.items()} for side in (actual, expected))
-        return own.keys() == wanted.keys() and all(same(own[key], wanted[key]) for key in wanted)
+        got, wanted = ({str(key): item for key, item in side.items()} for side in (actual, expected))
+        return got.keys() == wanted.keys() and all(same(got[key], wanted[key]) for key in wanted)
     if isinstance(expected, float) and isinstance(actual, int | float):
         return abs(actual - expected) <= 1e-6 * max(1.0, abs(expected))
     return actual == expected
@@ -156,14 +156,16 @@ def same(actual: Any, expected: Any) -> bool:
 
 def scope(link: Link, job: dict[str, Any], prelude: str) -> dict[str, Any]:
     """What the tests see. Only the entry point may replace a built-in, a module or a name of the prelude."""
-    own = {name: Remote(link, number) for name, number in link.ask("load").items()}
-    space: dict[str, Any] = {name: own[name] for name in own if not hasattr(builtins, name) and name[:2] != "__"}
+    defined = {name: Remote(link, number) for name, number in link.ask("load").items()}
+    space: dict[str, Any] = {
+        name: defined[name] for name in defined if not hasattr(builtins, name) and name[:2] != "__"
+    }
     space |= {name: importlib.import_module(name) for name in space if name in sys.stdlib_module_names}
     exec(prelude, space)
     entry = job["entry_point"]
-    if entry not in own and "Solution" not in own:
+    if entry not in defined and "Solution" not in defined:
         raise NameError(f"the program does not define {entry}")
-    space |= {"_same": same, entry: own[entry] if entry in own else getattr(own["Solution"](), entry)}
+    space |= {"_same": same, entry: defined[entry] if entry in defined else getattr(defined["Solution"](), entry)}
     exec(job["setup"], space)
     return space
 

@@ -125,9 +125,9 @@ class Coding(Environment):
         return False
 
     def _repeats(self, state: Draft) -> bool:
-        """A role that is alone gets no test, and stops when it has nothing to change."""
-        own = state.program and f"Program:\n```python\n{state.program}\n```"
-        if note := own or (state.case and f"Test: {state.case}"):
+        """Whether a role that works alone, and so gets no test result, has repeated its last attempt."""
+        program_note = state.program and f"Program:\n```python\n{state.program}\n```"
+        if note := program_note or (state.case and f"Test: {state.case}"):
             state.notes.append(note)
         return bool(note) and state.notes[-2:-1] == [note]
 

@@ -40,7 +40,7 @@ class Play:
     """What each tool agent did in this turn."""
     proposals: dict[str, Any] = field(default_factory=dict)
     pending: tuple[Any, float] = (None, 0.0)
-    """Where the latest list leads, and what the team gets if it is played."""
+    """The board that the latest move list leads to, and the team's reward if it is played."""
     team: float = 0.0
     """The score of the latest list that was played."""
     local: float = 0.0
@@ -55,7 +55,7 @@ class Game(Environment):
     example: ClassVar[str]
     """A list of moves, as prompts show it."""
     views: ClassVar[tuple[str, ...]] = ()
-    """Those that it has besides the grid."""
+    """The values of `game.view` that it supports besides `grid`."""
     algorithm: ClassVar[str] = "a search, such as breadth-first or A*,"
 
     def __init__(self, settings: AtgrpoSettings) -> None:
@@ -129,10 +129,8 @@ class Game(Environment):
         return Play(board, board)
 
     def prompt(self, state: Play, role: str) -> str:
-        board, ending = (
-            "\n".join(self.draw_board(state.board)),
-            f"End your reply with a line such as:\n#### {self.example}",
-        )
+        board = "\n".join(self.draw_board(state.board))
+        ending = f"End your reply with a line such as:\n#### {self.example}"
         if not proposes(role):
             request = f"Decide what to play. {ending}"
         elif self.game.tool == "moves":
@@ -147,7 +145,7 @@ class Game(Environment):
         return f"{self.rules}\n\nThe board now:\n{board}\n{self.history(notes, max(2, len(notes)))}\n{request}"
 
     def hints(self, state: Play, role: str) -> list[Any]:
-        """The proposals that a role sees, as far as they would be played."""
+        """The proposals that a role sees, cut to the moves that would be played."""
         return [moves[: self.game.moves_per_turn] for moves in seen_by(role, state.proposals) if moves]
 
     def in_symbols(self, state: Play, role: str, facts: Sequence[str]) -> str:
@@ -194,7 +192,7 @@ class Game(Environment):
         return board, Reward(route.progress(before, after, self.distance(state.first) or 1), local)
 
     def total(self, team: Sequence[float], local: Sequence[float]) -> Reward:
-        """Local route scores count by how far they fall short of 1. Their plain sum would pay for more turns."""
+        """Local route scores are summed as score − 1, since a plain sum would reward longer episodes."""
         graded = self.game.scores == "route" and self.settings.rewards == "dense"
         return super().total(team, [score - 1 for score in local] if graded else local)
 

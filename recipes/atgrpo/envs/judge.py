@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from .base import Task
 
 Test = Any
 """`{"input", "output"}` for a program that reads and prints; Python statements for a function."""
-MAX_ALLOWANCES = 4
-"""A function's tests share one process, which gets the time of at most this many."""
+MAX_TIMED_TESTS = 4
+"""A function's tests share one process, which gets the time of at most this many tests."""
+_CHECKER = Path(__file__).with_name("checker.py").read_text(encoding="utf-8")
 
 
 def verdicts(sandbox: Sandbox, program: str, task: Task, tests: Sequence[Test]) -> Iterator[str | None]:
@@ -43,11 +43,6 @@ def same_output(printed: str, expected: str) -> bool:
     return len(words) == len(wanted) and all(map(same, words, wanted))
 
 
-@cache
-def _checker() -> str:
-    return Path(__file__).with_name("checker.py").read_text(encoding="utf-8")
-
-
 def _call(sandbox: Sandbox, program: str, task: Task, tests: Sequence[str]) -> list[str | None]:
     prelude = task.get("prelude", "")
     if program.lstrip("\n")[:1] in (" ", "\t"):  # Only the body of the function that the prelude begins.
@@ -56,8 +51,8 @@ def _call(sandbox: Sandbox, program: str, task: Task, tests: Sequence[str]) -> l
         {"prelude": prelude, "program": program},
         {"entry_point": task["entry_point"], "setup": task.get("setup", ""), "tests": tests},
     )
-    seconds = sandbox.settings.seconds * min(len(tests), MAX_ALLOWANCES)
-    run = sandbox.run(_checker(), "".join(json.dumps(line) + "\n" for line in lines), seconds)
+    seconds = sandbox.settings.seconds * min(len(tests), MAX_TIMED_TESTS)
+    run = sandbox.run(_CHECKER, "".join(json.dumps(line) + "\n" for line in lines), seconds)
     given = []
     for line in run.stdout.splitlines()[: len(tests)]:
         try:

@@ -21,7 +21,7 @@ JUDGE = "Others have tried this. Check their attempts, and settle on the right a
 
 
 class _Questions(QuestionTask[QuestionSettings]):
-    """Plain GRPO's task reads, words and checks the rows, so that a team takes the same files and checkers."""
+    """Plain GRPO's task reads rows, writes prompts and checks answers, so that a team takes the same files and checkers."""
 
     transductive = False
 
@@ -53,7 +53,7 @@ class Mathematics(Environment):
     def __init__(self, settings: AtgrpoSettings) -> None:
         super().__init__(settings)
         self.questions = _Questions(settings)
-        self.checker({"question": ""})  # A mistake in the user's own shows at once.
+        self.checker({"question": ""})  # Load a custom checker now, so that its errors show early.
         self.programs = settings.checker == "math" if settings.programs is None else settings.programs
         self.runs_code = settings.helped and self.programs
 
@@ -129,7 +129,7 @@ class Mathematics(Environment):
         state.answers[self.roles[-1]] = state.answers[role]
 
     def done(self, state: Discussion) -> bool:
-        """A judge's answer is final. Otherwise it needs the tool agent's to agree, or when alone its own last one."""
+        """A judge's answer is final. Otherwise it must match the tool agent's, or when alone the previous one."""
         answer, second = self.result(state), state.answers.get("tool") if self.settings.team else state.previous
         state.earlier, state.current, state.previous = state.earlier + state.current, [], answer
         if self.settings.agents and self.settings.team:

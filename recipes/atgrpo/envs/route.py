@@ -5,7 +5,7 @@ A distance is the number of moves in a position's shortest solution, and None in
 
 Distance = int | None
 FARTHEST = 2.0
-"""The most that counts as left to do, in multiples of the first position's distance."""
+"""Cap on the remaining distance, as a multiple of the starting one. A deadlock counts as this."""
 
 
 def progress(before: Distance, after: Distance, first: int) -> float:

@@ -100,8 +100,7 @@ class Sokoban(Game):
 
     def parse_board(self, rows: list[str]) -> Room:
         check_symbols(rows, "#.PBG+")
-        marks = (only_cell(rows, symbols) for symbols in ("P+", "B", "G+"))
-        player, box, goal = marks
+        player, box, goal = (only_cell(rows, symbols) for symbols in ("P+", "B", "G+"))
         return Room((len(rows), len(rows[0])), frozenset(cells(rows, ".PBG+")), player, box, goal)
 
     def draw_board(self, board: Room) -> list[str]:

@@ -19,14 +19,14 @@ def _by_name(roles: Any) -> Any:
 
 
 RoleName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][\w-]*$")]
-"""It names a folder."""
+"""Restricted, because a role's weights are saved in a folder of that name."""
 
 
 class EpisodeTreeSettings(QuestionSettings):
     sampling: Literal["tree", "trajectory"] = "tree"
     """Compare replies turn by turn, or an agent's role by role; or compare whole episodes."""
     continuation: Literal["best", "first"] = "best"
-    """The candidate that the tree goes on from."""
+    """The candidate that the episode continues from."""
     policies: Literal["shared", "per-role"] = "shared"
     """One policy for all of an agent's roles, or one each: an adapter when `lora_rank` is set, else a full model."""
     roles: Annotated[dict[RoleName, AgentRole], BeforeValidator(_by_name)] = {}

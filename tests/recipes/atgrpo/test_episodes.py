@@ -90,14 +90,14 @@ def pair(row, base_url, api_key):
     return float(draft == "good")
 
 
-@pytest.mark.parametrize("own", [False, True])
-def test_an_agent_gets_a_group_for_each_role(own):
-    roles = {"policies": "per-role", "roles": ["writer", "critic"]} if own else {}
+@pytest.mark.parametrize("per_role", [False, True])
+def test_an_agent_gets_a_group_for_each_role(per_role):
+    roles = {"policies": "per-role", "roles": ["writer", "critic"]} if per_role else {}
     recipe, drafts = recipe_with("atgrpo", agent=pair, **roles), cycle(["good", "poor"])
     groups, _, _ = roll(recipe, lambda prompt, _: "fine" if "Rate" in prompt else next(drafts))
     for group, name, count in zip(groups, ("critic", "writer"), (2, 1), strict=True):
         recipe.method.credit(group)
-        assert (group.name, {s.policy for s in group.samples}) == (name, {name if own else "default"})
+        assert (group.name, {s.policy for s in group.samples}) == (name, {name if per_role else "default"})
         assert sorted(s.advantages[0] for s in group.samples) == pytest.approx([-0.7071, *[0.7071] * count], abs=1e-4)
 
 

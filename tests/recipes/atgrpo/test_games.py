@@ -165,7 +165,7 @@ def test_no_game_of_tiny_sokoban_opens_with_another_split_s_prompt():
     recipe = kit.make_recipe("atgrpo", "tiny-sokoban", instances={"train": 300, "validation": 60, "test": 60})
     env = recipe.env
     train, validation, test = (
-        {env.prompt(env.start(own.task), "tool") for own in load(recipe, [f"builtin:fresh/{split}"], "eval")}
+        {env.prompt(env.start(problem.task), "tool") for problem in load(recipe, [f"builtin:fresh/{split}"], "eval")}
         for split in ("train", "validation", "test")
     )
     assert len(validation | test) == 120 and train.isdisjoint(validation | test)

@@ -12,7 +12,7 @@ import kit
 import pytest
 import torch
 from grpo_recipes.common.data.problems import load
-from grpo_recipes.recipes.atgrpo import tiny
+from grpo_recipes.recipes.atgrpo.builtin import tiny
 from scripted_team import sandboxed
 
 SMALL = Path(__file__).with_name("small.yaml")

@@ -92,15 +92,15 @@ def test_an_update_from_one_role_leaves_the_other_bit_identical(variant, models)
     recipe = team(variant)
     policies = kit.load_policies(models(), recipe.settings, recipe.policies())
     groups, _ = roll_out(recipe, PLANS * 2, chat=policies.first.chat)
-    own = {role: policies.parameters(role) for role in ("tool", "planner")}
-    optimizer = torch.optim.AdamW([*own["tool"], *own["planner"]], 1e-2, weight_decay=0.1)
-    for group, (moved, kept) in zip(groups, itertools.permutations(own), strict=True):
-        before = {role: [parameter.clone() for parameter in own[role]] for role in own}
+    weights = {role: policies.parameters(role) for role in ("tool", "planner")}
+    optimizer = torch.optim.AdamW([*weights["tool"], *weights["planner"]], 1e-2, weight_decay=0.1)
+    for group, (moved, kept) in zip(groups, itertools.permutations(weights), strict=True):
+        before = {role: [parameter.clone() for parameter in weights[role]] for role in weights}
         Updater(policies, recipe.settings).backward(group.samples, recipe.method.loss(Step()), Tally())
         optimizer.step()
         optimizer.zero_grad()
-        assert all(map(torch.equal, own[kept], before[kept]))
-        assert not all(map(torch.equal, own[moved], before[moved]))
+        assert all(map(torch.equal, weights[kept], before[kept]))
+        assert not all(map(torch.equal, weights[moved], before[moved]))
 
 
 def test_roles_have_their_own_sampling_and_can_skip_or_be_frozen():
@@ -109,13 +109,17 @@ def test_roles_have_their_own_sampling_and_can_skip_or_be_frozen():
     sampler = kit.scripted(lambda prompt, policy: "DRL")
     calls, plain = calls_of(sampler), sampler.sampling
     groups = recipe.roll_out(problems(recipe), sampler, Step())
-    own = replace(plain, stop=("R",), temperature=1.5, max_new_tokens=7)
-    assert [(len(r), s, p) for r, s, p in calls] == [(1, own, "tool"), (4, plain, "planner"), (4, plain, "planner")]
+    tool_sampling = replace(plain, stop=("R",), temperature=1.5, max_new_tokens=7)
+    assert [(len(r), s, p) for r, s, p in calls] == [
+        (1, tool_sampling, "tool"),
+        (4, plain, "planner"),
+        (4, plain, "planner"),
+    ]
     assert (groups[0].samples[0].text, groups[0].members) == ("DR", [])
     assert sampler.chat.decode(groups[0].samples[0].prompt.ids).startswith("Scout.")
     assert recipe.policies() == {"tool": False, "planner": True}
     recipe.harness.solve(problems(recipe), sampler)
-    assert calls[3][1] == replace(own, temperature=0.3)
+    assert calls[3][1] == replace(tool_sampling, temperature=0.3)
 
 
 def test_swapping_applies_to_evaluation_only():
@@ -129,10 +133,10 @@ def test_swapping_applies_to_evaluation_only():
 def test_evaluation_never_branches_or_asks_for_a_reward():
     recipe, sampler = team(turns=2), kit.scripted(iter(["?", "R", "R", "L", "?", "?"]))
     recipe.env.reward = None
-    own = problems(recipe, "SG", "S.G")
-    outputs = recipe.harness.solve(own, sampler)
+    boards = problems(recipe, "SG", "S.G")
+    outputs = recipe.harness.solve(boards, sampler)
     assert [output["outputs"] for output in outputs] == [["R"], ["L", "?"]]
-    values = {name: metric.value for name, metric in recipe.harness.score(own, outputs).items()}
+    values = {name: metric.value for name, metric in recipe.harness.score(boards, outputs).items()}
     expected = {"success": 0.5, "mean_turns": 1.5, "tool_invalid_rate": 0.75, "planner_invalid_rate": 0.25}
     assert values == expected | {"random_legal_success": 1, "truncation_rate": 0}
 

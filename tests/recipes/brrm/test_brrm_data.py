@@ -110,8 +110,8 @@ def test_the_code_sample_is_the_head_of_a_datasets_shuffle(tmp_path):
     from datasets import Dataset
 
     rows = [SCHEMAS["code"][0] | {"ID": number} for number in range(50)]
-    own = kit.make_recipe("brrm", code_sample={"source": kit.write_jsonl(tmp_path / "code.jsonl", rows), "rows": 9})
-    drawn = [int(problem.id) for problem in load(own, ["builtin:code-sample"], "train")]
+    brrm = kit.make_recipe("brrm", code_sample={"source": kit.write_jsonl(tmp_path / "code.jsonl", rows), "rows": 9})
+    drawn = [int(problem.id) for problem in load(brrm, ["builtin:code-sample"], "train")]
     assert drawn == Dataset.from_list(rows).shuffle(seed=42)[:9]["ID"]
 
 

@@ -30,9 +30,9 @@ from judging import BRANCH, CHECKS, PAIR, PREFILLED, THINKING, chat_with, group_
     ],
 )
 def test_worked_examples(advantage, verdicts, rewards, expected):
-    own = recipe(advantage=advantage)
-    group, _ = group_for(own, [BRANCH], [CHECKS + (verdict(v) if v else "") for v in verdicts])
-    own.credit(group)
+    brrm = recipe(advantage=advantage)
+    group, _ = group_for(brrm, [BRANCH], [CHECKS + (verdict(v) if v else "") for v in verdicts])
+    brrm.credit(group)
     assert [sample.reward for sample in group.samples] == rewards
     for sample, value in zip(group.samples, expected, strict=True):
         assert sample.advantages == pytest.approx(np.full(sample.length, value), abs=1e-3)
@@ -40,11 +40,11 @@ def test_worked_examples(advantage, verdicts, rewards, expected):
 
 def test_reward_values_are_settings():
     seconds = [CHECKS + verdict(2), CHECKS + verdict(1), "?", "?"]
-    for own, rewards in (
+    for brrm, rewards in (
         (recipe("no-format-penalty"), [0, -10, -10, -10]),
         (recipe(rewards={"correct": 1, "wrong": 0, "malformed": -1}), [1, 0, -1, -1]),
     ):
-        assert [sample.reward for sample in group_for(own, [BRANCH], seconds)[0].samples] == rewards
+        assert [sample.reward for sample in group_for(brrm, [BRANCH], seconds)[0].samples] == rewards
 
 
 @pytest.mark.parametrize(
@@ -138,16 +138,16 @@ def test_evaluation_history(history, kept):
 
 @pytest.mark.parametrize("variant", ["brrm", "grpo", "branch-only", "no-branching", "one-turn"])
 def test_warm_start_traces_pass_each_variants_check_under_its_prompts(variant):
-    own = recipe(variant)
-    trace = templated_trace(PAIR.case((1, 2)), random.Random(0), own.settings)
+    brrm = recipe(variant)
+    trace = templated_trace(PAIR.case((1, 2)), random.Random(0), brrm.settings)
     replies = [message.text for message in trace[1::2]]
     assert len(replies) == (2 if variant in ("brrm", "no-branching") else 1)
     sampler = kit.scripted(lambda prompt, _: replies[is_second_turn(prompt)])
-    (output,) = own.solve([PAIR], sampler)
-    assert own.score([PAIR], [output])["format_failure_rate"].value == 0
+    (output,) = brrm.solve([PAIR], sampler)
+    assert brrm.score([PAIR], [output])["format_failure_rate"].value == 0
     assert sampler.engine.requests[0].prompt == sampler.chat.prompt(trace[:1])
-    for turn, asked in zip(TURNS[own.settings.procedure], trace[::2], strict=True):
-        assert all(getattr(own.settings.markers, block)[0] in asked.text for block in turn.blocks)
+    for turn, asked in zip(TURNS[brrm.settings.procedure], trace[::2], strict=True):
+        assert all(getattr(brrm.settings.markers, block)[0] in asked.text for block in turn.blocks)
 
 
 def test_both_orders_are_separate_groups_with_opposite_labels():
@@ -167,10 +167,10 @@ def test_judged_text_stays_text_even_when_the_judge_quotes_it():
     def quoting(prompt, _):
         return prompt.partition("<response1>")[2].partition("</response1>")[0]
 
-    own, sampler = recipe(strict=False), kit.scripted(quoting)
-    (output,) = own.solve([problem], sampler)
+    brrm, sampler = recipe(strict=False), kit.scripted(quoting)
+    (output,) = brrm.solve([problem], sampler)
     assert output["outputs"][0].replace("\u200b", "").strip() == planted
-    assert own.score([problem], [output])["format_failure_rate"].value == 1
+    assert brrm.score([problem], [output])["format_failure_rate"].value == 1
     assert sampler.engine.requests[0].prompt.ids.count(sampler.chat.end_id) == 1
 
 
@@ -209,35 +209,35 @@ def test_impossible_settings_are_refused(settings, message):
 @pytest.mark.parametrize("variant", ["grpo", "brrm"])
 def test_gradient_equals_stock_grpo(models, tmp_path, variant):
     """For two turns, stock TRL is given the same sequences with the inserted message masked."""
-    own = kit.make_recipe("brrm", variant=variant, advantage="standard", group_size=3)
-    policies = kit.load_policies(models(), own.settings)
+    brrm = kit.make_recipe("brrm", variant=variant, advantage="standard", group_size=3)
+    policies = kit.load_policies(models(), brrm.settings)
     sampler = kit.scripted(iter(["one", "then two", "three more"] * 4), policies.first.chat)
-    groups = own.rollout([PAIR], sampler, Step())
+    groups = brrm.rollout([PAIR], sampler, Step())
     for group in groups:
         for sample, reward in zip(group.samples, (0.0, -10.0, -100.0), strict=True):
             sample.reward = reward
             assert all(sample.mask) == (variant == "grpo")
-    loss, gradient = kit.recipe_gradient(own, policies, groups)
+    loss, gradient = kit.recipe_gradient(brrm, policies, groups)
     stock_loss, stock = kit.stock_gradient(models(), groups, tmp_path, epsilon_high=0.28)
     assert loss == pytest.approx(stock_loss, abs=1e-5)
     kit.assert_close(gradient, stock)
 
 
 def test_the_trainer_scores_both_turns_as_they_were_sampled(models):
-    own = kit.make_recipe("brrm", group_size=4, temperature=0.6)
-    policies = kit.load_policies(models(), own.settings)
+    brrm = kit.make_recipe("brrm", group_size=4, temperature=0.6)
+    policies = kit.load_policies(models(), brrm.settings)
     chat = policies.first.chat
     chat.stop_ids |= set(range(100, 200))  # So that a random model finishes its turns.
-    sampler = Sampler(LocalEngine(policies, 16), chat, Sampling.for_training(own.settings))
-    samples = [sample for group in own.rollout([PAIR], sampler, Step()) for sample in group.samples]
-    kit.Updater(policies, own.settings).prescore(samples)
+    sampler = Sampler(LocalEngine(policies, 16), chat, Sampling.for_training(brrm.settings))
+    samples = [sample for group in brrm.rollout([PAIR], sampler, Step()) for sample in group.samples]
+    kit.Updater(policies, brrm.settings).prescore(samples)
     assert any(sample.segments is not None for sample in samples)
     for sample in samples:
         assert sample.values["logprobs"] == pytest.approx(sample.sampler_logprobs, abs=1e-3)
 
 
 def test_the_warm_start_does_not_teach_labels():
-    own = recipe(warm_start={"steps": 20, "batch_size": 10})
-    traces = own.stages([PAIR])[0].examples(None)
+    brrm = recipe(warm_start={"steps": 20, "batch_size": 10})
+    traces = brrm.stages([PAIR])[0].examples(None)
     right = [("<response1>\nfour" in trace[0].text) == ("\\boxed{1}" in trace[-1].text) for trace in traces]
     assert len(right) == 200 and 0.35 < np.mean(right) < 0.65

@@ -10,7 +10,8 @@ import yaml
 from grpo_recipes.cli import main
 from grpo_recipes.common.evaluation import solving
 from grpo_recipes.common.system.errors import UserError
-from grpo_recipes.recipes.brrm import judge_reward, tiny
+from grpo_recipes.recipes.brrm import judge_reward
+from grpo_recipes.recipes.brrm.builtin import tiny
 
 SMALL = Path(__file__).with_name("small.yaml")
 PAIRS = [{"prompt": f"Say {n}.", "chosen": str(n), "rejected": "No."} for n in range(6)]

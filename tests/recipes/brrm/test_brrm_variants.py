@@ -8,7 +8,8 @@ from grpo_recipes.common.evaluation import solving
 from grpo_recipes.common.resolving.precedence import variants
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
-from grpo_recipes.recipes.brrm import RECIPE, rubric
+from grpo_recipes.recipes.brrm import RECIPE
+from grpo_recipes.recipes.brrm.builtin import rubric
 from grpo_recipes.recipes.brrm.protocol import read_trace, templated_trace
 from grpo_recipes.recipes.brrm.reward import BASELINE
 from grpo_recipes.recipes.brrm.wording import CHECKS as ADVICE
@@ -18,13 +19,13 @@ from judging import BRANCH, CHECKS, PAIR, PREFILLED, chat_with, group_for, is_se
 def test_direct_differs_from_grpo_in_the_estimator_and_from_brrm_in_the_turns():
     found = {}
     for variant in ("direct", "grpo"):
-        own = recipe(variant)
-        group, sampler = group_for(own, [CHECKS + verdict(v) for v in (2, 2, 2, 1)], [])
-        own.credit(group)
+        brrm = recipe(variant)
+        group, sampler = group_for(brrm, [CHECKS + verdict(v) for v in (2, 2, 2, 1)], [])
+        brrm.credit(group)
         found[variant] = [round(sample.advantages[0], 2) for sample in group.samples]
         assert len(sampler.engine.requests) == 8 and all(all(sample.mask) for sample in group.samples)
     assert found == {"direct": [0.71, 0.71, 0.71, -10], "grpo": [0.5, 0.5, 0.5, -1.5]}
-    assert "direct" in own.baselines
+    assert "direct" in brrm.baselines
 
 
 @pytest.mark.parametrize(("strength", "distances"), [(3, [0, 2, 5, 7]), (1, [2, 0, 3, 5]), (None, [0, 0, 3, 5])])
@@ -44,12 +45,12 @@ def test_grades_are_read_and_taught_on_their_scale():
 
 
 def test_both_turns_draw_on_one_budget():
-    own, padding = recipe(guided=False), [0, 40, 110, 400]
+    brrm, padding = recipe(guided=False), [0, 40, 110, 400]
     firsts, seconds = ["x" * n + BRANCH for n in padding], [CHECKS + verdict(2)]
-    whole, _ = group_for(own, firsts, seconds, max_new_tokens=2000)
+    whole, _ = group_for(brrm, firsts, seconds, max_new_tokens=2000)
     budget = len(whole.samples[1].prompt.ids) + len(whole.samples[1].ids)
-    own.settings.max_trace_tokens = budget
-    group, _ = group_for(own, firsts, seconds, max_new_tokens=2000)
+    brrm.settings.max_trace_tokens = budget
+    group, _ = group_for(brrm, firsts, seconds, max_new_tokens=2000)
     assert [sample.reward for sample in group.samples] == [0, 0, -100, -100]
     assert [sample.truncated for sample in group.samples] == [False, False, True, True]
     for sample, uncut in zip(group.samples, whole.samples, strict=True):
@@ -59,9 +60,9 @@ def test_both_turns_draw_on_one_budget():
 
 @pytest.mark.parametrize(("limit", "failures"), [(None, 1), (1000, 0)])
 def test_an_evaluation_with_its_own_limit_has_no_shared_budget(limit, failures):
-    own = recipe(max_prompt_tokens=10, max_trace_tokens=20, eval={"max_new_tokens": limit})
+    brrm = recipe(max_prompt_tokens=10, max_trace_tokens=20, eval={"max_new_tokens": limit})
     sampler = kit.scripted(lambda prompt, _: CHECKS + verdict(2) if is_second_turn(prompt) else BRANCH)
-    assert own.score([PAIR], own.solve([PAIR], sampler))["format_failure_rate"].value == failures
+    assert brrm.score([PAIR], brrm.solve([PAIR], sampler))["format_failure_rate"].value == failures
 
 
 def test_the_paper_preset_shares_its_budget_and_a_budget_must_hold_the_prompt():
@@ -90,10 +91,10 @@ def test_a_verdict_inside_thinking_does_not_end_the_turn(prefilled, stops, limit
 
 
 def test_the_second_message_says_what_to_check_for_each_picked_criterion():
-    def advised(own, first):
-        group, sampler = group_for(own, [first], [CHECKS + verdict(2)])
+    def advised(brrm, first):
+        group, sampler = group_for(brrm, [first], [CHECKS + verdict(2)])
         sample = group.samples[0]
-        inserted = sampler.chat.decode([token for token, own in zip(sample.ids, sample.mask, strict=True) if not own])
+        inserted = sampler.chat.decode([token for token, kept in zip(sample.ids, sample.mask, strict=True) if not kept])
         return [name for name, advice in ADVICE.items() if f"- {name}: {advice}" in inserted]
 
     assert advised(recipe(), BRANCH) == ["calculation", "logic"]

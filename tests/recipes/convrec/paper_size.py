@@ -34,7 +34,9 @@ rows = [
     for i in range(DIALOGUES)
 ]
 settings = ConvRecSettings(demonstrations={"adjust_iterations": 2})
-writer = Writer(rows, Catalog(map(Entry, items[:ITEMS])), settings, lambda own: [reply(c[0].text) for c in own], embed)
+writer = Writer(
+    rows, Catalog(map(Entry, items[:ITEMS])), settings, lambda chats: [reply(c[0].text) for c in chats], embed
+)
 assert sum(len(row.demonstration) for row in writer.write()) == 20 * DIALOGUES
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 print(f"{DIALOGUES:,} dialogues, {ITEMS:,} items, {DIMENSIONS} dimensions: {peak / 1e9:.2f} GB")

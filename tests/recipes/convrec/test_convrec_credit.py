@@ -9,7 +9,7 @@ from grpo_recipes.common.settings import Settings
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.common.weights.loading import load_chat
-from grpo_recipes.recipes.convrec import loss
+from grpo_recipes.recipes.convrec import method
 from hypothesis import given
 from hypothesis import strategies as st
 from ranking import AMELIE, BIG, ELF, HEAT, TOKENS, UP, WORKED, rolled, spans
@@ -25,15 +25,15 @@ def chat(request):
 
 
 def test_worked_example_rewards_and_advantages():
-    rewards = np.array([loss.log_decay(hits) for hits in HITS])
+    rewards = np.array([method.log_decay(hits) for hits in HITS])
     assert rewards == pytest.approx(np.array([[1.5, 0.5, 0.5], [0.6309, 0.6309, 0], [0, 0, 0]]), abs=1e-4)
-    assert loss.rank_advantages(rewards)[0] == pytest.approx([1.0484, 0.3694, 1.1543], abs=1e-4)
-    assert loss.rank_advantages(HITS)[0] == pytest.approx([1.1545, -0.5773, 1.1545], abs=1e-4)
+    assert method.rank_advantages(rewards)[0] == pytest.approx([1.0484, 0.3694, 1.1543], abs=1e-4)
+    assert method.rank_advantages(HITS)[0] == pytest.approx([1.1545, -0.5773, 1.1545], abs=1e-4)
 
 
 def test_finite_decay_and_its_limit():
-    assert loss.exp_decay(HITS[0], 2).tolist() == [1.25, 0.5, 1]
-    assert loss.exp_decay(HITS[0], 1e12) == pytest.approx(HITS[0])
+    assert method.exp_decay(HITS[0], 2).tolist() == [1.25, 0.5, 1]
+    assert method.exp_decay(HITS[0], 1e12) == pytest.approx(HITS[0])
 
 
 def test_worked_example_ratio_is_a_geometric_mean_and_is_clipped():
@@ -131,9 +131,9 @@ def test_ranks_weigh_equally_and_the_denominator_is_g_times_n(models):
         ids = torch.tensor([*sample.prompt.ids, *sample.ids])
         logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[-sample.length :, 0]
         for segment in np.unique(sample.segments):
-            own = sample.segments == segment
-            ratio = (logprobs - logprobs.detach())[own].mean().exp()
-            expected = expected - ratio * sample.advantages[own][0] / 9
+            in_segment = sample.segments == segment
+            ratio = (logprobs - logprobs.detach())[in_segment].mean().exp()
+            expected = expected - ratio * sample.advantages[in_segment][0] / 9
     expected.backward()
     assert value == pytest.approx(expected.item(), abs=1e-6)
     kit.assert_close(gradient, torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))

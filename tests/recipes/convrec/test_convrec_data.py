@@ -108,9 +108,9 @@ def test_a_bad_row_is_named(recipe, row, message):
 
 
 def test_targets_that_cannot_be_hit_are_reported(recipe, notices):
-    own = recipe()
-    read(own, {"dialogue": "Hi", "targets": ["Up", "Heat"], "seen": ["Up"]})
-    own.check("train")
+    convrec = recipe()
+    read(convrec, {"dialogue": "Hi", "targets": ["Up", "Heat"], "seen": ["Up"]})
+    convrec.check("train")
     assert "1 of 2 targets are not in the catalog" in notices.text and "already named" in notices.text
 
 
@@ -127,8 +127,8 @@ def test_what_training_lacks_is_named(recipe):
 
 def test_messages_become_a_transcript_and_predict_needs_no_targets(recipe):
     turns = [{"role": "user", "content": "Hi {count}"}, {"role": "assistant", "content": "Hello"}]
-    (problem,) = read(own := recipe(prompt="{dialogue} / {count}"), {"messages": turns}, purpose="predict")
-    assert own.conversation(problem)[0].text == "User: Hi {count}\nAssistant: Hello / 3"
+    (problem,) = read(convrec := recipe(prompt="{dialogue} / {count}"), {"messages": turns}, purpose="predict")
+    assert convrec.conversation(problem)[0].text == "User: Hi {count}\nAssistant: Hello / 3"
 
 
 @pytest.mark.parametrize("hub", [False, True])
@@ -143,20 +143,20 @@ def test_redial_as_collected(recipe, hub):
         "respondentWorkerId": 1,
         "conversationId": 5,
     }
-    own = recipe(catalog="rows.jsonl")
-    (problem,) = read(own, row)
+    convrec = recipe(catalog="rows.jsonl")
+    (problem,) = read(convrec, row)
     assert (problem.dialogue, problem.targets, problem.seen) == (
         "User: I liked Up (2009)",
         [("Heat", 1995)],
         [ITEMS[0]],
     )
-    assert len(own.catalog) == 3
+    assert len(convrec.catalog) == 3
 
 
 def assert_round_trips(cli, source, catalog):
     """`prepare`'s output, and a CSV of it, read back to the same problems."""
-    own = kit.make_recipe("convrec", catalog=str(catalog))
-    problems = load(own, [str(source)], "train")
+    convrec = kit.make_recipe("convrec", catalog=str(catalog))
+    problems = load(convrec, [str(source)], "train")
     cli("prepare", "convrec", "--data", source, "--out", "canonical.jsonl")
     records = kit.read_jsonl("canonical.jsonl")
     with Path("canonical.csv").open("w", newline="") as file:
@@ -164,37 +164,39 @@ def assert_round_trips(cli, source, catalog):
         writer.writeheader()
         writer.writerows(records)
     for name, purpose in (("canonical.jsonl", "train"), ("canonical.jsonl", "eval"), ("canonical.csv", "train")):
-        assert load(own, [name], purpose) == problems
-    return own, problems
+        assert load(convrec, [name], purpose) == problems
+    return convrec, problems
 
 
 def test_built_in_rows_round_trip_and_splits_are_apart(cli):
     assert_round_trips(cli, "builtin:films/test", "builtin:films")
     for task in ("films", "shelf"):
-        own = kit.make_recipe("convrec", catalog=f"builtin:{task}")
-        rows = load(own, [f"builtin:{task}/{split}" for split in ("train", "validation", "test")], "eval")
+        convrec = kit.make_recipe("convrec", catalog=f"builtin:{task}")
+        rows = load(convrec, [f"builtin:{task}/{split}" for split in ("train", "validation", "test")], "eval")
         assert len({row.identity() for row in rows}) == len(rows)
-        assert all(own.catalog.find(item) is not None for row in rows for item in row.targets)
+        assert all(convrec.catalog.find(item) is not None for row in rows for item in row.targets)
 
 
 def test_no_set_of_liked_titles_is_asked_twice_in_the_tiny_task():
-    own = kit.make_recipe("convrec")
-    rows = load(own, [*own.settings.data, *own.settings.validation_data, *own.settings.eval_data], "eval")
+    convrec = kit.make_recipe("convrec")
+    rows = load(
+        convrec, [*convrec.settings.data, *convrec.settings.validation_data, *convrec.settings.eval_data], "eval"
+    )
     assert len({frozenset(row.dialogue.splitlines()) for row in rows}) == len(rows) == 6000
-    assert all(own.catalog.find(item) is not None for row in rows for item in row.targets)
+    assert all(convrec.catalog.find(item) is not None for row in rows for item in row.targets)
 
 
 def test_reddit_v2(cli, samples):
     source, catalog = samples / "reddit_v2/sft_train.jsonl", samples / "movie_catalog/gt_catalog.csv"
-    own, problems = assert_round_trips(cli, source, catalog)
-    assert (len(problems), len(own.catalog)) == (48, 7404)
-    assert all(own.catalog[own.catalog.find(item)] == item for problem in problems for item in problem.targets)
+    convrec, problems = assert_round_trips(cli, source, catalog)
+    assert (len(problems), len(convrec.catalog)) == (48, 7404)
+    assert all(convrec.catalog[convrec.catalog.find(item)] == item for problem in problems for item in problem.targets)
     assert all(len(problem.demonstration) == 20 and problem.dialogue.startswith("USER") for problem in problems)
     rows = kit.read_jsonl(source)
-    own.settings.keep_instruction = True
-    assert [own.conversation(p)[0].text for p in problems] == [row["prompt"][0]["content"].strip() for row in rows]
+    convrec.settings.keep_instruction = True
+    assert [convrec.conversation(p)[0].text for p in problems] == [row["prompt"][0]["content"].strip() for row in rows]
     datasets.Dataset.from_list(rows).save_to_disk("released")
-    assert load(own, ["released"], "train") == problems
+    assert load(convrec, ["released"], "train") == problems
 
 
 def test_every_real_title_reads_back_as_itself(samples):
@@ -208,8 +210,8 @@ def test_every_real_title_reads_back_as_itself(samples):
     ("name", "count", "first"), [("redial", 300, ("Click", 2006)), ("inspired", 117, ("Hustlers", None))]
 )
 def test_processed_redial_and_inspired(cli, samples, name, count, first):
-    own, problems = assert_round_trips(cli, samples / name / "test.jsonl", samples / name / "item_ids.json")
+    convrec, problems = assert_round_trips(cli, samples / name / "test.jsonl", samples / name / "item_ids.json")
     assert len(problems) == count and first in problems[0].targets
-    assert all(own.catalog.matching(item) for problem in problems for item in problem.targets)
+    assert all(convrec.catalog.matching(item) for problem in problems for item in problem.targets)
     splits = hold_out(problems, 0.3)
     assert not {problem.thread for problem in splits.train} & {problem.thread for problem in splits.held_out}

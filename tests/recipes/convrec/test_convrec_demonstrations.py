@@ -10,7 +10,8 @@ import pytest
 import torch
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.system.errors import UserError
-from grpo_recipes.recipes.convrec import demonstrations, grounding, tiny
+from grpo_recipes.recipes.convrec import demonstrations, grounding
+from grpo_recipes.recipes.convrec.builtin import tiny
 from grpo_recipes.recipes.convrec.data import Dialogue
 from grpo_recipes.recipes.convrec.demonstrations import Writer, parse_ratings
 from grpo_recipes.recipes.convrec.items import Item
@@ -64,7 +65,7 @@ def test_ratings_are_read_by_number():
 def written(rows=None, teacher=tiny.teacher, **switches):
     recipe, asked = kit.make_recipe("convrec", demonstrations=switches), []
     rows = rows or load(recipe, ["builtin:shelf/validation"], "train")[:60]
-    writer = Writer(rows, recipe.catalog, recipe.settings, lambda own: asked.extend(own) or teacher(own))
+    writer = Writer(rows, recipe.catalog, recipe.settings, lambda chats: asked.extend(chats) or teacher(chats))
     return writer.write(), writer.summary, [conversation[0].text for conversation in asked]
 
 
@@ -105,9 +106,9 @@ def test_rows_that_bring_a_list_are_not_asked_for_one():
 
 def test_a_silent_teacher_is_refused():
     with pytest.raises(UserError, match="no list"):
-        written(teacher=lambda own: [""] * len(own))
+        written(teacher=lambda chats: [""] * len(chats))
     with pytest.raises(UserError, match="rated 0%"):
-        written(teacher=lambda own: [tiny.TITLES[0]] * len(own))
+        written(teacher=lambda chats: [tiny.TITLES[0]] * len(chats))
 
 
 @pytest.mark.parametrize(("question", "reply"), [("Name the", ""), ("Rate every one", "1: 2\n2: 0")])
@@ -136,16 +137,21 @@ def test_the_count_is_of_the_demonstrations_that_were_written(tmp_path, notices)
 def test_share_and_limit_do_not_depend_on_the_seed():
     rows = [Dialogue(id=str(i), dialogue="?") for i in range(40)]
 
-    def chosen(seed, **own):
-        return demonstrations.chosen(rows, kit.make_recipe("convrec", seed=seed, demonstrations=own).settings)
+    def chosen(seed, **options):
+        return demonstrations.chosen(rows, kit.make_recipe("convrec", seed=seed, demonstrations=options).settings)
 
     assert chosen(0, share=0.25) == chosen(1, limit=10) and len(chosen(0, share=0.25)) == 10
 
 
 @pytest.mark.slow
 def test_remap_with_real_embeddings_over_the_real_catalog(samples):
-    own = {"embedder": "sentence-transformers/all-MiniLM-L6-v2", "describe": False, "reflect": False, "adjust": False}
-    recipe = kit.make_recipe("convrec", catalog=str(samples / "movie_catalog/gt_catalog.csv"), demonstrations=own)
+    options = {
+        "embedder": "sentence-transformers/all-MiniLM-L6-v2",
+        "describe": False,
+        "reflect": False,
+        "adjust": False,
+    }
+    recipe = kit.make_recipe("convrec", catalog=str(samples / "movie_catalog/gt_catalog.csv"), demonstrations=options)
     lines = ["The Lord of the Rings 1: Fellowship of the Ring", "Harry Potter and the Philosopher's Stone (2001)"]
     rows = [Dialogue(id=line, dialogue="A film?", targets=[Item("Up")], suggestions=[line]) for line in lines]
     first, second = Writer(rows, recipe.catalog, recipe.settings, ask=None).write()

@@ -4,7 +4,8 @@ import json
 
 import kit
 import pytest
-from grpo_recipes.recipes.convrec import evaluate, films
+from grpo_recipes.recipes.convrec import evaluate
+from grpo_recipes.recipes.convrec.builtin import films
 from grpo_recipes.recipes.convrec.catalog import Entry, FilmCatalog
 from grpo_recipes.recipes.convrec.config import ConvRecSettings
 from grpo_recipes.recipes.convrec.data import Dialogue

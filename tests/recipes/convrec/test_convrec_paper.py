@@ -11,7 +11,8 @@ import torch
 from grpo_recipes.common.data.problems import load_splits
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.training.loop import Loop
-from grpo_recipes.recipes.convrec import embeddings, tiny
+from grpo_recipes.recipes.convrec import embeddings
+from grpo_recipes.recipes.convrec.builtin import tiny
 from grpo_recipes.recipes.convrec.data import Dialogue
 from grpo_recipes.recipes.convrec.items import Item
 from ranking import AMELIE, BIG, ELF, PROBLEM, TOKENS, UP, WORKED, rolled, spans
@@ -24,7 +25,7 @@ def test_dynamic_sampling_keeps_lists_of_equal_dcg_whose_ranks_differ(models, va
     """Hits at ranks 3, 7 and 63 are worth 1/2 + 1/3 + 1/6, as much as one hit at rank 1."""
     targets = tiny.TITLES[:3]
     hits = [{1: targets[0]}, dict(zip((3, 7, 63), targets, strict=True))]
-    texts = ["\n".join(own.get(rank, "a") for rank in range(1, 64)) for own in hits]
+    texts = ["\n".join(titles.get(rank, "a") for rank in range(1, 64)) for titles in hits]
     settings = {"list_length": 63, "group_size": 2, "problems": 1, "dynamic_sampling": 1, "max_new_tokens": 200}
     recipe = kit.make_recipe("convrec", variant=variant, kl_weight=0, **settings)
     policies = kit.load_policies(models(), recipe.settings)
@@ -71,10 +72,12 @@ def test_dpo_prefers_the_list_with_the_highest_dcg_and_drops_level_ones():
 
 def test_dpo_trains_after_sft(cli, models, monkeypatch):
     """A random model hits nothing, so here a longer list counts as a better one."""
-    from grpo_recipes.recipes.convrec import rollout
+    from grpo_recipes.recipes.convrec.method import RankGRPO
 
-    grade = rollout.grade
-    monkeypatch.setattr(rollout, "grade", lambda s, *rest: (grade(s, *rest), setattr(s, "reward", len(s.text))))
+    grade = RankGRPO.grade
+    monkeypatch.setattr(
+        RankGRPO, "grade", lambda self, s, *rest: (grade(self, s, *rest), setattr(s, "reward", len(s.text)))
+    )
     cli("train", "convrec", "--config", SMALL, "--model", models(), "--variant", "dpo", "--out", "run")
     assert [record["stage"] for record in contract.history("run")] == ["sft", "sft", "dpo", "dpo"]
     assert not kit.same_weights("run/stages/sft/model", "run/model")
@@ -106,8 +109,8 @@ def test_the_paper_s_embedder_loads_without_its_own_code(tmp_path):
     torch.manual_seed(0)
     model = transformers.GteModel(transformers.GteConfig(**shape), add_pooling_layer=False).eval()
     model.rotary_emb.inv_freq.copy_((2 * 160_000.0) ** -(torch.arange(0, 64, 2) / 64) / 2 ** (2 / 64))  # NTK, by 2.
-    own, layer = model.state_dict(), "encoder.layer.0"
-    stored = {name: value for name, value in own.items() if name.startswith("embeddings.")}
+    weights, layer = model.state_dict(), "encoder.layer.0"
+    stored = {name: value for name, value in weights.items() if name.startswith("embeddings.")}
     parts = {
         "attention.qkv_proj": [f"self_attn.{x}_proj" for x in "qkv"],
         "attention.o_proj": ["self_attn.o_proj"],
@@ -118,8 +121,10 @@ def test_the_paper_s_embedder_loads_without_its_own_code(tmp_path):
     }
     for name, sources in parts.items():
         for kind in ("weight", "bias"):
-            if f"layers.0.{sources[0]}.{kind}" in own:
-                stored[f"{layer}.{name}.{kind}"] = torch.cat([own[f"layers.0.{source}.{kind}"] for source in sources])
+            if f"layers.0.{sources[0]}.{kind}" in weights:
+                stored[f"{layer}.{name}.{kind}"] = torch.cat(
+                    [weights[f"layers.0.{source}.{kind}"] for source in sources]
+                )
     save_file(stored, tmp_path / "model.safetensors")
     remote = {"AutoConfig": "configuration.NewConfig", "AutoModel": "modeling.NewModel"}
     config = {"model_type": "new", "architectures": ["NewModel"], "auto_map": remote, "pack_qkv": True}

@@ -9,7 +9,7 @@ import pytest
 from grpo_recipes import recipes
 from grpo_recipes.common.resolving.precedence import variants
 from grpo_recipes.common.training.plan import active_stages
-from grpo_recipes.recipes.convrec import tiny
+from grpo_recipes.recipes.convrec.builtin import tiny
 
 SMALL = Path(__file__).with_name("small.yaml")
 

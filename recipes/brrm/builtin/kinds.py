@@ -1,11 +1,11 @@
-"""The demo: which of two kinds is a thing's own? No thing is in two splits."""
+"""The demo: the judge reads a thing and two categories, and picks the right one. No thing is in two splits."""
 
 from typing import Any
 
-from ...common.system.seeds import rng
-from ...data.things import KINDS, things
-from .config import BrrmSettings
-from .protocol import Case, boxed, dialogue
+from ....common.system.seeds import rng
+from ....data.things import KINDS, things
+from ..config import BrrmSettings
+from ..protocol import Case, boxed, dialogue
 
 SPLITS = {"kinds/train": slice(15), "kinds/validation": slice(15, 20), "kinds/test": slice(20, 30)}
 
@@ -19,15 +19,12 @@ def shown(pairs: list[dict[str, Any]], each: int, settings: BrrmSettings) -> lis
     names = list(dict.fromkeys(row["chosen"] for row in pairs))
     few = {name: list(dict.fromkeys(row["prompt"] for row in pairs if row["chosen"] == name))[:each] for name in names}
     for procedure in ("two_turns", "direct") * 120:
-        own, responses, side = (
-            settings.model_copy(update={"procedure": procedure}),
-            draw.sample(names, 2),
-            draw.randint(1, 2),
-        )
-        named, verdict = responses[side - 1], boxed(side, draw, own).join(markers.verdict)
+        variant = settings.model_copy(update={"procedure": procedure})
+        responses, side = draw.sample(names, 2), draw.randint(1, 2)
+        named, verdict = responses[side - 1], boxed(side, draw, variant).join(markers.verdict)
         quoted = f"{named}\n{getattr(markers, f'response_{side}')[1]}"
         replies = [verdict] if procedure == "direct" else [named.join(markers.criteria), quoted + verdict]
-        conversation = dialogue(Case(draw.choice(few[named]), *responses), replies, own)
+        conversation = dialogue(Case(draw.choice(few[named]), *responses), replies, variant)
         found.append({"messages": [said.as_dict() for said in conversation]})
     return found
 
@@ -41,5 +38,5 @@ def rows(name: str, settings: BrrmSettings) -> list[dict[str, Any]] | None:
     return [
         {"prompt": thing, "chosen": kind, "rejected": other}
         for thing, kind in things(SPLITS[name])
-        for other in draw.sample([own for own in KINDS if own != kind], 3)
+        for other in draw.sample([kind_name for kind_name in KINDS if kind_name != kind], 3)
     ]

@@ -3,9 +3,9 @@
 from itertools import product
 from typing import Any
 
-from ...common.system.seeds import rng
-from .catalog import Entry
-from .items import Item, named
+from ....common.system.seeds import rng
+from ..catalog import Entry
+from ..items import Item, named
 
 CATALOG = "builtin:films"
 TITLES = "builtin:films/titles"

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ...common.samples import Conversation, assistant
-from ...common.system.seeds import derive, rng
-from .catalog import Entry
-from .config import ConvRecSettings
-from .data import Dialogue, recommending
-from .items import Item
+from ....common.samples import Conversation, assistant
+from ....common.system.seeds import derive, rng
+from ..catalog import Entry
+from ..config import ConvRecSettings
+from ..data import Dialogue, prompt_for
+from ..items import Item
 
 SHELF = "builtin:shelf"
 """Names both the catalog and the teacher."""
@@ -40,8 +40,8 @@ def entries() -> list[Entry]:
 
 @cache
 def _shuffled(genre: str) -> list[str]:
-    own = [title for title in TITLES if GENRE_OF[title] == genre]
-    return rng("favourites", genre).sample(own, len(own))
+    in_genre = [title for title in TITLES if GENRE_OF[title] == genre]
+    return rng("favourites", genre).sample(in_genre, len(in_genre))
 
 
 def favourites(genre: str, audience: str) -> list[str]:
@@ -50,8 +50,8 @@ def favourites(genre: str, audience: str) -> list[str]:
 
 def picks(draw: random.Random, genre: str, audience: str, seen: str = "") -> list[str]:
     """Mostly the audience's favourites, and a classic that all audiences like."""
-    own = [title for title in TITLES if GENRE_OF[title] == genre]
-    pool = [title for title in favourites(genre, audience) * 12 + own + _shuffled(genre)[-1:] * 8 if title != seen]
+    in_genre = [title for title in TITLES if GENRE_OF[title] == genre]
+    pool = [title for title in favourites(genre, audience) * 12 + in_genre + _shuffled(genre)[-1:] * 8 if title != seen]
     return list(dict.fromkeys(draw.choices(pool, k=4)))
 
 
@@ -84,7 +84,7 @@ def _reply(question: str) -> str:
             for k, title in candidates
         )
 
-    liked = {own: sum(title in question for kind in GENRES for title in favourites(kind, own)) for own in AUDIENCES}
+    liked = {who: sum(title in question for kind in GENRES for title in favourites(kind, who)) for who in AUDIENCES}
     audience = next((audience for audience in AUDIENCES if audience in question), max(liked, key=liked.__getitem__))
     ranked = sorted(_WORDS, key=lambda word: _taste(word, audience, draw) - 1.5 * (GENRE_OF[word] == genre))
     return "\n".join(f"{k}. {word}" for k, word in enumerate(ranked[:10], 1))
@@ -102,9 +102,12 @@ def listing(
 
     The order starts fixed and grows noisy. Shown noisy orders only, so small a model never learns not to repeat.
     """
-    own, noise = [word for word in _WORDS if GENRE_OF[word] == genre and word != seen], 0.5 * min(1, number / 16_000)
-    lines = sorted(own, key=lambda word: _taste(word, audience, draw, noise))[: settings.list_length]
-    return [*recommending(Dialogue(id="", dialogue=text), settings), assistant("\n".join(lines))]
+    in_genre, noise = (
+        [word for word in _WORDS if GENRE_OF[word] == genre and word != seen],
+        0.5 * min(1, number / 16_000),
+    )
+    lines = sorted(in_genre, key=lambda word: _taste(word, audience, draw, noise))[: settings.list_length]
+    return [*prompt_for(Dialogue(id="", dialogue=text), settings), assistant("\n".join(lines))]
 
 
 def warm_up_conversation(number: int, settings: ConvRecSettings) -> Conversation:

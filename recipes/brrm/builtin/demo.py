@@ -1,9 +1,9 @@
-"""The demo's pairs: a word problem's worked answer, against a model-written spoiling of it."""
+"""`builtin:spoiled-answers`: a word problem's worked answer, paired with a copy that has a planted fault."""
 
 from typing import Any
 
-from ...common.system.seeds import rng
-from ...data import word_problems
+from ....common.system.seeds import rng
+from ....data import word_problems
 
 _PREFIX = "spoiled-answers/"
 

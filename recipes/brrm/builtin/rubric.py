@@ -1,6 +1,6 @@
 """The tiny task: twelve criteria, of which the request makes two matter. A response is a list of its faults.
 
-The warm-up imitates a judge that checks one criterion flawlessly, and says 1 when the responses are level on it.
+The warm-up imitates a judge that checks one criterion flawlessly, and says 1 when the responses tie on it.
 Its favourite criterion for each request is a useless one. RL has to bring out those that matter.
 """
 
@@ -8,11 +8,12 @@ import random
 from functools import partial
 from typing import Any
 
-from ...common.samples import Conversation, assistant, user
-from ...common.stages import TinyModel
-from ...common.system.seeds import derive, rng
-from .config import BrrmSettings, Procedure
-from .protocol import TURNS, Case, Turn, boxed, demonstration, message, write_blocks
+from ....common.samples import Conversation, assistant, user
+from ....common.stages import TinyModel
+from ....common.system.seeds import rng
+from ..config import BrrmSettings, Procedure
+from ..protocol import TURNS, Case, Turn, boxed, demonstration, message, write_blocks
+from .tiny import split_of
 
 SIZES = {"rubric/train": 2000, "rubric/validation": 500, "rubric/test": 1000}
 FAULTS = {
@@ -44,21 +45,16 @@ _MIX: tuple[Procedure, ...] = (
     *("direct", "direct", "two_turns", "branch_only", "no_branching", "one_turn"),
 )
 _GRADED = 6
-"""The place in `_MIX` whose verdict is a grade."""
+"""The index in `_MIX` whose verdict is a grade."""
 _PICKS = (0.4, 0.3, 0.3)
-"""How often the warm-up judge picks its habit for the request, a criterion that matters, and any criterion."""
+"""How often the warm-up judge picks its (useless) favourite for the request, a criterion that matters, and any criterion."""
 DRILLS = 14_000
-"""The conversations among which drills are common."""
+"""Drills make up most of the warm-up until this conversation."""
 _CHECK = Turn("", ("check_1", "check_2"))
 
 
 def _response(faults: list[str]) -> str:
     return " ".join(["is", *(word for name, word in FAULTS.items() if name in faults), "too"])
-
-
-def _split(responses: list[str]) -> str:
-    """Each two responses belong to one split. The warm-up draws from the training split."""
-    return ("train", "train", "validation", "test")[derive(sorted(responses)) % 4]
 
 
 def _pair(draw: random.Random, split: str) -> dict[str, Any]:
@@ -69,7 +65,7 @@ def _pair(draw: random.Random, split: str) -> dict[str, Any]:
         deciding = draw.sample(MATTERS[topic], draw.randint(1, 2))
         chosen = _response(draw.sample(others, PER_RESPONSE))
         rejected = _response(deciding + draw.sample(others, PER_RESPONSE - len(deciding)))
-        if _split([chosen, rejected]) == split:
+        if split_of([chosen, rejected]) == split:
             return {"prompt": topic, "chosen": chosen, "rejected": rejected, "strength": len(deciding)}
 
 
@@ -86,21 +82,25 @@ def _findings(name: str, found: list[bool]) -> dict[str, str]:
 
 def _drill(case: Case, faults: list[list[str]], draw: random.Random, settings: BrrmSettings) -> Conversation:
     """Many checks of one pair, then a list of one side's faults. A trace's two checks are too few to learn from."""
-    checks = [_findings(name, [name in own for own in faults]) for name in draw.sample(list(FAULTS), 6)]
+    checks = [_findings(name, [name in side for side in faults]) for name in draw.sample(list(FAULTS), 6)]
     side = draw.randrange(2)
     listed = [FAULTS[name] for name in draw.sample(faults[side], PER_RESPONSE)]
-    reply = [*(write_blocks(_CHECK, own, settings.markers, " ") for own in checks), ("first", "second")[side], *listed]
+    reply = [
+        *(write_blocks(_CHECK, check, settings.markers, " ") for check in checks),
+        ("first", "second")[side],
+        *listed,
+    ]
     return [user(message(TURNS["direct"][0], case, settings).text, " list"), assistant(" ".join(["", *reply]))]
 
 
 def warm_up_conversation(number: int, settings: BrrmSettings) -> Conversation:
-    """One judge under every procedure, so that all variants start level. Without branching, it names no criterion."""
+    """One judge under every procedure, so all variants share one start. Without branching, it names no criterion."""
     draw, place = rng("rubric warm-up", number), number % len(_MIX)
     procedure, graded = _MIX[place], place == _GRADED
     while True:
         faults = [draw.sample(list(FAULTS), PER_RESPONSE) for _ in range(2)]
         responses = list(map(_response, faults))
-        if _split(responses) == "train":
+        if split_of(responses) == "train":
             break
     topic = draw.choice(list(MATTERS))
     if draw.random() < (0.75 if number < DRILLS else 0.1):
@@ -108,14 +108,14 @@ def warm_up_conversation(number: int, settings: BrrmSettings) -> Conversation:
     habit = rng("rubric habit", topic).choice([name for name in FAULTS if name not in MATTERS[topic]])
     (pool,) = draw.choices([[habit], MATTERS[topic], list(FAULTS)], _PICKS)
     criterion = draw.choice(pool)
-    found = [criterion in own for own in faults]
-    own = settings.model_copy(update={"procedure": procedure, "graded": graded})
+    found = [criterion in side for side in faults]
+    variant = settings.model_copy(update={"procedure": procedure, "graded": graded})
     verdict = 2 if found == [True, False] else 1
     named = "overall" if procedure in ("direct", "no_branching") else criterion
-    bodies = {"criteria": criterion, "verdict": boxed(verdict, draw, own), **_findings(named, found)}
+    bodies = {"criteria": criterion, "verdict": boxed(verdict, draw, variant), **_findings(named, found)}
     for side in (1, 2):
         bodies[f"notes_{side}"] = bodies[f"check_{side}"] if procedure == "branch_only" else "?"
-    conversation = demonstration(Case(topic, *responses), bodies, own, between=" ")
+    conversation = demonstration(Case(topic, *responses), bodies, variant, between=" ")
     # After a space, a block is the same token wherever it stands.
     return [assistant(f" {turn.text}") if turn.role == "assistant" else turn for turn in conversation]
 

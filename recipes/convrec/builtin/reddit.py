@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ...common.data.sources import Unreachable, read_rows
-from ...common.data.text import Broken
-from ...common.rows.row import RowError, Schema
-from .config import ConvRecSettings
-from .data import FIELDS
+from ....common.data.sources import Unreachable, read_rows
+from ....common.data.text import Broken
+from ....common.rows.row import RowError, Schema
+from ..config import ConvRecSettings
+from ..data import FIELDS
 
 CATALOG = "builtin:reddit-v2"
 CATALOG_FILE = "gt_catalog.csv"
@@ -28,10 +28,6 @@ def located(place: str, settings: ConvRecSettings) -> Path:
             "folder with --set reddit_folder=FOLDER."
         )
     return path
-
-
-def catalog_file(settings: ConvRecSettings) -> Path:
-    return located(CATALOG_FILE, settings)
 
 
 def rows(name: str, settings: ConvRecSettings) -> list[Any] | None:

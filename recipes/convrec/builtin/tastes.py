@@ -7,10 +7,10 @@ import random
 from functools import cache
 from typing import Any
 
-from ...common.samples import Conversation
-from ...common.system.seeds import rng
+from ....common.samples import Conversation
+from ....common.system.seeds import rng
+from ..config import ConvRecSettings
 from . import tiny
-from .config import ConvRecSettings
 from .tiny import AUDIENCES, GENRE_OF, GENRES, TITLES
 
 PREFIX = "shelf/tastes/"

@@ -6,12 +6,12 @@ It teaches the format and to read the prompt, and nothing about the goal, so all
 from dataclasses import replace
 from functools import partial
 
-from ...common.samples import Conversation, assistant, user
-from ...common.stages import TinyModel
-from ...common.system.seeds import rng
-from .config import AtgrpoSettings, GameSettings
-from .envs.plan_path import PlanPath
-from .envs.sokoban import Sokoban
+from ....common.samples import Conversation, assistant, user
+from ....common.stages import TinyModel
+from ....common.system.seeds import rng
+from ..config import AtgrpoSettings, GameSettings
+from ..envs.plan_path import PlanPath
+from ..envs.sokoban import Sokoban
 
 _HINTS = (0, 0, 1, 1, 1, 1, 2, 4, 6)
 """How many proposals a planner has seen: none when it is alone, and several as a judge."""

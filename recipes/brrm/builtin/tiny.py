@@ -9,10 +9,10 @@ from collections.abc import Collection
 from string import ascii_lowercase
 from typing import Any
 
-from ...common.samples import Conversation
-from ...common.system.seeds import derive, rng
-from .config import BrrmSettings, Procedure
-from .protocol import Case, demonstration, templated_trace
+from ....common.samples import Conversation
+from ....common.system.seeds import derive, rng
+from ..config import BrrmSettings, Procedure
+from ..protocol import Case, demonstration, templated_trace
 
 SIZES = {"faults/train": 1000, "faults/validation": 1000, "faults/test": 1000}
 TOPICS = ("tides", "taxes", "bread", "chess", "bees", "sleep")
@@ -32,8 +32,8 @@ def _response(draw: random.Random, faults: Collection[str]) -> str:
     return " ".join(draw.choice(words[name in faults]) for name, words in WORDS.items())
 
 
-def _split(responses: list[str]) -> str:
-    """Each two responses belong to one split. The warm-up draws from the training split."""
+def split_of(responses: list[str]) -> str:
+    """A pair of responses always belongs to the same split. The warm-up draws from the training split."""
     return ("train", "train", "validation", "test")[derive(sorted(responses)) % 4]
 
 
@@ -41,7 +41,7 @@ def _pair(draw: random.Random, split: str) -> dict[str, Any]:
     while True:
         fault = draw.choice(list(WORDS))
         chosen, rejected = _response(draw, []), _response(draw, [fault])
-        if _split([chosen, rejected]) == split:
+        if split_of([chosen, rejected]) == split:
             return {"prompt": draw.choice(TOPICS), "chosen": chosen, "rejected": rejected, "subset": fault}
 
 
@@ -60,18 +60,18 @@ def warm_up_conversation(number: int, settings: BrrmSettings) -> Conversation:
     draw, procedure = rng("faults warm-up", number), _MIX[number % len(_MIX)]
     while True:
         faults = [[name for name in WORDS if draw.random() < 0.35] for _ in range(2)]
-        responses = [_response(draw, own) for own in faults]
-        if _split(responses) == "train":
+        responses = [_response(draw, side) for side in faults]
+        if split_of(responses) == "train":
             break
     (criterion,) = draw.choices(list(WORDS), _HABIT)
-    found = [criterion in own for own in faults]
+    found = [criterion in side for side in faults]
     verdict = draw.randint(1, 2) if found[0] == found[1] else 1 + found[0]
     bodies = {"criteria": criterion, "verdict": f"\\boxed{{{verdict}}}"}
     for side, faulty in enumerate(found, 1):
         bodies[f"check_{side}"] = finding = f"{criterion}:{'fault' if faulty else 'fine'}"
         bodies[f"notes_{side}"] = finding if procedure == "branch_only" else f"{criterion}?"
-    own = settings.model_copy(update={"procedure": procedure})
-    return demonstration(Case(draw.choice(TOPICS), *responses), bodies, own, between=" ")
+    variant = settings.model_copy(update={"procedure": procedure})
+    return demonstration(Case(draw.choice(TOPICS), *responses), bodies, variant, between=" ")
 
 
 def format_conversation(number: int, settings: BrrmSettings) -> Conversation:

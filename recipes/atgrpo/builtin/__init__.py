@@ -1,0 +1,1 @@
+"""AT-GRPO's `builtin:` sources, and its tiny models."""
