@@ -17,7 +17,7 @@ from .team import Team, TeamEpisode
 def solve(team: Team, problems: Sequence[Instance], sampler: Sampler) -> list[Output]:
     """`episodes` holds every action. `outputs` repeats the answering role's replies in the first episode."""
     episodes = [[team.begin(problem) for _ in range(team.settings.eval.samples)] for problem in problems]
-    for role, replies in team.play([e for of_problem in episodes for e in of_problem], sampler, evaluating=True):
+    for role, replies in team.play([e for played in episodes for e in played], sampler, evaluating=True):
 
         def apply(reply: tuple[TeamEpisode, list[Sample]], role: str = role) -> None:
             episode, (sample,) = reply
@@ -27,11 +27,11 @@ def solve(team: Team, problems: Sequence[Instance], sampler: Sampler) -> list[Ou
         team.map(apply, replies)
     return [
         {
-            "outputs": [action["text"] for action in of_problem[0].actions if action["role"] == team.answerer] or [""],
-            "truncated": [action.pop("truncated") for episode in of_problem for action in episode.actions],
-            "episodes": [_record(team, episode) for episode in of_problem],
+            "outputs": [action["text"] for action in played[0].actions if action["role"] == team.answerer] or [""],
+            "truncated": [action.pop("truncated") for episode in played for action in episode.actions],
+            "episodes": [_record(team, episode) for episode in played],
         }
-        for of_problem in episodes
+        for played in episodes
     ]
 
 
@@ -79,9 +79,7 @@ def score(team: Team, problems: Sequence[Instance], outputs: Sequence[Output]) -
     turns = (fmean(episode["turns"] for episode in episodes) for episodes, _ in judged)
     metrics["mean_turns"] = quantity(turns, counts=True)
     for role in team.env.roles:
-        invalid = [
-            [not a["valid"] for e in of_problem for a in e["actions"] if a["role"] == role] for of_problem, _ in judged
-        ]
+        invalid = [[not a["valid"] for e in played for a in e["actions"] if a["role"] == role] for played, _ in judged]
         if any(invalid):
             metrics[f"{role}_invalid_rate"] = fraction(fmean(flags) for flags in invalid if flags)
     return metrics | truncation_rate(outputs)

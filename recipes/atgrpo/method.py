@@ -27,17 +27,17 @@ from .envs import Reward
 from .task import EnvironmentTask
 from .team import Team, TeamEpisode
 
-CHOSEN = "chosen"
-
 
 def mixed_reward(reward: Reward, team_weight: float) -> float:
     """r = α·r_team + r_local."""
     return team_weight * reward.team + reward.local
 
 
-def best(rewards: Sequence[float]) -> int:
-    """The index of the highest reward. Rewards that differ only by rounding tie, and the first wins."""
-    return int(np.argmax(np.round(rewards, 9)))
+def choose(candidates: Sequence[Sample], continuation: str) -> int:
+    """Label the candidate to continue from, and return its index: the highest reward, and the first on near ties."""
+    index = int(np.argmax(np.round([s.reward or 0.0 for s in candidates], 9))) if continuation == "best" else 0
+    candidates[index].label = "chosen"
+    return index
 
 
 @dataclass
@@ -51,6 +51,24 @@ class Action:
     @property
     def name(self) -> str:
         return f"turn {self.turn}, {self.role}"
+
+
+def roll_out(team: Team, problems: Sequence[Instance], sampler: Sampler, tally: Tally) -> list[Group]:
+    """The tree plays one episode with K candidates per action. The baselines play K episodes with one."""
+    settings = team.settings
+    copies, candidates = (1, settings.group_size) if settings.sampling == "tree" else (settings.group_size, 1)
+    episodes = [[team.begin(problem) for _ in range(copies)] for problem in problems]
+    all_episodes = [episode for of_problem in episodes for episode in of_problem]
+    for role, replies in team.play(all_episodes, sampler, candidates):
+        outcomes = _score_candidates(team, role, replies)
+        if settings.looks_ahead:
+            outcomes = _look_ahead(team, role, replies, outcomes, sampler)
+        _advance(team, role, replies, outcomes, tally)
+    for episode, won in zip(all_episodes, team.map(lambda e: _won(team, e.state, e), all_episodes), strict=True):
+        tally.add("episode/success", won)
+        tally.add("episode/turns", episode.turns)
+    grouped = {"tree": _tree_groups, "parallel": _parallel_groups, "trajectory": _trajectory_groups}[settings.sampling]
+    return [group for of_problem in episodes for group in grouped(team, of_problem)]
 
 
 class TreeMethod(Method[AtgrpoSettings, Instance]):
@@ -81,24 +99,6 @@ class TreeMethod(Method[AtgrpoSettings, Instance]):
         return [group for team in teams for group in roll_out(team, problems, sampler, step.tally)]
 
 
-def roll_out(team: Team, problems: Sequence[Instance], sampler: Sampler, tally: Tally) -> list[Group]:
-    """The tree plays one episode with K candidates per action. The baselines play K episodes with one."""
-    settings = team.settings
-    copies, candidates = (1, settings.group_size) if settings.sampling == "tree" else (settings.group_size, 1)
-    episodes = [[team.begin(problem) for _ in range(copies)] for problem in problems]
-    all_episodes = [episode for of_problem in episodes for episode in of_problem]
-    for role, replies in team.play(all_episodes, sampler, candidates):
-        outcomes = _score_candidates(team, role, replies)
-        if settings.looks_ahead:
-            outcomes = _look_ahead(team, role, replies, outcomes, sampler)
-        _advance(team, role, replies, outcomes, tally)
-    for episode, won in zip(all_episodes, team.map(lambda e: _won(team, e.state, e), all_episodes), strict=True):
-        tally.add("episode/success", won)
-        tally.add("episode/turns", episode.turns)
-    grouped = {"tree": _tree_groups, "parallel": _parallel_groups, "trajectory": _trajectory_groups}[settings.sampling]
-    return [group for of_problem in episodes for group in grouped(team, of_problem)]
-
-
 def _won(team: Team, state: Any, episode: TeamEpisode) -> bool:
     return bool(team.env.success(team.env.result(state), episode.problem.task))
 
@@ -118,7 +118,8 @@ def _score_candidates(team: Team, role: str, replies: Replies) -> Outcomes:
         if team.settings.rewards == "outcome":
             judged = state
             if team.settings.shared_outcome and role != team.answerer:  # Score a proposal as if the team played it.
-                team.env.adopt(judged := copy.deepcopy(state), role)
+                judged = copy.deepcopy(state)
+                team.env.adopt(judged, role)
             return state, valid, Reward(float(_won(team, judged, episode)), valid - 1.0)
         return state, valid, Reward(*map(float, team.env.reward(state, role, episode.problem.task)))
 
@@ -162,8 +163,7 @@ def _advance(team: Team, role: str, replies: Replies, outcomes: Outcomes, tally:
             tally.add(f"{role}/reward", sample.reward)
             tally.add(f"{role}/invalid", not valid)
         penalise_truncated(samples, settings.truncation_penalty)
-        chosen = samples[best([s.reward or 0.0 for s in samples]) if settings.continuation == "best" else 0]
-        chosen.label = CHOSEN
+        chosen = samples[choose(samples, settings.continuation)]
         episode.state, _, reward = outcomes[episode, chosen.text]
         episode.actions.append(Action(episode.turns, role, samples, reward))
 

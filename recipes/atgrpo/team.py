@@ -133,16 +133,16 @@ class Team:
         return bool(self.settings.agents) and kind_of(role) in map(kind_of, self.roles[: self.roles.index(role)])
 
     def _sampling(self, role: str, evaluating: bool) -> dict[str, Any]:
-        role_settings = self.settings.role(role)
-        changes: dict[str, Any] = {"stop": tuple(role_settings.stop), "max_new_tokens": role_settings.max_new_tokens}
+        options = self.settings.role(role)
+        changes: dict[str, Any] = {"stop": tuple(options.stop), "max_new_tokens": options.max_new_tokens}
         if evaluating:
-            changes["temperature"] = role_settings.eval_temperature
+            changes["temperature"] = options.eval_temperature
             if (
-                role_settings.eval_temperature is None
+                options.eval_temperature is None
                 and not self.settings.eval.temperature
                 and self._repeats_earlier_agent(role)
             ):
-                changes["temperature"] = role_settings.temperature or self.settings.temperature
+                changes["temperature"] = options.temperature or self.settings.temperature
         else:
-            changes |= {"temperature": role_settings.temperature, "top_p": role_settings.top_p}
+            changes |= {"temperature": options.temperature, "top_p": options.top_p}
         return {name: value for name, value in changes.items() if value is not None}

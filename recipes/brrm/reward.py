@@ -73,16 +73,9 @@ class Judge:
 
     def win_rates(self, judged: Sequence[tuple[Match, int | None]]) -> dict[int | None, float]:
         """By batch index, the share of its matches that a completion won. Raises if the judge goes by position."""
-        verdicts = {case: verdict for (case, _), verdict in judged}
-        self.position_check.add(
-            [
-                {_POSITIONS[verdict]}
-                for case, verdict in verdicts.items()
-                if verdict
-                and (swapped := Case(case.request, case.response_2, case.response_1)) != case
-                and verdicts.get(swapped)
-            ]
-        )
+        valid = {case: verdict for (case, _), verdict in judged if verdict and case.response_1 != case.response_2}
+        in_both_orders = [case for case in valid if Case(case.request, case.response_2, case.response_1) in valid]
+        self.position_check.add([{_POSITIONS[valid[case]]} for case in in_both_orders])
         wins = defaultdict(list)
         for (_, indices), verdict in judged:
             for side, index in enumerate(indices, 1):

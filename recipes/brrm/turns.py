@@ -61,9 +61,8 @@ def sample_turns(
 
     def resume(indices: list[int], until: tuple[str, ...]) -> None:
         left = [limits[i] - len(samples[i].ids) for i in indices]
-        for i, rest in zip(
-            indices, _draw([samples[i].context([]) for i in indices], left, until, sampler), strict=True
-        ):
+        contexts = [samples[i].context([]) for i in indices]
+        for i, rest in zip(indices, _draw(contexts, left, until, sampler), strict=True):
             whole = samples[i].then([], rest) if rest.ids else replace(samples[i], truncated=True)
             samples[i] = replace(whole, text=chat.decode(whole.ids))
 

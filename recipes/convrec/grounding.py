@@ -42,9 +42,7 @@ def matrix(rows: Sequence[dict[int, float]], columns: int) -> sparse.csr_array:
 
 def positions(lists: Sequence[Sequence[int]], names: int) -> sparse.csr_array:
     """p = 1/√k for the teacher's k-th item. A repeated item keeps its first place."""
-    return matrix(
-        [{name: k**-0.5 for k, name in reversed(list(enumerate(suggested, 1)))} for suggested in lists], names
-    )
+    return matrix([{name: k**-0.5 for k, name in reversed(list(enumerate(row, 1)))} for row in lists], names)
 
 
 def remap(

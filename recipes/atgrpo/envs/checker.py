@@ -157,9 +157,7 @@ def same(actual: Any, expected: Any) -> bool:
 def scope(link: Link, job: dict[str, Any], prelude: str) -> dict[str, Any]:
     """What the tests see. Only the entry point may replace a built-in, a module or a name of the prelude."""
     defined = {name: Remote(link, number) for name, number in link.ask("load").items()}
-    space: dict[str, Any] = {
-        name: defined[name] for name in defined if not hasattr(builtins, name) and name[:2] != "__"
-    }
+    space: dict[str, Any] = {k: value for k, value in defined.items() if not hasattr(builtins, k) and k[:2] != "__"}
     space |= {name: importlib.import_module(name) for name in space if name in sys.stdlib_module_names}
     exec(prelude, space)
     entry = job["entry_point"]

@@ -21,7 +21,7 @@ JUDGE = "Others have tried this. Check their attempts, and settle on the right a
 
 
 class _Questions(QuestionTask[QuestionSettings]):
-    """Plain GRPO's task reads rows, writes prompts and checks answers, so that a team takes the same files and checkers."""
+    """Plain GRPO's task reads rows, writes prompts and checks answers, so a team takes its files and checkers."""
 
     transductive = False
 

@@ -11,7 +11,7 @@ from ....common.method import Method, rewarded_groups
 from ....common.model_interface import Sampler
 from ....common.samples import Group, Sample
 from ....common.task import Step
-from ..method import CHOSEN, best
+from ..method import choose
 from .config import EpisodeTreeSettings
 
 
@@ -53,16 +53,11 @@ class TreeOverEpisodes(Method[EpisodeTreeSettings, Question]):
             played = self._played([problems[index] for index in prefixes], sampler, step, list(prefixes.values()))
             indices, prefixes = list(prefixes), {}
             for index, group in zip(indices, played, strict=True):
-                reached = [
-                    attempt for attempt in group.samples if attempt.reward is not None and len(_calls(attempt)) > turn
-                ]
+                reached = [s for s in group.samples if s.reward is not None and len(_calls(s)) > turn]
                 if not reached:
                     continue
                 samples = [_reply(_calls(attempt)[turn], attempt) for attempt in reached]
-                chosen = (
-                    best([attempt.reward or 0.0 for attempt in reached]) if self.settings.continuation == "best" else 0
-                )
-                samples[chosen].label, tree = CHOSEN, trees[index]
+                chosen, tree = choose(samples, self.settings.continuation), trees[index]
                 tree.append(
                     replace(group, samples=samples, name=f"turn {turn + 1}", parent=tree[-1].name if tree else None)
                 )

@@ -47,7 +47,7 @@ _MIX: tuple[Procedure, ...] = (
 _GRADED = 6
 """The index in `_MIX` whose verdict is a grade."""
 _PICKS = (0.4, 0.3, 0.3)
-"""How often the warm-up judge picks its (useless) favourite for the request, a criterion that matters, and any criterion."""
+"""How often the warm-up judge picks its favourite for the request, a criterion that matters, and any one."""
 DRILLS = 14_000
 """Drills make up most of the warm-up until this conversation."""
 _CHECK = Turn("", ("check_1", "check_2"))

@@ -5,6 +5,7 @@ import random
 import kit
 import pytest
 from grpo_recipes.common.evaluation import solving
+from grpo_recipes.common.resolving.parts import Selection
 from grpo_recipes.common.resolving.precedence import variants
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
@@ -150,7 +151,7 @@ def test_in_the_tiny_task_only_the_request_s_criteria_decide():
 
 
 def test_every_variant_starts_from_one_tiny_model():
-    specs = (kit.make_recipe("brrm", variant=name).tiny_model() for name in variants(RECIPE))
+    specs = (kit.make_recipe("brrm", variant=name).tiny_model() for name in variants(Selection(RECIPE)))
     assert len({repr([spec.conversation(i) for i in range(40)]) for spec in specs}) == 1
 
 

@@ -7,6 +7,7 @@ import contract
 import kit
 import pytest
 from grpo_recipes import recipes
+from grpo_recipes.common.resolving.parts import Selection
 from grpo_recipes.common.resolving.precedence import variants
 from grpo_recipes.common.training.plan import active_stages
 from grpo_recipes.recipes.convrec.builtin import tiny
@@ -64,7 +65,7 @@ def test_variants_choose_their_stages():
 
     special = {"sft-only": ["demonstrations", "sft"], "no-sft": ["rl"], "zero-shot": []}
     special["dpo"] = ["demonstrations", "sft", "dpo"]
-    for variant in variants(recipes.find("convrec")):
+    for variant in variants(Selection(recipes.find("convrec"))):
         assert stages(variant) == special.get(variant, ["demonstrations", "sft", "rl"])
 
 
