@@ -24,13 +24,13 @@ CHOICE_FIELDS = {
 }
 _NUMBERS = [str(number) for number in range(len(LETTERS) + 1)]
 _COLUMN_STEMS = dict.fromkeys(("option", "choice", "opt", "op", "alternative", "ending"), 2) | {"answer": 3, "": 3}
-"""How a column for each option is named, and the fewest that count: `a` and `b` alone are more likely operands."""
+"""Prefixes of per-option columns, with the minimum count: `a` and `b` alone are more likely operands."""
 _WRONG_OPTION = re.compile(r"(incorrect_answer|wrong_answer|distractor)(_?\d|s)")
-_OWN_LABEL = re.compile(r"(?s)\(?([A-Za-z](?= ?\))|[A-Za-z](?=[.:]\s| - )|\d\d?(?=[.)]\s)) ?[.:)-]\s*(\S.*)")
+_LABEL_PREFIX = re.compile(r"(?s)\(?([A-Za-z](?= ?\))|[A-Za-z](?=[.:]\s| - )|\d\d?(?=[.)]\s)) ?[.:)-]\s*(\S.*)")
 
 
 def _labelled(row: Row) -> list[tuple[str, str]]:
-    """Each option after the file's own label for it, which may be empty."""
+    """Each option as (the file's label for it, text). The label may be empty."""
     value = row.nested("choices")
     pairs: list[tuple[object, object]]
     if value is None:
@@ -60,20 +60,22 @@ def _labelled(row: Row) -> list[tuple[str, str]]:
         raise row.error(f"'choices' holds {len(pairs):,}. Give from 2 to {len(LETTERS)} options, or none.")
     if any(is_blank(text) for _, text in pairs):
         raise row.error("one of the 'choices' is empty. Fill it in or remove it.")
-    return _without_own_labels([(row.as_text(label, "choices"), row.as_text(text, "choices")) for label, text in pairs])
+    return _without_label_prefixes(
+        [(row.as_text(label, "choices"), row.as_text(text, "choices")) for label, text in pairs]
+    )
 
 
 def _split(text: str) -> list[str]:
     """Options typed into one cell: as `A) … B) …`, a line each, or between `|`."""
     parts = re.split(r"[,;]?\s+(?=\(?[B-Jb-j] ?[.)]\s)|[,;]\s*(?=\(?[B-Jb-j] ?\))", text)
-    if all(label for label, _ in _without_own_labels([("", part) for part in parts])):
+    if all(label for label, _ in _without_label_prefixes([("", part) for part in parts])):
         return parts
     return [] if text[0] in "[{|" else text.split("\n" if "\n" in text else "|")
 
 
-def _without_own_labels(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
+def _without_label_prefixes(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
     """`A) 19`, `B) 21` → 19, 21. Only when every option is labelled in order, since `E. coli` is a text."""
-    found = list(takewhile(bool, (_OWN_LABEL.fullmatch(text) for _, text in pairs)))
+    found = list(takewhile(bool, (_LABEL_PREFIX.fullmatch(text) for _, text in pairs)))
     labels = [match[1].upper() for match in found if match]
     if labels in (list(LETTERS[: len(pairs)]), _NUMBERS[1 : len(pairs) + 1]):
         return [(match[1], match[2]) for match in found if match]
@@ -141,8 +143,8 @@ def _readings(row: Row, implied: Sequence[str] = ()) -> Readings:
     same = [i for i, text in enumerate(texts) if text == gold]
     if same := same or [i for i, text in enumerate(texts) if bare(text) == bare(gold)]:
         found[TEXT] = letters[same[0]]
-    own = _OWN_LABEL.fullmatch(gold)
-    name = own[1] if own and bare(own[2]) in map(bare, texts) else gold
+    labelled = _LABEL_PREFIX.fullmatch(gold)
+    name = labelled[1] if labelled and bare(labelled[2]) in map(bare, texts) else gold
     name = re.sub(r"(?i)^(option|choice|answer)[ _]?(?=.$)", "", name).strip("().").upper()
     columns = [column.upper().replace("_", "") for column in _option_columns(tuple(row.values))[: len(pairs)]]
     spelled = re.sub(r"[ _]", "", gold).upper()
@@ -159,7 +161,7 @@ def _readings(row: Row, implied: Sequence[str] = ()) -> Readings:
 
 
 def _usual(row: Row, field: str) -> list[str]:
-    """How the row's layout names an option, where the layout is one that says."""
+    """The answer conventions that the row's layout implies, if it is a known layout."""
     columns = _option_columns(tuple(row.values))
     if columns and columns[0][-1] in "01" and not any(re.fullmatch(r"[\d.]+", text) for text in choices_of(row)):
         return [(FROM_0, FROM_1)[int(columns[0][-1])]]

@@ -1,4 +1,4 @@
-"""What only a whole file can show: how its labels name an option, and whether they count from 0 or 1."""
+"""Inferring, per file, how answers name an option: by letter, by text, or by an index from 0 or 1."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -23,8 +23,8 @@ def _allowed(row: Row, readings: Readings) -> Readings:
     return {way: value for way, value in readings.items() if way in ways}
 
 
-def _witnesses(rows: Iterable[Row], read: Callable[[Row], Readings]) -> list[tuple[Row, Readings]]:
-    """The first row of each kind, by which conventions read it and which of them agree."""
+def _example_rows(rows: Iterable[Row], read: Callable[[Row], Readings]) -> list[tuple[Row, Readings]]:
+    """One example row for each pattern of which conventions can read it, and which of them agree."""
     found: dict[Any, tuple[Row, Readings]] = {}
     for row in rows:
         with suppress(RowError):
@@ -41,12 +41,14 @@ def _fix(ways: Iterable[str]) -> str:
 
 
 def _decide(row: Row, field: str, read: Callable[[Row], Readings], usual: list[str]) -> str:
-    seen = _witnesses(row.origin.rows() if row.origin else [row], read) or _witnesses([row], read)
+    seen = _example_rows(row.origin.rows() if row.origin else [row], read) or _example_rows([row], read)
     fitting = [way for way in (*_FIXES, EITHER) if all(way in readings for _, readings in seen)]
     fitting = [way for way in fitting if way != EITHER] or fitting
     refusal = UserError if row.origin else RowError
     if not fitting:
-        plainest = {tuple(w for w in own if w != EITHER): at for at, own in sorted(seen, key=lambda pair: len(pair[1]))}
+        plainest = {
+            tuple(w for w in options if w != EITHER): at for at, options in sorted(seen, key=lambda pair: len(pair[1]))
+        }
         clash = [f"{at.place} names an option {' or '.join(ways)}" for ways, at in list(plainest.items())[:2]]
         raise refusal(
             f"{row.source}: no one reading fits every '{row.column(field)}': {', but '.join(clash)}. "
@@ -60,7 +62,7 @@ def _decide(row: Row, field: str, read: Callable[[Row], Readings], usual: list[s
                 f"{at.where}: its '{at.column(field)}' could be {could}, and no row settles it. {_fix(fitting)}."
             )
     way = way or fitting[0]
-    doubtful = way not in usual and any(value != own[way] for _, own in seen for value in own.values())
+    doubtful = way not in usual and any(value != options[way] for _, options in seen for value in options.values())
     if row.origin and (doubtful or way in (FROM_0, FROM_1)):
         log.info(f"{row.origin.name}: '{row.column(field)}' is read as naming an option {way}.")
     return way

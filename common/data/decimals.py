@@ -17,7 +17,7 @@ def _digits(answer: object) -> str:
 
 
 def _shown(origin: Origin) -> str | None:
-    """The mark that the file's answers show. One `2,5` does not, since it may be two numbers."""
+    """The decimal mark that the file's answers imply. A single `2,5` is not enough: it may be two numbers."""
     only_point = only_comma = commas = grouped = 0
     for row in origin.rows():
         digits = _digits(row.get("answer"))

@@ -1,4 +1,4 @@
-"""The checker that fits a user's sources: by their answers, or else by their questions."""
+"""Choosing a checker for the user's data, by its answers or else by its questions."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from .sources import read_rows
 from .turns import turns_of
 
 ROWS_SEEN = 1000
-"""Of each source. They tell math, JSON and words apart. To tell labels from free text, every row is read."""
+"""Rows per source that are sampled to tell math, JSON and text apart. To detect class labels, all are read."""
 _OF_ALTERNATIVES = re.compile("answer|alias|label|choice|response|target|truth|gold")
 
 
@@ -100,7 +100,7 @@ def _by_answers(
 def checker_settings(
     sources: Sequence[str], columns: Mapping[str, str], training: bool, reads_labels: bool = True
 ) -> dict[str, object]:
-    """The settings that the rows call for. Empty where they do not show it, or cannot be read: loading will say so.
+    """The inferred checker settings. Empty if the rows are inconclusive or unreadable, which loading then reports.
 
     For a method that never `reads_labels`, the answers have no say in training, so that a run is the same without them.
     """

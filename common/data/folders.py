@@ -36,7 +36,7 @@ def matches(source: str) -> list[Path]:
 
 
 def place_and_part(source: str) -> tuple[list[Path], str | None]:
-    """What a local source names, and the split or sheet after its `@`."""
+    """The paths that a local source matches, and the split or sheet after its `@`."""
     if found := matches(source):
         return found, None
     name, _, part = source.rpartition("@")
@@ -44,7 +44,7 @@ def place_and_part(source: str) -> tuple[list[Path], str | None]:
 
 
 def _under(places: list[Path]) -> list[Path]:
-    """A run, a comparison or a model that lies inside a folder is none of its data."""
+    """All files under these paths, skipping subfolders that are runs, comparisons or models."""
     files = {place for place in places if place.is_file()}
     for place in places:
         for folder, inner, names in os.walk(place):
@@ -54,7 +54,7 @@ def _under(places: list[Path]) -> list[Path]:
 
 
 def files_of(source: str) -> list[Path]:
-    """Every file that a source stands for, read or passed over. A Hub id or a built-in set has none."""
+    """Every file of a source, including skipped ones. A Hub id or a built-in set has none."""
     return _under(place_and_part(source)[0])
 
 
@@ -80,16 +80,16 @@ def _of_split(source: str, files: dict[Path, Path], wanted: str, named: bool) ->
 
 
 def data_files(source: str, places: list[Path], part: str | None, split: str | None) -> tuple[list[Path], list[str]]:
-    """The files to read, in name order, and the names of those that are passed over."""
+    """The files to read, in name order, and the names of the skipped ones."""
     root = Path(os.path.commonpath([place if place.is_dir() else place.parent for place in places]))
     files = {file: file.relative_to(root) for file in _under(places) if suffix_of(file) not in _IMAGES}
-    hidden = {file for file, own in files.items() if any(p.startswith((".", "~$", "__MACOSX")) for p in own.parts)}
+    hidden = {file for file, path in files.items() if any(p.startswith((".", "~$", "__MACOSX")) for p in path.parts)}
     usable = [file for file in files if file not in hidden and file.name not in _NOT_ROWS]
     # Beside other data, a workbook is likely its source, and a text file its description.
     kinds = (SUFFIXES, WORKBOOKS, (".txt",))
     chosen = next(filter(None, ([file for file in usable if suffix_of(file) in kind] for kind in kinds)), None)
     if not chosen:
-        others = f", only {some([str(own) for own in files.values()])}" if files else ""
+        others = f", only {some([str(path) for path in files.values()])}" if files else ""
         raise UserError(f"{source} holds no data file ({', '.join(SUFFIXES)}, .xlsx){others}. Name another folder.")
     if (wanted := part or split) and wanted != "all":
         chosen = _of_split(source, {file: files[file] for file in chosen}, wanted, bool(part))

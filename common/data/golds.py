@@ -39,8 +39,10 @@ def listed(row: Row, name: str = "answer") -> list[str] | None:
         return None
     if isinstance(value, dict):
         key = next((key for key in _LISTS if isinstance(value.get(key), list)), "")
-        own = all(name == key or re.match("answer_|(normalized|matched)_|value$|type$", name) for name in value)
-        value = [value.get("value"), *value[key]] if key and own else None
+        only_answers = all(
+            name == key or re.match("answer_|(normalized|matched)_|value$|type$", name) for name in value
+        )
+        value = [value.get("value"), *value[key]] if key and only_answers else None
     if not isinstance(value, list):
         return None
     items = [item.get("text") if isinstance(item, dict) and "answer_start" in item else item for item in value]
@@ -60,7 +62,7 @@ def _as_json(row: Row, gold: str) -> str:
 
 
 def _are_alternatives(row: Row, answers: list[str]) -> bool:
-    """In math, a list is otherwise the parts of one answer, such as an equation's roots."""
+    """Whether a list holds alternative answers, rather than the parts of one, such as an equation's roots."""
     if isinstance(row.nested("answer"), dict) or row.column("answer") in PLURAL:
         return True
     first, *others = answers

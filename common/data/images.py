@@ -57,7 +57,7 @@ def _load(reference: str) -> Image.Image:
 
 
 def _decode(reference: str) -> None:
-    """A file that is cut short has a sound header, so all of it is read."""
+    """Decode the whole image, since a truncated file still has a valid header."""
     with _open(reference) as image:
         image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
         image.load()

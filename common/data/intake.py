@@ -1,4 +1,4 @@
-"""Reading the rows of one source, and saying what was left out."""
+"""Reading the rows of one source, and reporting skipped rows and unused columns."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +18,7 @@ class Intake:
     skip_bad: bool
     rows_word: str = "rows"
     names_columns: bool = True
-    """Off where no column is lost, because a reward gets them all."""
+    """Whether to report unused columns. Off when a reward function receives all of them."""
     passed: list[str] = field(default_factory=list)
     """Files, sheets and lines that were passed over."""
     rows: int = 0
@@ -49,7 +49,7 @@ class Intake:
             if time.monotonic() > due:
                 log.info(f"Reading and checking {self.source}: {self.rows:,} {self.rows_word} so far.")
                 due = time.monotonic() + (wait := min(2 * wait, 30))
-        self._say_unread()
+        self._report_unread()
         for remark, places in remarks.items():
             log.warning(f"In {len(places):,} {self.rows_word}, {remark}: {some(places)}")
         if bad:
@@ -58,13 +58,13 @@ class Intake:
             log.info(f"{self.source}: the recipe's filters left out {filtered:,} {self.rows_word}.")
 
     def _note_unread(self, row: Row) -> None:
-        """A field's own column is not named when this purpose has no use for it, as with the labels in `predict`."""
+        """Record unused columns, except known fields that this command does not need, such as labels in `predict`."""
         if self.names_columns and (new := [name for name in row.unread() if name not in self._unread]):
             for name in row.schema.fields.keys() - {"reply"}:
                 row.get(name)
             self._unread |= {name: name in row.unread() for name in new}
 
-    def _say_unread(self) -> None:
+    def _report_unread(self) -> None:
         columns = [f"'{str(name)[:60]}'" for name, unread in self._unread.items() if unread]
         parts = [f"Columns that are not read, and so not shown to the model: {some(columns, 30)}."] * bool(columns)
         parts += [f"Passed over: {some(self.passed, 12)}."] * bool(self.passed)

@@ -19,7 +19,7 @@ MATH_FIELDS = {
     "level": (),
 }
 _MISSING = re.compile(r"(?i:n/a|nan|null|<na>)|NA|\\N")
-_CHEERED = re.compile(r"(-?\$?\d[\d,]*+(?:\.\d++)?) ?([!?*;:\s\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]+)")
+_EXCLAIMED = re.compile(r"(-?\$?\d[\d,]*+(?:\.\d++)?) ?([!?*;:\s\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]+)")
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _MADE_A_DATE = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d")
 
@@ -32,9 +32,9 @@ def question_of(row: Row) -> str:
     return flatten([*turns.history, {"role": "user", "content": turns.question}, *turns.after_question])
 
 
-def _without_cheer(answer: str, working: str) -> str:
-    """`72!!` is 72. One `!` may be a factorial, unless the working arrives at the number itself."""
-    if not (match := _CHEERED.fullmatch(answer)):
+def _without_exclamation(answer: str, working: str) -> str:
+    """Strip trailing exclamation marks and emoji. One `!` may be a factorial, unless the working reaches the number."""
+    if not (match := _EXCLAIMED.fullmatch(answer)):
         return answer
     arrives = re.search(rf"=\s*{re.escape(match[1])}(?![!\d]|[.,]\d)", working)
     return match[1] if match[2] != "!" or arrives else answer
@@ -44,7 +44,7 @@ def _worked(text: str) -> tuple[str | None, str | None]:
     """The final answer that a text marks as such, and the working before it."""
     worked = re.fullmatch(r"(?s)(.*)(?:####|\nA:)(.+)", text)  # GSM8K, unless it is a Markdown heading
     if worked and "\n" not in worked[2].strip() and not closing_boxes(worked[2]):
-        return _without_cheer(worked[2].strip(), worked[1]), re.sub(r"<<.*?>>", "", worked[1]).strip() or None
+        return _without_exclamation(worked[2].strip(), worked[1]), re.sub(r"<<.*?>>", "", worked[1]).strip() or None
     if inside := tagged(text):
         return closing_boxes(inside) or inside, text
     boxed = closing_boxes(text)
@@ -61,7 +61,7 @@ def _from_solution(solution: str) -> tuple[str | None, str | None]:
     if plain_number(solution) is not None or re.fullmatch(r"\$[^$]+\$|\S+", solution):
         return solution, None
     answer = final_answer(solution)
-    return answer and _without_cheer(answer, solution), solution
+    return answer and _without_exclamation(answer, solution), solution
 
 
 def _written(row: Row) -> str:

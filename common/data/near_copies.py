@@ -16,11 +16,11 @@ import numpy as np
 from ..task import Problem
 
 SHARED_WORDS = 0.75
-"""The least share, of all words that either row has, that both must have."""
+"""The minimum Jaccard similarity of two rows' words."""
 SHARED_WORDS_BESIDE_NUMBERS = 0.6
-"""The same where the numbers and the answer already single a problem out, so that names may differ."""
+"""A lower minimum for rows that their numbers and answer already identify, so that names may differ."""
 SHARED_CONTENT = 0.6
-"""Otherwise, also the least TF-IDF cosine. It keeps rows apart that share only an instruction."""
+"""For other rows, also the minimum TF-IDF cosine. It separates rows that share only an instruction."""
 FEW = 24
 """Up to this many rows are compared pair by pair."""
 LONGEST_CHAIN = 50
@@ -39,7 +39,7 @@ def _parsed(text: str) -> tuple[tuple[str, ...], Words]:
 
 
 def near_copies(problems: Sequence[Problem]) -> list[list[int]]:
-    """The places of each set of near copies. The sets do not depend on the order of the rows."""
+    """The indices of each set of near copies. The sets do not depend on the order of the rows."""
     alike: dict[tuple[tuple[str, ...], str], dict[Words, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place, problem in enumerate(problems):
         if wording := problem.wording():
@@ -93,7 +93,7 @@ def _families(rows: list[Words], weights: dict[str, float], telling: bool) -> It
 
 
 def _neighbours(rows: list[Words], weights: dict[str, float]) -> Iterable[tuple[int, int]]:
-    """Pairs that may be near. A row's hash is the word that wins a race in which rare words run faster."""
+    """Candidate pairs: neighbours in orderings by a MinHash that is weighted towards rare words."""
     vocabulary = {word: number for number, word in enumerate(sorted(set().union(*rows)))}
     speeds = np.array([weights[word] for word in vocabulary])
     flat = np.array([vocabulary[word] for words in rows for word in words])

@@ -72,7 +72,7 @@ def stream(
     seen: Callable[[Row, Any], None] = lambda row, problem: None,
     reader: Reader | None = None,
 ) -> Iterator[Any]:
-    """The problems of all sources, in order. No row is left out without a word.
+    """The problems of all sources, in order. Every skipped row is reported.
 
     `columns` replaces all that the settings say about the user's files: `{}` reads a file of our own.
     """
@@ -111,14 +111,14 @@ def load(recipe: Recipe, sources: Sequence[str], purpose: Purpose) -> list[Any]:
 
 def load_to_predict(recipe: Recipe, sources: Sequence[str]) -> tuple[list[Any], Callable[[Any], dict[str, Any]]]:
     """The problems, and what to write of each: its record, with all the user's own `columns`."""
-    own: dict[int, dict[str, Any]] = {}
+    extra_cells: dict[int, dict[str, Any]] = {}
 
     def keep(row: Row, problem: Problem) -> None:
-        own[id(problem)] = row.further_cells()
+        extra_cells[id(problem)] = row.further_cells()
 
     def record(problem: Problem) -> dict[str, Any]:
         written = problem.record()
-        columns = written.get("columns", {}) | own[id(problem)]
+        columns = written.get("columns", {}) | extra_cells[id(problem)]
         return written | ({"columns": columns} if columns else {})
 
     problems = list(stream(recipe.task, sources, "predict", seen=keep))
@@ -134,7 +134,7 @@ def subset(problems: list[Any], limit: int | None) -> list[Any]:
 
 
 def seeks_near_copies(settings: Settings) -> bool:
-    """Built-in sets fill templates, and come with splits of their own."""
+    """Whether to look for near copies. Built-in sets are templated, and come with their own splits."""
     sources = [*settings.data, *settings.eval_data, *settings.validation_data]
     return settings.near_copies and not all(source.startswith(BUILTIN) for source in sources)
 
@@ -182,7 +182,7 @@ def load_splits(recipe: Recipe) -> Splits:
 
 
 def near_any(scored: list[Any], others: list[Any]) -> set[int]:
-    """The places of those `others` that are near copies of a scored row."""
+    """The indices of those `others` that are near copies of a scored row."""
     sets = (places for places in near_copies([*others, *scored]) if max(places) >= len(others))
     return {place for places in sets for place in places if place < len(others)}
 
@@ -206,7 +206,7 @@ def apart_from(scored: list[Any], kind: str, train: list[Any], recipe: Recipe, n
             "To score the model on what it was trained on, add --set overlap=keep."
         )
     log.warning(f"{found}, and are left out of training.")
-    return [problem for problem, own in zip(train, shared, strict=True) if not own]
+    return [problem for problem, overlaps in zip(train, shared, strict=True) if not overlaps]
 
 
 def with_room_for_answers(

@@ -56,11 +56,11 @@ class Question(Problem):
     answer: str | None = None
     """A letter when there are choices."""
     other_answers: list[str] = field(default_factory=list)
-    """As right as `answer`."""
+    """Alternative answers that are also correct."""
     solution: str | None = None
     level: int | None = None
     columns: dict[str, Any] = field(default_factory=dict, compare=False)
-    """The row's cells as JSON, under the file's own names, but for those that a field above holds as they are."""
+    """The row's cells as JSON under their original names, except those that a field above holds unchanged."""
 
     def golds(self) -> list[str]:
         return [] if self.answer is None else [self.answer, *self.other_answers]
@@ -72,8 +72,8 @@ class Question(Problem):
     def cells(self) -> dict[str, Any]:
         """What a reward gets: every column but the prompt, and the fields above where no column has their name."""
         names = ("id", "question", "choices", "tools", "answer", "other_answers", "solution", "level")
-        own = {name: getattr(self, name) for name in names}
-        return {name: value for name, value in own.items() if value not in (None, [])} | self.columns
+        fields = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in fields.items() if value not in (None, [])} | self.columns
 
     def identity(self) -> str:
         text = " ".join(self.question.split())  # Letter case matters in math.
@@ -148,11 +148,11 @@ def _columns(row: Row, problem: Question, hidden: bool) -> dict[str, Any]:
     else:
         cells = row.original if row.schema.whole else {name: row.original[name] for name in row.unread()}
     fields = ("answer", "answer_key", "other_answers", "solution", "reply") if hidden else ()
-    labels = {name.partition(".")[0] for own in fields for name in row.schema.names(own)}
+    labels = {name.partition(".")[0] for label_field in fields for name in row.schema.names(label_field)}
     kept = {}
     for name, cell in cells.items():
-        value, own = as_json(cell), vars(problem).get(name)
-        held = name != "history" and own not in (None, [], {}) and type(own) is type(value) and own == value
+        value, parsed = as_json(cell), vars(problem).get(name)
+        held = name != "history" and parsed not in (None, [], {}) and type(parsed) is type(value) and parsed == value
         if name == "prompt" or held:
             continue
         if not (hidden and (normal(name) in labels or _MAY_HOLD_LABEL.search(normal(name)))):

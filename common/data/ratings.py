@@ -20,7 +20,7 @@ def _rating(row: Row, reply: str | None, pattern: str = f"{_DOWN}|{_UP}") -> boo
         return False
     label = str(row.get("answer")).strip().lower().removesuffix(".0")
     given = (final_answer(reply, "any") or "", after_thinking(reply))
-    gives = any(re.match(rf"\W*{re.escape(label)}(?!\w|\.\d)", own.lower()) for own in given)
+    gives = any(re.match(rf"\W*{re.escape(label)}(?!\w|\.\d)", text.lower()) for text in given)
     return not gives and bool(re.fullmatch(pattern, label))
 
 
@@ -34,9 +34,9 @@ def refuse_ratings(row: Row, reply_of: Callable[[Row], str | None]) -> None:
     if row.column("answer") != "label" or "ratings" in settled:
         return
     verdicts = []
-    for own in islice(row.origin.rows(), ROWS_SEEN) if row.origin else [row]:
+    for sampled_row in islice(row.origin.rows(), ROWS_SEEN) if row.origin else [row]:
         with suppress(RowError):
-            verdicts.append(_rating(own, reply_of(own)))
+            verdicts.append(_rating(sampled_row, reply_of(sampled_row)))
     if 2 * sum(verdicts) > len(verdicts):
         raise UserError(
             f"{row.source}: 'label' seems to rate each row's reply, and not to answer its question. To learn from the "

@@ -39,4 +39,4 @@ def load_script_set(repo: str, config: str | None, split: str | None, preferred:
             raise UserError(f"{repo} has no split '{name}'. It has: {', '.join(files)}.")
         paths[name] = [hf_hub_download(repo, file, repo_type="dataset") for file in files[name]]
     rows = datasets.load_dataset("json", data_files=paths, split=split)
-    return rows.filter(lambda own: own == config, input_columns="difficulty") if config in _DIFFICULTIES else rows
+    return rows.filter(lambda level: level == config, input_columns="difficulty") if config in _DIFFICULTIES else rows

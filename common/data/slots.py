@@ -1,4 +1,4 @@
-"""`{column}` in a prompt's wording."""
+"""`{column}` placeholders in prompt templates."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,7 +8,7 @@ from ..rows.cells import is_blank, json_text, normal, unpacked
 from ..rows.row import ADDED_TO_PROMPT, Row
 
 OURS = ("question", "choices", "labels", "fields")
-"""The slots that no column fills."""
+"""The placeholders that the task fills, rather than a column."""
 _SLOT = re.compile(r"(?P<tex>\\[a-zA-Z]+(?:\{\w*\})*?|[_^])?(?P<escape>\{)?\{(?P<name>[^\W\d][\w -]*)\}(?(escape)\})")
 _LABELS = ("answer", "answer_key", "other_answers", "solution")
 
@@ -19,12 +19,12 @@ def _is_slot(match: re.Match[str]) -> bool:
 
 @lru_cache(maxsize=64)
 def slots_in(wording: str | None, *others: str) -> tuple[str, ...]:
-    """The columns that a wording names. `{{name}}` and the argument of a LaTeX command name none."""
-    return tuple(own["name"] for own in _SLOT.finditer(wording or "") if _is_slot(own) and own["name"] not in others)
+    """The columns that a template refers to. `{{name}}` and arguments of LaTeX commands are not placeholders."""
+    return tuple(m["name"] for m in _SLOT.finditer(wording or "") if _is_slot(m) and m["name"] not in others)
 
 
 def filled(wording: str, values: Mapping[str, object]) -> str:
-    """In one pass, so that braces inside a value stay as they are."""
+    """Fill the placeholders in one pass, so that braces inside a value stay as they are."""
 
     def fill(match: re.Match[str]) -> str:
         slot = f"{{{match['name']}}}"
@@ -40,7 +40,7 @@ def filled(wording: str, values: Mapping[str, object]) -> str:
 
 
 def escaped(wording: str, *others: str) -> str:
-    """A wording in which nothing names a column, and every brace reaches the model."""
+    """Escape a template's column placeholders, so that their braces reach the model literally."""
 
     def escape(match: re.Match[str]) -> str:
         return match[0] if match["tex"] or match["name"] in (*OURS, *others) else f"{{{match[0]}}}"
@@ -49,12 +49,14 @@ def escaped(wording: str, *others: str) -> str:
 
 
 def slot_values(row: Row, slots: Collection[str]) -> dict[str, str]:
-    """A column that the wording places is taken out of the row, so that it is not joined to the question as well."""
+    """The placeholders' values. A column used here is blanked in the row, so it is not also added to the question."""
     values = {}
     stored = [
-        own for name in ("columns", "prompt_values") if slots and isinstance(own := unpacked(row.get(name)), dict)
+        mapping
+        for name in ("columns", "prompt_values")
+        if slots and isinstance(mapping := unpacked(row.get(name)), dict)
     ]
-    cells = {normal(name): cell for own in stored for name, cell in own.items()}
+    cells = {normal(name): cell for mapping in stored for name, cell in mapping.items()}
     for slot in dict.fromkeys(slots):
         name, literal = normal(slot), f"write {{{{{slot}}}}} for the braces themselves"
         if name == "answer" or name in map(row.column, _LABELS):

@@ -96,14 +96,14 @@ def as_rows(records: Records, source: str, schema: Schema, path: Path | None = N
 
 
 def _annotated(task: dict[str, Any]) -> dict[str, Any]:
-    """A task of Label Studio as columns: its data, and as `label` what its annotators chose or typed."""
+    """Flatten a Label Studio task: its data, plus its annotations as `label`."""
 
     def objects(value: Any) -> list[dict[str, Any]]:
         return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
-    kept = (own for own in objects(task["annotations"]) if not own.get("was_cancelled"))
+    kept = (annotation for annotation in objects(task["annotations"]) if not annotation.get("was_cancelled"))
     fields: dict[str, list[Any]] = {}
-    for result in (result for own in kept for result in objects(own.get("result"))):
+    for result in (result for annotation in kept for result in objects(annotation.get("result"))):
         value = result["value"] if isinstance(result.get("value"), dict) else {}
         if isinstance(given := value.get("choices") or value.get("text"), list):
             fields.setdefault(str(result.get("from_name")), []).extend(given)
@@ -160,7 +160,7 @@ def _as_typed(value: Any, kind: Any) -> Any:
     if types.is_float32(kind) or types.is_float16(kind):
         return float(str((numpy.float32 if types.is_float32(kind) else numpy.float16)(value)))
     if types.is_struct(kind) and isinstance(value, dict):
-        return value | {own.name: _as_typed(value.get(own.name), own.type) for own in kind}
+        return value | {member.name: _as_typed(value.get(member.name), member.type) for member in kind}
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_as_typed(item, kind.value_type) for item in value]
     return value
@@ -183,11 +183,11 @@ def _named(value: Any, feature: Any) -> Any:
 
 
 def _arrow_rows(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
-    narrow = [own for own in schema if "float" in str(own.type)]
+    narrow = [column for column in schema if "float" in str(column.type)]
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     classes = {name: kind for name, kind in features.items() if '"names"' in json.dumps(kind) and name in schema.names}
     for row in rows:
-        typed = {own.name: _as_typed(row.get(own.name), own.type) for own in narrow}
+        typed = {column.name: _as_typed(row.get(column.name), column.type) for column in narrow}
         yield row | typed | {name: _named(row.get(name), kind) for name, kind in classes.items()}
 
 

@@ -24,11 +24,11 @@ class Table:
     delimiter: str | None = None
     """As in `Origin`."""
     passed: list[str] = field(default_factory=list)
-    """What the file holds besides its rows."""
+    """Descriptions of the skipped parts of the file, such as titles and other sheets."""
 
 
 def _header(heads: Iterable[Sequence[list[Any]]], known: set[str]) -> tuple[int, int, int]:
-    """Of several ways to cut the first lines into cells: how many known columns the header has, the way, and its line.
+    """Find the header among candidate parses of the first lines: (its known columns, the parse, its line).
 
     It is the first line that names two known columns, or else one.
     """
@@ -98,7 +98,7 @@ def _well_quoted(lines: list[str], delimiter: str) -> bool:
 
 
 def _quotes_are_text(path: Path, skip: int, width: int) -> bool:
-    """Most programs write tabs without quoting. Then every line is a whole row, and some quotation mark is stray."""
+    """Whether a TSV file is unquoted: every line is a whole row, and some quotation mark is unbalanced."""
     stray = False
     for line in filter(str.strip, islice(lines_of(path), skip, None)):
         if line.count("\t") != width - 1:
@@ -167,7 +167,7 @@ def _sheets(path: Path) -> dict[str, list[list[Any]]]:
                     raise UserError(f"{path} unpacks to over {MAX_DOCUMENT_CHARS:,} bytes. Save the sheet as CSV.")
         with CalamineWorkbook.from_path(path) as book:
             listed = sorted(book.sheets_metadata, key=lambda sheet: sheet.visible != SheetVisibleEnum.Visible)
-            sheets = {own.name: book.get_sheet_by_name(own.name).to_python(skip_empty_area=False) for own in listed}
+            sheets = {tab.name: book.get_sheet_by_name(tab.name).to_python(skip_empty_area=False) for tab in listed}
     except (CalamineError, OSError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} is not a readable workbook ({first_line(error)}). Save the sheet as CSV.") from error
     return {name: rows for name, rows in sheets.items() if rows}
@@ -176,8 +176,8 @@ def _sheets(path: Path) -> dict[str, list[list[Any]]]:
 def workbook(path: Path, known: set[str], name: str | None) -> Table:
     """The sheet of that name, or else the first that has a known column."""
     sheets = _sheets(path) or {"": []}
-    headers = {own: _header([rows[:HEADER_SEARCH_ROWS]], known) for own, rows in sheets.items()}
-    name = name or max(headers, key=lambda own: min(headers[own][0], 2))
+    headers = {sheet: _header([rows[:HEADER_SEARCH_ROWS]], known) for sheet, rows in sheets.items()}
+    name = name or max(headers, key=lambda sheet: min(headers[sheet][0], 2))
     if name not in sheets:
         raise UserError(f"{path} has no sheet '{name}' with rows. {suggest(name, sheets)}")
     rows, skip = sheets[name], headers[name][2]

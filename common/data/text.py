@@ -21,7 +21,7 @@ MAX_DOCUMENT_CHARS = 2**30
 MAX_DEPTH = 32
 SAMPLE_BYTES = 8 * 2**20
 Records = Iterator[tuple[str, Any]]
-"""Each record after its place in the file. A broken one comes as a `Broken`."""
+"""(location in the file, record) pairs. An unreadable record is a `Broken`."""
 
 
 class Broken(str):

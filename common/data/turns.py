@@ -49,7 +49,7 @@ def _answering(turn: Turn) -> str:
 
 
 def is_verbatim(row: Row) -> bool:
-    """A `prompt` for the user's own reward is whole, as in TRL: the other columns are the reward's."""
+    """As in TRL, a `prompt` column is used unchanged with a custom reward, which gets the other columns."""
     return row.schema.rewarded and row.column("question") == "prompt"
 
 
@@ -102,7 +102,7 @@ def turns_of(row: Row, name: str = "question", with_system: bool = True) -> Turn
 
 
 def _opens(row: Row, name: str, turn: Turn) -> bool:
-    """Whether the assistant's words at the end of a conversation begin the reply, and are not the reply itself."""
+    """Whether a final assistant message is a prefill that the reply continues, rather than the reply itself."""
     text = turn["content"]
     if "tool_calls" in turn:
         return False
@@ -110,7 +110,7 @@ def _opens(row: Row, name: str, turn: Turn) -> bool:
         return True
     if row.column(name) != "prompt" or final_answer(text) is not None:
         return False
-    gold = next((row.get(own) for own in ("answer", "reply", "solution") if row.has(own)), None)
+    gold = next((row.get(column) for column in ("answer", "reply", "solution") if row.has(column)), None)
     return text.endswith(":") or (gold is not None and str(gold).casefold() not in text.casefold())
 
 
@@ -131,7 +131,7 @@ def reply_of(row: Row) -> str | None:
 
 
 def tools_of(row: Row, history: Sequence[Turn]) -> list[dict[str, Any]]:
-    """The tools on offer, unless the system message spells them out already."""
+    """The row's tools, except those that its system message already describes."""
     request = row.nested("question")
     inside = request.get("tools") if isinstance(request, dict) else None
     tools = tool_schemas(inside or row.unpadded("tools"))

@@ -1,1 +1,1 @@
-"""Episodes: several model calls for one problem, among tools, in an environment, or made by the user's own agent."""
+"""Episodes: multi-turn rollouts with tools, in an environment, or driven by the user's agent."""

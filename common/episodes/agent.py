@@ -1,4 +1,4 @@
-"""The user's own agent: any code that asks an OpenAI-compatible endpoint, which tells episodes apart by their keys."""
+"""Running the user's agent against a local OpenAI-compatible endpoint. Each episode has its own API key."""
 
 import asyncio
 import copy
@@ -23,8 +23,8 @@ from .watchdog import watchdog
 from .wire import Answer, Asked, Refusal, shown
 
 Agent = Callable[[dict[str, Any], str, str], Any]
-MOST_REFUSALS = 8
-"""An agent that is refused a call this often in a row will not stop asking."""
+MAX_REFUSALS = 8
+"""After this many rejected requests in a row, the agent is treated as stuck."""
 
 
 def load_agent(spec: str) -> Agent:
@@ -37,7 +37,7 @@ def load_agent(spec: str) -> Agent:
 
 
 def answer_of(asked: Asked, pending: Future[Call]) -> Future[Answer]:
-    """A call's outcome as the endpoint sends it."""
+    """Convert a pending model call into the endpoint's response, or into an HTTP error."""
     answer: Future[Answer] = Future()
     answer.set_running_or_notify_cancel()
 
@@ -56,7 +56,7 @@ def answer_of(asked: Asked, pending: Future[Call]) -> Future[Answer]:
 
 
 @dataclass
-class _Seat:
+class _AgentSession:
     episode: Episode
     worded: Callable[[Conversation], Conversation]
     calls: list[Future[Answer]] = field(default_factory=list)
@@ -64,7 +64,7 @@ class _Seat:
     refusals: int = 0
 
     def answered(self, answer: Future[Answer]) -> None:
-        """A refusal gives the agent no more time."""
+        """Only a successful call resets the agent's idle timer."""
         if answer.exception():
             self.refusals += 1
         else:
@@ -72,7 +72,7 @@ class _Seat:
 
     def is_stuck(self, seconds: float) -> bool:
         idle = all(call.done() for call in self.calls) and time.monotonic() - self.active > seconds
-        return idle or self.refusals >= MOST_REFUSALS
+        return idle or self.refusals >= MAX_REFUSALS
 
 
 def _work(agent: Agent, row: dict[str, Any], url: str, key: str) -> Work:
@@ -83,8 +83,8 @@ def _work(agent: Agent, row: dict[str, Any], url: str, key: str) -> Work:
     return Work(run)
 
 
-def requests_of(agent: Agent, row: Mapping[str, Any], turns: int, seconds: float) -> list[Conversation]:
-    """What the agent sends for a row, with no model: each reply is empty. It ends with the first that offers tools."""
+def record_requests(agent: Agent, row: Mapping[str, Any], turns: int, seconds: float) -> list[Conversation]:
+    """Record the agent's requests for a row, giving empty replies. Stops at the first request that has tools."""
     from .server import application, listening
 
     sent: list[Conversation] = []
@@ -112,44 +112,44 @@ def requests_of(agent: Agent, row: Mapping[str, Any], turns: int, seconds: float
 
 
 class Agents:
-    """Plays episodes with the agent. Where there are several policies, a request's `model` picks one."""
+    """Runs episodes with the user's agent. With several policies, each request's `model` field selects one."""
 
     def __init__(
         self, agent: Agent, batcher: RequestBatcher, seconds: float, policies: Sequence[str] = (DEFAULT_POLICY,)
     ) -> None:
         self.agent, self.batcher, self.seconds, self.policies = agent, batcher, seconds, policies
-        self._seats: dict[str, _Seat] = {}
+        self._sessions: dict[str, _AgentSession] = {}
         self._url = ""
 
     @contextmanager
     def serving(self) -> Iterator[None]:
         from .server import application, listening
 
-        with listening(application(self._answer, lambda key, host: key in self._seats, self.policies)) as self._url:
+        with listening(application(self._answer, lambda key, host: key in self._sessions, self.policies)) as self._url:
             yield
 
     def _answer(self, asked: Asked) -> Future[Answer]:
-        if (seat := self._seats.get(asked.key)) is None:
+        if (session := self._sessions.get(asked.key)) is None:
             raise Refusal("The episode is over.", 401, "invalid_api_key")
         policy = self.policies[0] if len(self.policies) == 1 else asked.model
         if policy not in self.policies:
             raise Refusal(f"The model must be one of: {', '.join(self.policies)}.", 404, "model_not_found")
-        conversation = seat.worded(asked.conversation)
-        answer = answer_of(asked, self.batcher.ask(seat.episode, conversation, policy, asked.model, asked.stop))
-        seat.calls.append(answer)
-        answer.add_done_callback(seat.answered)
+        conversation = session.worded(asked.conversation)
+        answer = answer_of(asked, self.batcher.ask(session.episode, conversation, policy, asked.model, asked.stop))
+        session.calls.append(answer)
+        answer.add_done_callback(session.answered)
         return answer
 
     def play(self, episode: Episode, row: Mapping[str, Any], worded: Callable[[Conversation], Conversation]) -> None:
-        """`worded` gives each request the task's wording."""
+        """Run one episode. `worded` applies the task's prompt template to each request."""
         key, watched = secrets.token_urlsafe(24), WatchedRow(copy.deepcopy(dict(row)))
-        seat = self._seats[key] = _Seat(episode, worded)
+        session = self._sessions[key] = _AgentSession(episode, worded)
         with watchdog.watching(f"The agent {name_of(self.agent)}", self.seconds):
             outcome = in_thread(work := _work(self.agent, watched, self._url, key))
-            while not (ended := wait([outcome], 4 * TICK_SECONDS).done) and not seat.is_stuck(self.seconds):
+            while not (ended := wait([outcome], 4 * TICK_SECONDS).done) and not session.is_stuck(self.seconds):
                 pass
             work.interrupt()
-        del self._seats[key]
+        del self._sessions[key]
         _transcribe(episode)
         episode.read_answer = watched.answer_read
         if ended and not outcome.exception():
@@ -158,8 +158,8 @@ class Agents:
             episode.leave_unfinished()
         elif ended:
             episode.fail(outcome.exception() or "")
-        elif seat.refusals:
-            episode.fail(f"The agent kept sending a request that is refused. {seat.calls[-1].exception()}")
+        elif session.refusals:
+            episode.fail(f"The agent kept sending a request that is refused. {session.calls[-1].exception()}")
         else:
             episode.fail(f"The agent did nothing for {self.seconds:g} seconds. Raise agent_seconds.")
 
@@ -175,13 +175,13 @@ def _take_result(episode: Episode, result: Any) -> None:
 
 
 def _transcribe(episode: Episode) -> None:
-    """The agent runs its own tools, so only the model's side of each call is known."""
+    """Rebuild the transcript from the model calls, since the agent runs its tools out of our sight."""
     for number, call in enumerate(episode.calls):
         replied = [place for place, message in enumerate(call.conversation) if message.role == "assistant"]
         new: list[Message] = call.conversation[replied[-1] + 1 if replied else 0 :] if number else []
-        named = {"name": call.role} if len({own.role for own in episode.calls}) > 1 else {}
+        named = {"name": call.role} if len({other.role for other in episode.calls}) > 1 else {}
         episode.transcript += [*(message.as_dict() for message in new), call.reply.as_dict() | named]
         offered = "".join(call.conversation[0].tools)
         episode.tool_calls.update(
-            own.name if f'"name": "{own.name}"' in offered else UNKNOWN for own in call.reply.calls
+            tool.name if f'"name": "{tool.name}"' in offered else UNKNOWN for tool in call.reply.calls
         )

@@ -1,4 +1,4 @@
-"""Episodes run side by side, each on a thread, and the one thread that holds the model answers them in batches."""
+"""Batching model calls: each episode runs on a thread, and the thread that holds the model serves them all."""
 
 import queue
 import threading
@@ -14,12 +14,12 @@ from ..samples import DEFAULT_POLICY, Conversation
 from .episode import Call, Episode, OutOfRoom
 
 T = TypeVar("T")
-PATIENCE = 0.25
-"""Seconds for which a batch waits for the next of the episodes that were last answered."""
+BATCH_WAIT_SECONDS = 0.25
+"""Seconds to wait for further requests from running episodes before a partial batch is sampled."""
 
 
 def in_thread(work: Callable[[], T], done: Future[T] | None = None) -> Future[T]:
-    """A thread cannot be killed, so this one never keeps the process alive."""
+    """Run `work` on a daemon thread, so that stuck code never keeps the process alive."""
     outcome: Future[T] = done or Future()
     threading.Thread(target=_settle, args=(outcome, work), daemon=True).start()
     return outcome
@@ -47,7 +47,7 @@ class _Request:
 
 
 class RequestBatcher:
-    """`ask` and `on_main` are for the episodes' threads. `run` serves them."""
+    """Episode threads call `ask` and `on_main`. The main thread serves those calls inside `run`."""
 
     def __init__(self, sampler: Sampler, longest_prompt: int) -> None:
         self.sampler, positions = sampler, sampler.chat.positions
@@ -65,12 +65,12 @@ class RequestBatcher:
         role: str = "",
         stop: Sequence[str] = (),
     ) -> Future[Call]:
-        """One model call. It fails with `OutOfRoom` where the episode may make no more."""
+        """Queue one model call. It fails with `OutOfRoom` once the turn or context limit is reached."""
         request = _Request(episode, conversation, policy, role, tuple(stop))
         return self._post(request, request.answer)
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """For code that must stay on the thread that loaded it, as a SQLite connection must."""
+        """Run `work` on the main thread, for code that is bound to it, such as a SQLite connection."""
         outcome: Future[T] = Future()
         return self._post(lambda: _settle(outcome, work), outcome).result()
 
@@ -84,7 +84,7 @@ class RequestBatcher:
         return outcome
 
     def run(self, episodes: Sequence[Episode], play: Callable[[Episode], None], width: int) -> None:
-        """Play each to its end, at most `width` at once. An error that `play` lets out ends them all."""
+        """Run all episodes, at most `width` at once. An exception from `play` cancels them all."""
         coming, running, awaited, asked = list(reversed(episodes)), set[Episode](), set[Episode](), list[_Request]()
         deadline = 0.0
         try:
@@ -93,14 +93,17 @@ class RequestBatcher:
                     running.add(episode := coming.pop())
                     awaited.add(episode)
                     ended: Future[None] = Future()
-                    ended.add_done_callback(lambda done, own=episode: self._inbox.put((own, done)))  # type: ignore[misc]
-                    in_thread(lambda own=episode: play(own), ended)  # type: ignore[misc]
+                    ended.add_done_callback(lambda done, started=episode: self._inbox.put((started, done)))  # type: ignore[misc]
+                    in_thread(lambda started=episode: play(started), ended)  # type: ignore[misc]
                 try:
                     item = self._inbox.get(
                         timeout=max(0, deadline - time.monotonic()) * bool(awaited) if asked else None
                     )
                 except queue.Empty:
-                    awaited, asked = self._answer([own for own in asked if own.episode in running], episodes), []
+                    awaited, asked = (
+                        self._answer([request for request in asked if request.episode in running], episodes),
+                        [],
+                    )
                     continue
                 if isinstance(item, _Request):
                     asked.append(item)
@@ -111,7 +114,7 @@ class RequestBatcher:
                     item[1].result()
                 else:
                     item()
-                deadline = time.monotonic() + PATIENCE
+                deadline = time.monotonic() + BATCH_WAIT_SECONDS
         finally:
             with self._lock:
                 self._closed = True
@@ -121,7 +124,7 @@ class RequestBatcher:
     def _answer(self, requests: list[_Request], order: Sequence[Episode]) -> set[Episode]:
         chat, places = self.sampler.chat, {episode: place for place, episode in enumerate(order)}
         batches: dict[tuple[str, tuple[str, ...]], list[tuple[_Request, Call]]] = {}
-        for request in sorted(requests, key=lambda own: (places[own.episode], own.role, repr(own.conversation))):
+        for request in sorted(requests, key=lambda r: (places[r.episode], r.role, repr(r.conversation))):
             if not request.answer.set_running_or_notify_cancel():
                 continue
             try:

@@ -11,9 +11,9 @@ from ..settings.usercode import Code
 
 WAYS_IN = ("tools", "env", "agent")
 EPISODE_TOKENS = 4096
-"""The usual `max_prompt_tokens` of episodes, where it bounds the context of every turn."""
+"""The default `max_prompt_tokens` for episodes, where it limits the context of every turn."""
 CALL_TOKENS = 96
-"""The least `max_new_tokens` that a preset may give an episode, so that a call fits."""
+"""The minimum `max_new_tokens` that a preset may give an episode, so that a tool call fits."""
 OPENENV = "openenv:"
 
 
@@ -56,7 +56,7 @@ class EpisodeSettings(Section):
 
     @property
     def self_contained(self) -> bool:
-        """An environment or an agent may bring the prompt and the reward, so that a row needs neither."""
+        """Whether an environment or agent can supply the prompt and the reward, so that rows need neither."""
         return bool(self.env or self.agent)
 
     def episode_code(self) -> list[str]:

@@ -20,7 +20,7 @@ from . import limits
 from .config import EpisodeSettings
 from .tools import Tool, as_text
 
-_OURS = ("reset", "get_reward")
+_NOT_TOOLS = ("reset", "get_reward")
 
 
 class TextEnvironment(ABC):
@@ -36,7 +36,7 @@ class TextEnvironment(ABC):
 
 
 def load_environment(settings: EpisodeSettings) -> Callable[[Mapping[str, Any]], Any]:
-    """What makes a row's environment. As in TRL, a dict of factories is chosen from by the column `environment`."""
+    """Load the factory of a row's environment. As in TRL, the column `environment` picks from a dict of them."""
     found = usercode.load(settings.env, "--env")
     if not callable(found) and not isinstance(found, Mapping):
         raise UserError(f"--env {settings.env} is not a class. Name the class, or a function that makes an instance.")
@@ -54,18 +54,18 @@ def load_environment(settings: EpisodeSettings) -> Callable[[Mapping[str, Any]],
 
 
 @contextmanager
-def blamed(what: str) -> Iterator[None]:
+def wrapping_errors(what: str) -> Iterator[None]:
     try:
         yield
     except (UserError, RunError):
         raise
     except (Exception, SystemExit) as error:
-        raise RunError(f"{what} failed. Correct it.\n{usercode.own_traceback(error)}") from error
+        raise RunError(f"{what} failed. Correct it.\n{usercode.user_traceback(error)}") from error
 
 
 def _called(code: Callable[[], Any], name: str, seconds: float) -> Any:
-    """On this thread, to which what an environment opens may be bound. A failure stops the run."""
-    with blamed(name):
+    """Call environment code on this thread, since its resources may be thread-bound. A failure stops the run."""
+    with wrapping_errors(name):
         try:
             return limits.awaited(limits.on_this_thread(code, name, seconds), name, seconds)
         except TimeoutError as error:
@@ -73,12 +73,12 @@ def _called(code: Callable[[], Any], name: str, seconds: float) -> Any:
 
 
 def _closes(environment: Any) -> bool:
-    """A `close` that takes arguments, such as a door's name, is a tool."""
+    """Whether it has a cleanup `close()`. One that takes arguments, such as a door's name, is a tool instead."""
     return callable(close := getattr(environment, "close", None)) and not inspect.signature(close).parameters
 
 
 def close_all(environments: Sequence[Any], seconds: float) -> None:
-    """Each is closed, whatever the others do. Once one has failed, the rest get little time."""
+    """Close every environment, even if some raise. After one failure, the rest get a short time limit."""
 
     def close(environment: Any, failure: type[BaseException] | None, *_: object) -> None:
         _called(environment.close, f"{type(environment).__name__}.close", min(seconds, 1) if failure else seconds)
@@ -91,7 +91,7 @@ def close_all(environments: Sequence[Any], seconds: float) -> None:
 def tools_of(environment: Any) -> list[Tool]:
     if environment is None or isinstance(environment, TextEnvironment):
         return []
-    ours = (*_OURS, *["close"] * _closes(environment))
+    ours = (*_NOT_TOOLS, *["close"] * _closes(environment))
     names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
     return [getattr(environment, name) for name in names if not name.startswith("_") and name not in ours]
 
@@ -105,7 +105,7 @@ def checked_reward(value: Any, giver: str) -> float | None:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """The process's own generators, which are put back afterwards."""
+    """Seed the global random generators, and restore their states afterwards."""
     torch, states = sys.modules.get("torch"), (random.getstate(), np.random.get_state())
     kept = torch.get_rng_state() if torch else None
     random.seed(seed)
@@ -122,17 +122,17 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def reset(environment: Any, row: Mapping[str, Any], seed: int, seconds: float) -> str:
-    """Under one seed for Python's, NumPy's and torch's generators, the environment's own, and an argument `seed`."""
-    for own in getattr(environment, "__dict__", {}).values():
-        if isinstance(own, random.Random | np.random.RandomState):
-            own.seed(seed)
-        elif isinstance(own, np.random.Generator):
-            own.bit_generator.state = type(own.bit_generator)(seed).state
+    """Reset with `seed`, which goes to the generators that the environment holds and to `reset` if it takes one."""
+    for attribute in getattr(environment, "__dict__", {}).values():
+        if isinstance(attribute, random.Random | np.random.RandomState):
+            attribute.seed(seed)
+        elif isinstance(attribute, np.random.Generator):
+            attribute.bit_generator.state = type(attribute.bit_generator)(seed).state
     parameters = inspect.signature(environment.reset).parameters
     given = ({"seed": seed} if "seed" in parameters else {}) | copy.deepcopy(dict(row))
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         given = {name: value for name, value in given.items() if name in parameters}
-    with blamed(name := f"{type(environment).__name__}.reset"):
+    with wrapping_errors(name := f"{type(environment).__name__}.reset"):
         opening = _called(partial(environment.reset, **given), name, seconds)
         return "" if opening is None else as_text(opening)
 
@@ -140,16 +140,16 @@ def reset(environment: Any, row: Mapping[str, Any], seed: int, seconds: float) -
 def start(
     make: Callable[[Mapping[str, Any]], Any], row: Mapping[str, Any], seed: int, made: list[Any], seconds: float
 ) -> tuple[Any, str]:
-    """A new environment after its reset, and the text of that. It is added to `made` at once, to be closed."""
+    """Create and reset an environment, and return it with its first observation. `made` collects it for closing."""
     with _seeded(seed):
         made.append(environment := make(row))
         return environment, reset(environment, row, seed, seconds)
 
 
-def moves_on(
+def ignores_seed(
     make: Callable[[Mapping[str, Any]], Any], row: Mapping[str, Any], seed: int, made: list[Any], seconds: float
 ) -> bool:
-    """Whether resetting one instance again, under the same seed, brings another opening."""
+    """Whether a second reset with the same seed gives a different first observation."""
     environment, first = start(make, row, seed, made, seconds)
     with suppress(RunError), _seeded(seed):  # It need not allow a second reset.
         return reset(environment, row, seed, seconds) != first
@@ -157,14 +157,14 @@ def moves_on(
 
 
 def _numbers(value: Any) -> Any:
-    """The numbers that an environment holds. Its texts may be names of things outside it, which rightly differ."""
+    """An environment's numeric state. Strings are left out: they may name resources that differ per instance."""
     if isinstance(value, dict | list | tuple):
-        return [_numbers(own) for own in (value.values() if isinstance(value, dict) else value)]
+        return [_numbers(item) for item in (value.values() if isinstance(value, dict) else value)]
     return repr(value) if isinstance(value, Real) else None
 
 
-def like(first: tuple[Any, str], other: tuple[Any, str]) -> tuple[Any, str]:
-    """`other`, or a copy of `first` where no seed made them equal. One that has a `close` cannot be copied."""
+def in_same_state(first: tuple[Any, str], other: tuple[Any, str]) -> tuple[Any, str]:
+    """`other` if it starts in the same state as `first`, else a copy of `first`. One with `close` is not copied."""
     hidden = [_numbers(getattr(environment, "__dict__", None)) for environment, _ in (first, other)]
     if first[1] == other[1] and (hidden[0] == hidden[1] or _closes(first[0])):
         return other

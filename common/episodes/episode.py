@@ -38,21 +38,21 @@ def _is_unscorable(error: BaseException | None, depth: int = 8) -> bool:
 @dataclass(eq=False)
 class Call:
     conversation: Conversation
-    """Without any hint that it was sampled under."""
+    """The conversation without any hint that was added for sampling."""
     prompt: Prompt
     seed: int
     policy: str = DEFAULT_POLICY
     role: str = ""
-    """The name under which an agent asked."""
+    """The `model` name that the agent's request gave."""
     parent: "Call | None" = None
-    """The call whose ids this one's context continues, with `inserted` after them."""
+    """The earlier call whose token ids this call's context extends, followed by the `inserted` ids."""
     inserted: list[int] = field(default_factory=list)
     sample: Sample = field(init=False)
     reply: Message = field(init=False)
 
 
 def _said(message: Message) -> tuple:
-    """What stays of a message on its way through a client, which may strip its text or write its JSON anew."""
+    """A comparison key for a message that survives a client, which may strip text or reformat JSON."""
     calls = [json.dumps(call.as_dict(), sort_keys=True) for call in message.calls if call.name]
     pictures = [part for part in message.parts if not isinstance(part, str)]
     return message.role, message.text.strip(), calls, pictures, message.tools
@@ -62,11 +62,11 @@ def _said(message: Message) -> tuple:
 class Episode:
     seed: int
     turns: int
-    """The most calls that it may make."""
+    """The maximum number of model calls."""
     hinted: Callable[[Conversation], Conversation] = lambda conversation: conversation
-    """The conversation as the model is to see it while sampling."""
+    """Adds the sampling-time hint, if any, to a conversation."""
     script: Sequence[Sample] = ()
-    """Turns that it replays, before it draws any."""
+    """Recorded turns to replay before any new one is sampled."""
     score_failures: bool = True
     calls: list[Call] = field(default_factory=list)
     transcript: list[dict[str, Any]] = field(default_factory=list)
@@ -74,37 +74,37 @@ class Episode:
     answer: str = ""
     """The final reply. Empty where the episode ended in a call."""
     reward: float | None = None
-    """What the environment or the agent gave."""
+    """The reward from the environment or the agent."""
     environment: Any = None
     returned: str | float | bool | None = None
-    """By the agent."""
+    """The agent's return value."""
     read_answer: bool = False
     """Whether the agent read its row's answer."""
     ran_out_of: Literal["", "turns", "context"] = ""
     error: str = ""
-    """What the user's code raised, or that it hung."""
+    """The traceback of the user's code, or a note that it timed out."""
     broken: bool = False
-    """The model's replies kept it from finishing. It has no answer and no reward of its own."""
+    """The episode failed because of the model's replies. It has no answer and earned no reward."""
     unscored: bool = False
-    """It failed, and not through the model."""
+    """The episode failed for a reason other than the model, and is left out of all scores."""
     results_cut: int = 0
     tool_calls: Counter[str] = field(default_factory=Counter)
     tool_failures: Counter[str] = field(default_factory=Counter)
     _asked: Counter[Prompt] = field(default_factory=Counter)
 
     def fail(self, error: BaseException | str) -> None:
-        """The model is at fault once it has replied, unless the user's code says otherwise."""
-        self.error = error if isinstance(error, str) else usercode.own_traceback(error)
+        """Record a failure. It counts against the model once that has replied, unless `Unscorable` was raised."""
+        self.error = error if isinstance(error, str) else usercode.user_traceback(error)
         excused = not self.calls or (not isinstance(error, str) and _is_unscorable(error))
         self.broken = self.score_failures and not excused
         self.unscored, self.answer, self.reward = not self.broken, "", None
 
     def leave_unfinished(self) -> None:
-        """It ran out of room, with neither an answer nor a reward."""
+        """Record that the turn or context limit was hit before any answer or reward."""
         self.broken, self.answer = self.score_failures, ""
 
     def begin_call(self, conversation: Conversation, chat: Chat, room: int, policy: str, role: str) -> Call:
-        """A reply that comes back in the conversation keeps the ids that were sampled for it."""
+        """Build the next call's prompt. Earlier replies keep their sampled token ids, and are not re-tokenized."""
         if self._asked.total() >= self.turns:
             raise OutOfRoom("turns", f"the episode has made its {self.turns} model calls. Raise turns")
         if parent := self._continued(conversation, chat, policy):
@@ -138,7 +138,7 @@ class Episode:
         return call.reply
 
     def sequences(self, plain: Chat | None = None) -> list[Sample]:
-        """Calls that continue each other are one sequence. With `plain`, they stand under prompts without the hint."""
+        """Merge calls that extend each other into sequences. With `plain`, prompts are rebuilt without the hint."""
         turns: dict[Call, Sample] = {}
         open_ends: dict[Call, Sample] = {}
         for call in self.calls:

@@ -1,4 +1,4 @@
-"""Episodes that do not finish: what those that the model broke are worth, and when the user's code is at fault."""
+"""Failed episodes: the reward of those that the model broke, and detecting faults in the user's code."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,8 +6,8 @@ from ..samples import Group
 from ..system.errors import RunError, log
 from .episode import Episode
 
-MOST_IN_A_ROW = 64
-"""Episodes that may all raise, after the code has been seen to work."""
+MAX_FAILURES_IN_A_ROW = 64
+"""Stop the run after this many consecutive episodes raise, once the code has been seen to work."""
 
 
 def is_broken(source: object) -> bool:
@@ -15,7 +15,7 @@ def is_broken(source: object) -> bool:
 
 
 def rank_last(groups: Sequence[Group], failure_reward: float | None) -> None:
-    """By default, a broken episode is as far below its group's worst as that is below the best, or else by 1."""
+    """Give broken episodes `failure_reward`, or else the group's worst reward minus its range (1 if tied)."""
     below: dict[Group, float] = {}
     for group in groups:
         if finished := [s.reward for s in group.members if s.reward is not None and not is_broken(s.source)]:
@@ -32,7 +32,7 @@ def floor(rewards: Iterable[float | None]) -> float:
 
 
 class FailureCheck:
-    """Stops a run whose failures say nothing about the model."""
+    """Stops a run whose episodes fail because of the user's code rather than the model."""
 
     def __init__(self) -> None:
         self.has_worked = False
@@ -50,7 +50,7 @@ class FailureCheck:
             self.has_worked, self._in_a_row = True, 0
         elif self.has_worked or not may_all_fail:
             self._in_a_row += len(episodes)
-            if not self.has_worked or self._in_a_row >= MOST_IN_A_ROW:
+            if not self.has_worked or self._in_a_row >= MAX_FAILURES_IN_A_ROW:
                 raise RunError(
                     f"{self._in_a_row:,} of {self._in_a_row:,} episodes failed. Correct the cause. If it is that the "
                     "model never gives a usable reply, teach it one with --demonstrations, or catch the error and "

@@ -30,7 +30,7 @@ _LOOP_LOCK = threading.Lock()
 
 
 class _Interrupt(SystemExit):
-    """Raised inside code that is late. Its `except Exception` does not catch it."""
+    """Raised inside code that exceeds its time limit. `except Exception` does not catch it."""
 
 
 def _timed_out(seconds: float) -> TimeoutError:
@@ -38,14 +38,14 @@ def _timed_out(seconds: float) -> TimeoutError:
 
 
 def _as_failure(error: BaseException) -> BaseException:
-    """What would otherwise be taken for the end of the whole run, such as a `CancelledError`, is one call's failure."""
+    """Wrap errors such as `CancelledError`, so that they fail one call and do not end the whole run."""
     if isinstance(error, Exception | SystemExit) and not isinstance(error, CancelledError):
         return error
     return RuntimeError(f"{type(error).__name__}: {error}".removesuffix(": ")).with_traceback(error.__traceback__)
 
 
 def _tick(outcome: Future[Any]) -> float:
-    """Wait a moment, and return its length. A freeze of the whole interpreter counts as little."""
+    """Wait briefly, and return the elapsed time, capped so that an interpreter freeze barely counts."""
     began = time.monotonic()
     wait([outcome], TICK_SECONDS)
     return min(time.monotonic() - began, BEAT_SECONDS)
@@ -75,7 +75,7 @@ def _connections(thread: int) -> list[sqlite3.Connection]:
 
 
 def _stop_queries(thread: int) -> None:
-    """The thread then gets a moment to clean up."""
+    """Interrupt the thread's SQLite queries, and give it a moment to clean up."""
     connections = _connections(thread)
     for connection in connections:
         with suppress(sqlite3.Error):
@@ -120,7 +120,7 @@ class Work:
 
 
 def on_new_thread(code: Callable[[], T], name: str, seconds: float) -> T:
-    """Code that cannot be interrupted is left behind."""
+    """Run on a new thread. If it times out and cannot be interrupted, the thread is abandoned."""
     with watchdog.watching(name, seconds):
         outcome = in_thread(work := Work(code))
         if _ends_within(outcome, seconds):
@@ -130,7 +130,7 @@ def on_new_thread(code: Callable[[], T], name: str, seconds: float) -> T:
 
 
 def on_this_thread(code: Callable[[], T], name: str, seconds: float) -> T:
-    """Code that cannot be interrupted ends the process."""
+    """Run on the calling thread. If it times out and cannot be interrupted, the process is ended."""
     work, ended, began = Work(code), Future[None](), time.monotonic()
 
     def guard() -> None:
@@ -163,7 +163,7 @@ def on_this_thread(code: Callable[[], T], name: str, seconds: float) -> T:
 
 
 def never_awaits(result: Any) -> bool:
-    """Whether it is a coroutine that is plain blocking code, and so needs no share in the event loop."""
+    """Whether it is a coroutine that never awaits, and so need not run on the shared event loop."""
     if not inspect.iscoroutine(result) or {"asyncio", "create_task", "put_nowait"} & {*result.cr_code.co_names}:
         return False
     return not any(step.opname == "SEND" for step in dis.get_instructions(result.cr_code))
@@ -193,7 +193,7 @@ class _Awaited:
                 self.outcome.set_exception(_as_failure(error))
 
     def leave_loop(self, blocker: str) -> None:
-        """Later calls get a new loop. One that has begun on the old loop is lost with it."""
+        """Replace a blocked event loop. This call is resubmitted, unless it has already started on the old loop."""
         with _LOOP_LOCK:
             if usercode.event_loop() is self.loop:
                 usercode.event_loop.cache_clear()
@@ -204,7 +204,7 @@ class _Awaited:
 
 
 def awaited(result: Any, name: str, seconds: float) -> Any:
-    """The value of what a function returned, if that was `async`. The clock stands while another blocks the loop."""
+    """Await `result` if it is awaitable. Time in which another call blocks the event loop is not counted."""
     if not inspect.isawaitable(result):
         return result
     with watchdog.watching(name, seconds):

@@ -14,20 +14,20 @@ from .episode import Unscorable
 from .tools import tool_schema
 
 BUSY_SECONDS = 60
-"""How long a full server is waited for, while none of its sessions is ours."""
+"""How long to wait for a server at capacity while we hold none of its sessions."""
 ACT = "act"
-"""The tool through which the model gives an action that is more than one text."""
+"""The tool that the model calls when an action is more than a single string."""
 _SETS_TASK = re.compile(
     r"(\w+_)?(question|prompt|task|instruction|query|problem|objective|description|context|option|choice)s?"
     r"(_(text|statement))?"
 )
-_GIVES_AWAY = re.compile(r"answer|solution|gold|truth|secret|target|expect|label|correct|hidden|seed|(^|_)id$")
-"""Names in an opening's `metadata`, which an environment also uses for what the model must not see."""
+_LEAKS_ANSWER = re.compile(r"answer|solution|gold|truth|secret|target|expect|label|correct|hidden|seed|(^|_)id$")
+"""Keys of the first observation's `metadata` that may leak the answer, and are hidden from the model."""
 
 
 class _Refused(ValueError):
     def __init__(self, data: dict[str, Any]) -> None:
-        details = "; ".join(f"{own.get('loc')}: {own.get('msg')}" for own in data.get("errors") or ())
+        details = "; ".join(f"{error.get('loc')}: {error.get('msg')}" for error in data.get("errors") or ())
         super().__init__(f"{data.get('message')} {details}".strip())
         self.code = data.get("code")
 
@@ -53,12 +53,12 @@ class OpenEnvServer:
             schema = httpx2.get(f"{self.url}/schema", timeout=self.seconds).raise_for_status().json()["action"]
         except (httpx2.HTTPError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"No OpenEnv server answers at {self.url} ({first_line(error)}). Start it.") from error
-        own = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
-        return schema | {"properties": own}
+        properties = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
+        return schema | {"properties": properties}
 
 
 class Session(TextEnvironment):
-    """An action of one text is the reply itself. Any other is a tool call, and so are an MCP environment's tools."""
+    """If the action is a single string, the reply is the action. Other actions, and MCP tools, are tool calls."""
 
     def __init__(self, server: OpenEnvServer) -> None:
         self.server, self.socket = server, None
@@ -87,7 +87,7 @@ class Session(TextEnvironment):
         return answer["data"]
 
     def reset(self, **row: Any) -> str:
-        """Waits its turn where the server allows fewer sessions than there are episodes."""
+        """Start a session, waiting for a free one if the server is at capacity."""
         server, deadline = self.server, time.monotonic() + BUSY_SECONDS
         while True:
             try:
@@ -112,8 +112,8 @@ class Session(TextEnvironment):
             self.schemas = [tool_schema(ACT, server.action.get("description") or "Take an action.", server.action)]
         return opening
 
-    def moves_on(self, opening: str, row: dict[str, Any]) -> bool:
-        """Whether a second reset of this session, under the same seed, brings another opening."""
+    def ignores_seed(self, opening: str, row: dict[str, Any]) -> bool:
+        """Whether a second reset of this session with the same seed gives a different first observation."""
         with suppress(_Refused):
             return _opening(self._send("reset", row), row) != opening
         return False
@@ -149,10 +149,10 @@ class Session(TextEnvironment):
 
 
 def _opening(data: dict[str, Any], row: dict[str, Any]) -> str:
-    """The first observation, with what sets the task in its `metadata`. No later one's is shown."""
+    """The first observation, plus any task description in its `metadata`. Later metadata is never shown."""
     observation = data["observation"]
     text, metadata = _text(observation), data.get("metadata") or observation.get("metadata") or {}
-    safe = {name: value for name, value in metadata.items() if not _GIVES_AWAY.search(name.lower())}
+    safe = {name: value for name, value in metadata.items() if not _LEAKS_ANSWER.search(name.lower())}
     known = [value for value in (*observation.values(), *row.values()) if isinstance(value, str)]
     task = {
         name: value
@@ -165,7 +165,7 @@ def _opening(data: dict[str, Any], row: dict[str, Any]) -> str:
 
 
 def _text(observation: dict[str, Any]) -> str:
-    """Its one text as it is, and otherwise its JSON."""
+    """The observation's text if it has a single string field, and otherwise its JSON."""
     shown = {name: value for name, value in observation.items() if name != "metadata" and value not in (None, "")}
     if len(shown) == 1 and isinstance(only := next(iter(shown.values())), str):
         return only

@@ -1,4 +1,4 @@
-"""Playing a batch of problems by whichever way in the settings name, and the figures that episodes give."""
+"""Running a batch of episodes with tools, an environment or an agent, and logging their metrics."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,35 +17,35 @@ from .batcher import RequestBatcher
 from .config import OPENENV
 from .episode import Episode
 from .openenv import OpenEnvServer, Session
-from .tools import Caller, Tool, load_tools
+from .tools import Tool, ToolRunner, load_tools
 from .world import World
 
 
 @dataclass
 class Start:
-    """One problem, as its episodes begin."""
+    """The inputs from which one problem's episodes start."""
 
     row: Mapping[str, Any]
     """For the environment's `reset`, or for the agent."""
     conversation: Conversation
     seed: int
-    """Of the environment's state."""
+    """Seeds the environment's initial state."""
     hinted: Conversation | None = None
-    """The prompt to sample under, where that is another."""
+    """The prompt to sample under, if it differs from the training prompt."""
     script: Sequence[Sample] = ()
     worded: Callable[[Conversation], Conversation] = lambda conversation: conversation
-    """An agent's request in the task's wording."""
+    """Applies the task's prompt template to an agent's request."""
 
 
-class Player:
-    """The user's code is loaded on first use. `settings` are a recipe's, with `EpisodeSettings` among their bases."""
+class EpisodeRunner:
+    """Runs episodes. The user's code is loaded on first use. `settings` must derive from `EpisodeSettings`."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
         self._schemas: dict[Any, Any] = {}
         self._made: list[Any] | None = None
         self._first: tuple[Start, Conversation] | None = None
-        self._seed_checked = self._told_of_cuts = False
+        self._seed_checked = self._warned_of_cuts = False
 
     @cached_property
     def functions(self) -> list[Tool]:
@@ -67,7 +67,7 @@ class Player:
         settings = self.settings
         if settings.agent and (settings.tools or settings.env):
             raise UserError("An --agent brings its own tools and environment. Drop --tools and --env.")
-        self.agent if settings.agent else self.schemas(World(Caller(settings), self.functions))
+        self.agent if settings.agent else self.schemas(World(ToolRunner(settings), self.functions))
         if settings.env:
             self.make  # noqa: B018
 
@@ -75,8 +75,8 @@ class Player:
         return world.schemas(self._schemas)
 
     @contextmanager
-    def keeping(self) -> Iterator[list[Any]]:
-        """Environments stay open, for rewards to read, until the outermost of these ends."""
+    def keep_open(self) -> Iterator[list[Any]]:
+        """Keep environments open, so that rewards can read them, until the outermost such block ends."""
         if self._made is not None:
             yield self._made
             return
@@ -87,22 +87,22 @@ class Player:
             self._made = None
             environments.close_all(made, self.settings.tool_seconds)
 
-    def worlds(self, start: Start, n: int, caller: Caller) -> list[World]:
-        """`n` worlds in one state. Call it on the main thread, inside `keeping`."""
+    def worlds(self, start: Start, n: int, caller: ToolRunner) -> list[World]:
+        """`n` environments in the same initial state. Call it on the main thread, inside `keep_open`."""
         if not self.settings.env:
             return [World(caller, self.functions) for _ in range(n)]
         assert self._made is not None
         seconds = self.settings.tool_seconds
         first, *others = (environments.start(self.make, start.row, start.seed, self._made, seconds) for _ in range(n))
-        same = [environments.like(first, other) if self.settings.same_start else other for other in others]
-        return [World(caller, self.functions, *own) for own in (first, *same)]
+        same = [environments.in_same_state(first, other) if self.settings.same_start else other for other in others]
+        return [World(caller, self.functions, *started) for started in (first, *same)]
 
     @contextmanager
-    def remote(self, start: Start, caller: Caller, openings: list[str]) -> Iterator[World]:
-        """A session is held only while it is played, because a server may allow few. `openings` are its group's."""
+    def remote(self, start: Start, caller: ToolRunner, openings: list[str]) -> Iterator[World]:
+        """Hold an OpenEnv session for one episode only. `openings` collects its group's first observations."""
         session = self.make(start.row)
         try:
-            with environments.blamed("Starting an OpenEnv session"):
+            with environments.wrapping_errors("Starting an OpenEnv session"):
                 openings.append(opening := session.reset(**{"seed": start.seed, **start.row}))
             if self.settings.same_start and opening != openings[0]:
                 raise environments.unequal_starts(openings[0], opening)
@@ -115,7 +115,7 @@ class Player:
     ) -> list[list[Episode]]:
         """`n` episodes of each problem."""
         settings, batcher = self.settings, RequestBatcher(sampler, self.settings.max_prompt_tokens)
-        caller, seeds = Caller(settings, batcher), iter(sampler.seeds(len(starts) * n))
+        caller, seeds = ToolRunner(settings, batcher), iter(sampler.seeds(len(starts) * n))
         score_failures = settings.score_failures or settings.failure_reward is not None
         new = partial(Episode, turns=settings.turns, score_failures=score_failures)
         groups = [[new(next(seeds), script=start.script) for _ in range(n)] for start in starts]
@@ -143,7 +143,7 @@ class Player:
                 with self.remote(start, caller, openings) as world:
                     play_in(world, episode)
 
-        with self.keeping(), ExitStack() as stack:
+        with self.keep_open(), ExitStack() as stack:
             if settings.agent:
                 agents = Agents(self.agent, batcher, settings.agent_seconds, policies)
                 stack.enter_context(agents.serving())
@@ -154,15 +154,15 @@ class Player:
             for start, group in zip(starts, groups, strict=True):
                 if settings.env and group[0].calls:
                     self._check_seed(start, group[0].calls[0].conversation, caller)
-        self._tell_of_cuts(list(begun))
+        self._warn_of_cut_results(list(begun))
         return groups
 
-    def _check_seed(self, start: Start, prompt: Conversation, caller: Caller) -> None:
-        """Refuse an environment that deals its problems in turn, since every new instance then gives the first."""
+    def _check_seed(self, start: Start, prompt: Conversation, caller: ToolRunner) -> None:
+        """Reject an environment that ignores the seed and serves problems in sequence: all would get the first."""
         self._first = self._first or (start, prompt)
         if self._seed_checked or start.row == self._first[0].row:
             return
-        if prompt == self._first[1] and self._moves_on(start, caller):
+        if prompt == self._first[1] and self._ignores_seed(start, caller):
             raise UserError(
                 f"--env {self.settings.env} ignores `seed`, and takes its next problem at each reset. Every episode "
                 f"starts a new instance, so all would get the first problem ({prompt[-1].text[:60]!r}). Let reset "
@@ -170,16 +170,16 @@ class Player:
             )
         self._seed_checked = True
 
-    def _moves_on(self, start: Start, caller: Caller) -> bool:
+    def _ignores_seed(self, start: Start, caller: ToolRunner) -> bool:
         if self.settings.env.startswith(OPENENV):
-            with self.remote(start, caller, []) as world, environments.blamed("Resetting an OpenEnv session"):
-                return world.environment.moves_on(world.opening, {"seed": start.seed, **start.row})
-        with self.keeping() as made:
-            return environments.moves_on(self.make, start.row, start.seed, made, self.settings.tool_seconds)
+            with self.remote(start, caller, []) as world, environments.wrapping_errors("Resetting an OpenEnv session"):
+                return world.environment.ignores_seed(world.opening, {"seed": start.seed, **start.row})
+        with self.keep_open() as made:
+            return environments.ignores_seed(self.make, start.row, start.seed, made, self.settings.tool_seconds)
 
-    def _tell_of_cuts(self, episodes: Sequence[Episode]) -> None:
-        if not self._told_of_cuts and (count := sum(episode.results_cut for episode in episodes)):
-            self._told_of_cuts = True
+    def _warn_of_cut_results(self, episodes: Sequence[Episode]) -> None:
+        if not self._warned_of_cuts and (count := sum(episode.results_cut for episode in episodes)):
+            self._warned_of_cuts = True
             log.warning(
                 f"{count:,} results or observations in {len(episodes):,} episodes were cut to "
                 f"{self.settings.result_chars:,} characters. Raise result_chars if the model needs the rest."
@@ -187,7 +187,7 @@ class Player:
 
 
 def _with_hint(conversation: Conversation, start: Start) -> Conversation:
-    """An agent words its own prompt, so the hinted question takes the plain one's place in it, or else follows it."""
+    """Add the hint to an agent's prompt: replace the question where it appears, or else append the hinted one."""
     users = [place for place, message in enumerate(conversation) if message.role == "user"]
     if not start.hinted or not users:
         return conversation
@@ -196,7 +196,7 @@ def _with_hint(conversation: Conversation, start: Start) -> Conversation:
     asked = conversation[users[0] if place is None else place]
     text = f"{asked.text}\n\n{hinted}".strip() if place is None else asked.text.replace(plain, hinted, 1)
     first, *rest = [asked.with_text(text) if message is asked else message for message in conversation]
-    added = "\n\n".join(own.text for own in start.hinted[:-1] if own not in start.conversation)
+    added = "\n\n".join(message.text for message in start.hinted[:-1] if message not in start.conversation)
     return [replace(first, parts=(f"{added}\n\n", *first.parts)) if added else first, *rest]
 
 

@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"-?\d[\d,]*\.?\d*")
 
 
 class WatchedRow(dict[str, Any]):
-    """The agent's row, which notes whether its answer is read, as it must be for a reward to come from it."""
+    """The agent's row. It records whether the answer was read, which an agent that computes a reward must do."""
 
     answer_read = False
 
@@ -34,12 +34,12 @@ def number_in(text: str | None) -> float | None:
 
 
 def _is_stated(number: float, episode: Episode) -> bool:
-    """Whether the model's last reply holds it."""
+    """Whether the number appears in the model's last reply."""
     return any(number in (value := number_in(text), -(value or 0)) for text in _NUMBER.findall(episode.answer))
 
 
 class NumberReader:
-    """Settles, once for an agent, whether the numbers that it returns are rewards or answers."""
+    """Decides, once per agent, whether the numbers that it returns are rewards or answers."""
 
     def __init__(self, returns: Returns) -> None:
         self.returns = returns
@@ -48,7 +48,7 @@ class NumberReader:
         """Every row's answer is a number from -1 to 1, as rewards are."""
 
     def are_answers(self, played: Sequence[tuple[Episode, str | None]], predicting: bool) -> bool:
-        """Each episode comes with its row's answer, which `predicting` hides."""
+        """`played` pairs each episode with its row's gold answer, which is hidden when `predicting`."""
         self.gave_text |= any(isinstance(episode.returned, str) for episode, _ in played)
         if self.returns == "auto":
             self.returns = self._guess(played, predicting)
@@ -57,7 +57,7 @@ class NumberReader:
         return self.returns == "answer"
 
     def _guess(self, played: Sequence[tuple[Episode, str | None]], predicting: bool) -> Returns:
-        """Only a number that would be an odd reward, in a row whose answer is a number, can be an answer."""
+        """A number can be an answer only if it is implausible as a reward and the row's gold answer is numeric."""
         numbers = [
             (episode.returned, gold, episode)
             for episode, answer in played

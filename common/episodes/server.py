@@ -17,8 +17,8 @@ from starlette.routing import Route
 from ..system.errors import UserError
 from .wire import Answer, Asked, Refusal, completion, events, read_request
 
-MOST_BYTES = 8 * 2**20
-"""Of one request."""
+MAX_BYTES = 8 * 2**20
+"""The maximum size of a request body."""
 
 
 def application(
@@ -38,8 +38,8 @@ def application(
             raise Refusal("Send the request as application/json.", 415)  # A web page cannot, without leave.
         async for piece in request.stream():
             body += piece
-            if len(body) > MOST_BYTES:
-                raise Refusal(f"The request is over {MOST_BYTES:,} bytes.", 413, "request_too_large")
+            if len(body) > MAX_BYTES:
+                raise Refusal(f"The request is over {MAX_BYTES:,} bytes.", 413, "request_too_large")
         try:
             asked = read_request(json.loads(body), key)
         except (ValueError, RecursionError) as error:

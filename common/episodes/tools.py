@@ -21,9 +21,9 @@ from .episode import Episode, Unscorable
 
 Tool = Callable[..., Any]
 UNKNOWN = "unknown"
-"""What a call is counted under when it names no tool, or does not parse."""
+"""The metric name for a tool call that names no known tool, or does not parse."""
 _NEEDS_MAIN = re.compile(r"SQLite objects created in a thread can only|signal only works in main thread")
-"""How SQLite and `signal` refuse another thread, before they have done anything."""
+"""The errors by which SQLite and `signal` reject another thread. Nothing has run yet, so a retry is safe."""
 
 
 def load_tools(specs: Sequence[str]) -> list[Tool]:
@@ -45,7 +45,7 @@ def name_of(tool: Tool) -> str:
 
 
 def schema_of(tool: Tool) -> dict[str, Any]:
-    """TRL's, from the type hints and the docstring. A function that lacks those gets what its signature shows."""
+    """The tool's schema as TRL builds it, from type hints and docstring. Without those, from the signature."""
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
     try:
@@ -79,7 +79,7 @@ def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
     return named
 
 
-class Caller:
+class ToolRunner:
     """Runs the user's functions for the episodes, each within the time limit."""
 
     def __init__(self, settings: EpisodeSettings, batcher: RequestBatcher | None = None) -> None:
@@ -92,7 +92,7 @@ class Caller:
         work = partial(function, *values, **named)
         if self.settings.parallel_tools and name not in self._on_main:
             try:
-                result = limits.on_new_thread(partial(_apart, work), f"The tool {name}", seconds)
+                result = limits.on_new_thread(partial(_run_blocking, work), f"The tool {name}", seconds)
             except Exception as error:
                 if not _NEEDS_MAIN.search(str(error)):
                     raise
@@ -104,7 +104,7 @@ class Caller:
         return limits.awaited(self.batcher.on_main(limited) if self.batcher else limited(), f"The tool {name}", seconds)
 
     def cut(self, text: str, episode: Episode) -> str:
-        """Both ends stay, because a question or an error stands at one of them."""
+        """Truncate to `result_chars`. By default both ends are kept, since a question or an error is at one of them."""
         limit, text = self.settings.result_chars, text.encode(errors="replace").decode()
         if len(text) <= limit:
             return text
@@ -114,7 +114,7 @@ class Caller:
         return text[: limit - tail] + note + (f" …{text[-tail:]}" if tail else "")
 
     def answer(self, call: ToolCall, tools: dict[str, Tool], episode: Episode) -> Message:
-        """The call's result, or an error for the model to read, as TRL words both."""
+        """Run a tool call. Returns its result or its error as a message, formatted as in TRL."""
         counted = call.name if call.name in tools else UNKNOWN
         episode.tool_calls[counted] += 1
         try:
@@ -133,14 +133,14 @@ class Caller:
         return Message("tool", (self.cut(text, episode),), name=call.name or UNKNOWN)
 
 
-def _apart(work: Callable[[], Any]) -> Any:
-    """An `async` function that only blocks stays on its thread, where it holds up no other."""
+def _run_blocking(work: Callable[[], Any]) -> Any:
+    """Run an `async` function that never awaits on this thread, so that it cannot block the shared event loop."""
     result = work()
     return asyncio.run(result) if limits.never_awaits(result) else result
 
 
 def as_text(result: Any) -> str:
-    """A list of content blocks gives its texts."""
+    """Convert a result to text. A list of content blocks is joined."""
     if isinstance(result, list) and result and all(isinstance(part, dict) and "type" in part for part in result):
         if any(part["type"] == "image" for part in result):
             raise TypeError("Images cannot be returned to the model.")

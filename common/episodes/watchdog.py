@@ -17,9 +17,9 @@ from contextlib import contextmanager, suppress
 
 BEAT_SECONDS = 0.25
 GRACE_SECONDS = 10.0
-"""How long after its time limit a call may keep the process from going on."""
+"""How long a call may block the process beyond its time limit."""
 WAKE = signal.SIGURG
-"""Tells the main thread that its call is late. Without a handler it does nothing."""
+"""The signal that tells the main thread that its call has timed out. It is ignored by default."""
 
 
 class Watchdog:
@@ -60,7 +60,7 @@ class Watchdog:
             self._listener.stdin.write(f"{json.dumps([names, seconds, seconds + GRACE_SECONDS])}\n".encode())
 
     def _beat(self, listener: subprocess.Popen[bytes]) -> None:
-        """The listener is let go when there has been nothing to watch for a while."""
+        """Send heartbeats, and stop the listener process once there has been nothing to watch for a while."""
         idle = 0.0
         while self._listener is listener:
             time.sleep(BEAT_SECONDS)
@@ -76,7 +76,7 @@ watchdog = Watchdog()
 
 
 def _listen(parent: int) -> None:
-    """Silence is counted in beats, so that the time for which a whole job is suspended does not count."""
+    """Wait for heartbeats. Silence is counted in polls, not by the clock, so a suspended job is not killed."""
     for number in (signal.SIGINT, signal.SIGTERM):  # Sent to the whole job, they may not end a frozen parent.
         signal.signal(number, signal.SIG_IGN)
     names, late, fatal, silence, unread = [], 0.0, 0.0, 0.0, b""

@@ -15,14 +15,14 @@ from PIL import Image
 from ..data.images import open_header
 from ..samples import Conversation, Message, Picture, ToolCall, offering
 
-MOST_CHOICES = 16
+MAX_CHOICES = 16
 MOST_PIXELS = 25_000_000
 """A small file can hold an image that takes gigabytes to decode."""
 Json = dict[str, Any]
 
 
 class Refusal(Exception):
-    """Goes back to the client, with an HTTP status."""
+    """An error that is returned to the client with an HTTP status."""
 
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
@@ -64,7 +64,7 @@ def _part(part: Any) -> str | Picture:
 
 
 def image_header(url: str) -> Image.Image:
-    """The image in a `data:` URL, of which only the size is read so far."""
+    """Open the image in a `data:` URL without decoding it, and check its size."""
     image = open_header(url)
     if image.width * image.height > MOST_PIXELS:
         told = f"An image has {image.width}×{image.height} pixels, and the limit is {MOST_PIXELS:,}. Shrink it."
@@ -76,19 +76,19 @@ def read_request(body: Any, key: str) -> Asked:
     try:
         conversation: list[Message] = []
         names: dict[str, str] = {}
-        for own in body["messages"]:
-            role, content = {"developer": "system"}.get(own["role"], own["role"]), own.get("content") or ""
+        for message in body["messages"]:
+            role, content = {"developer": "system"}.get(message["role"], message["role"]), message.get("content") or ""
             if role not in ("system", "user", "assistant", "tool"):
                 raise Refusal(f"The role '{str(role)[:40]}' is none of system, developer, user, assistant and tool.")
-            calls = own.get("tool_calls") or ()
+            calls = message.get("tool_calls") or ()
             names |= {call.get("id"): call["function"]["name"] for call in calls}
             parts = tuple(map(_part, content if isinstance(content, list) else [content]))
-            name = names.get(own.get("tool_call_id"), own.get("name") or "") if role == "tool" else ""
+            name = names.get(message.get("tool_call_id"), message.get("name") or "") if role == "tool" else ""
             conversation.append(Message(role, parts, tuple(map(ToolCall.of, calls)), name))
         tools = [] if body.get("tool_choice") == "none" else body.get("tools") or []
         stop = body.get("stop") or []
-        if not 1 <= (body.get("n") or 1) <= MOST_CHOICES:
-            raise Refusal(f"n must be from 1 to {MOST_CHOICES}.")
+        if not 1 <= (body.get("n") or 1) <= MAX_CHOICES:
+            raise Refusal(f"n must be from 1 to {MAX_CHOICES}.")
         stops = tuple(text for text in ([stop] if isinstance(stop, str) else stop) if text.strip() or text)
         return Asked(key, str(body.get("model") or ""), offering(conversation, tools), stops, body)
     except (KeyError, TypeError, ValueError, AttributeError, OSError, Image.DecompressionBombError) as error:
@@ -96,7 +96,7 @@ def read_request(body: Any, key: str) -> Asked:
 
 
 def shown(message: Message, stop: Sequence[str]) -> Message:
-    """As the client gets it: without the stop string, and without a call that did not parse."""
+    """The message as the client receives it: cut at the stop string, and without unparsed tool calls."""
     end = min((message.text.index(text) for text in stop if text in message.text), default=None)
     return replace(message, parts=(message.text[:end],), calls=tuple(call for call in message.calls if call.name))
 
@@ -124,7 +124,7 @@ def completion(asked: Asked, answers: Sequence[Answer]) -> Json:
 
 
 def events(asked: Asked, whole: Json) -> Iterator[str]:
-    """A reply is sampled whole, so its stream is one piece and then its end."""
+    """Server-sent events for a finished reply: one chunk with the content, and one with the finish reason."""
     head = {name: whole[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     chunks = []
     for choice in whole["choices"]:

@@ -1,4 +1,4 @@
-"""What one episode plays in: the tools and the environment, which together answer each of the model's replies."""
+"""The tools and the environment of one episode, which respond to each of the model's replies."""
 
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
@@ -12,19 +12,19 @@ from .batcher import RequestBatcher
 from .environments import TextEnvironment, checked_reward, tools_of
 from .episode import Episode, OutOfRoom
 from .openenv import Session
-from .tools import Caller, Tool, as_text, by_name, schema_of
+from .tools import Tool, ToolRunner, as_text, by_name, schema_of
 
 
 @dataclass
 class World:
-    caller: Caller
+    caller: ToolRunner
     functions: Sequence[Tool] = ()
     environment: Any = None
     opening: str = ""
-    """What the environment's `reset` said."""
+    """The first observation, as returned by the environment's `reset`."""
 
     def schemas(self, known: dict[Any, Any]) -> list[dict[str, Any]]:
-        """`known` keeps them from one episode to the next."""
+        """The tool schemas. `known` caches them by environment class."""
         if (kind := type(self.environment)) not in known:
             known[kind] = list(map(schema_of, by_name([*self.functions, *tools_of(self.environment)]).values()))
         return known[kind] + (self.environment.schemas if isinstance(self.environment, Session) else [])
@@ -36,7 +36,7 @@ class World:
         return named
 
     def opened(self, conversation: Conversation, schemas: list[dict[str, Any]]) -> Conversation:
-        """The prompt with the tools on offer, and with the opening joined to its last message as TRL joins it."""
+        """The prompt with the tool schemas, and with the first observation appended to its last message as in TRL."""
         *earlier, last = conversation
         return offering([*earlier, replace(last, parts=(*last.parts, self.opening)) if self.opening else last], schemas)
 
@@ -64,7 +64,7 @@ class World:
         return [observation], bool(stepped[2])
 
     def settle(self, episode: Episode) -> None:
-        """Add what the environment gives at the end."""
+        """Add the environment's final reward to the episode."""
         environment = self.environment
         if isinstance(environment, Session) and not environment.field:
             idle = 0.0 if environment.server.rewards else None  # Taking no step earns nothing, where steps earn.
@@ -74,7 +74,7 @@ class World:
             episode.reward = episode.reward if last is None else (episode.reward or 0.0) + last
 
     def play(self, episode: Episode, conversation: Conversation, batcher: RequestBatcher) -> None:
-        """Where it runs out of room, an environment's reward stands, and so does a reply that called no tool."""
+        """Run the episode. At a turn or context limit, environment rewards and a plain final reply still count."""
         try:
             over = False
             while not over:

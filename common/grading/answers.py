@@ -52,7 +52,7 @@ def last_box(text: str) -> str | None:
 
 
 def closing_boxes(solution: str) -> str | None:
-    """A worked solution's gold: its last box, with those that stand side by side with it."""
+    """The gold answer of a worked solution: its last box, joined with any boxes directly before it."""
     found: list[str] = []
     following = None
     for match in reversed(list(_BOX.finditer(solution))):
@@ -77,7 +77,7 @@ def after_thinking(text: str) -> str:
 
 
 def marked_words(visible: str) -> str | None:
-    """What a box, answer tags or a last "Answer:" sets apart."""
+    """The text in the last box, in answer tags, or after the last "Answer:"."""
     if boxed := last_box(visible):
         return re.sub(r"^\\text\w*\{(.*)\}$", r"\1", boxed).replace("\\%", "%").replace("\\_", "_")
     start = max((match.end() for match in _WORDS_MARKER.finditer(visible)), default=-1)
@@ -87,7 +87,7 @@ def marked_words(visible: str) -> str | None:
 
 
 def set_apart(reply: str) -> str | None:
-    """A reply without its thinking, and without what stands around a marked answer or a single code block."""
+    """A reply's answer text: the marked answer or single code block if any, and never its `<think>` block."""
     visible = after_thinking(reply).strip()
     text = marked_words(visible) or visible
     blocks = _FENCED.findall(text)

@@ -1,4 +1,4 @@
-"""Checkers: finding a reply's answer and comparing it, with the wording that asks for such an answer."""
+"""Checkers: extracting a reply's answer and comparing it with the gold, plus the matching prompt instruction."""
 
 import inspect
 import json
@@ -16,22 +16,22 @@ from ..settings import usercode
 from ..system.errors import RunError, UserError, suggest
 from .answers import AnswerFormat, after_thinking, before_answer, final_answer, marked_words, set_apart, whole_sentences
 from .grader import math_grader
-from .labels import TAKES_BACK, WAVERS, LabelFinder, label_key, plain_text
+from .labels import HEDGE_WORDS, RETRACTION, LabelFinder, label_key, plain_text
 from .objects import field_verdicts, json_in, json_value
 from .options import chosen_letter
 from .prose import numbers_in, offers_two_boxes, stated_letter, stated_number, states_text
 
-_RETRACTS = re.compile(rf"{WAVERS.pattern}|\b(?:no|not|but|wrong|incorrect)\b|n['\u2019]t\b")
+_RETRACTS = re.compile(rf"{HEDGE_WORDS.pattern}|\b(?:no|not|but|wrong|incorrect)\b|n['\u2019]t\b")
 _PIECE = re.compile(r".+?(?:[.!?](?=\s)|\n|\Z)\s*", re.DOTALL)
 
 
 class Checker(ABC):
     instruction = ""
-    """Follows the question."""
+    """The instruction that is appended to the question."""
     template = "\n{answer}"
-    """How a reply ends in its answer."""
+    """The format of a reply's final answer, for writing demonstrations."""
     hint = "The right answer is {answer}. As if you had not been told, give the reason in a sentence, then the answer."
-    """Follows the question when the model is to explain a known answer."""
+    """Appended to the question when the model must explain a known answer."""
 
     @abstractmethod
     def extract(self, text: str) -> str | None:
@@ -56,7 +56,7 @@ class Checker(ABC):
         return text[: first.start() if first else None].strip()
 
     def states(self, gold: str, sentence: str) -> bool:
-        """A checker that takes any text for an answer would find one in every sentence."""
+        """Whether a sentence gives an answer. If the whole sentence is extracted, it counts only if it is the gold."""
         answer = self.extract(sentence)
         return answer is not None and (plain_text(answer) != plain_text(sentence) or bool(self.equal(gold, answer)))
 
@@ -91,7 +91,7 @@ class MathChecker(Checker):
         return before_answer(text)
 
     def derives(self, gold: str, text: str) -> bool:
-        """An equation must end in the answer. Merely stating it proves nothing, where it was supplied."""
+        """Whether an equation ends in the gold answer. Just stating it proves nothing, since the hint supplied it."""
         return bool(re.search(rf"=[\s$]*{re.escape(gold)}(?![.,]?\d)", before_answer(text)))
 
 
@@ -108,7 +108,7 @@ class TextChecker(Checker):
         if not answer or "```" in text or "</answer>" in text or not marked_words(after_thinking(text)):
             return answer
         first, *rest = re.split(r"\n[^\S\n]*+\n", answer, maxsplit=1)
-        return answer if TAKES_BACK.search("".join(rest)) else first.strip()
+        return answer if RETRACTION.search("".join(rest)) else first.strip()
 
     def equal(self, gold: str, answer: str) -> bool:
         """A remark may follow the answer, unless it takes the answer back."""
@@ -157,7 +157,7 @@ class OptionChecker(Checker):
         return stated_letter(text, self.options) if letter is None and self.answer_format == "plain" else letter
 
     def states(self, gold: str, sentence: str) -> bool:
-        """A reason may well name an option's text."""
+        """Only an explicit choice counts, since reasoning often mentions an option's text."""
         return chosen_letter(sentence, self.options) is not None
 
 
@@ -175,7 +175,7 @@ class JsonChecker(Checker):
         return self._share(gold, self.extract(text))
 
     def _share(self, gold: str, answer: str | None) -> float:
-        """The fields that are right, among all that either side has."""
+        """The fraction of correct fields, among all fields of the gold and the answer."""
         try:
             right, invented = field_verdicts(gold, answer)
         except ValueError:
@@ -187,17 +187,17 @@ class JsonChecker(Checker):
         return whole_sentences(text[: start.start()]) if start else super().working(gold, text)
 
 
-class OwnChecker(Checker):
-    """The user's object: `extract` and `equal`, and optionally `instruction`, `template` and `hint`."""
+class CustomChecker(Checker):
+    """Wraps the user's checker, which has `extract` and `equal`, and optionally `instruction`, `template`, `hint`."""
 
     def __init__(self, spec: str) -> None:
-        self.spec, self.own = spec, usercode.load(spec, "checker")
-        if inspect.isclass(self.own):
-            self.own = self._call("constructor", self.own)
-        if not all(callable(getattr(self.own, name, None)) for name in ("extract", "equal")):
+        self.spec, self.checker = spec, usercode.load(spec, "checker")
+        if inspect.isclass(self.checker):
+            self.checker = self._call("constructor", self.checker)
+        if not all(callable(getattr(self.checker, name, None)) for name in ("extract", "equal")):
             raise UserError(f"checker {spec} needs the functions extract(text) and equal(gold, answer). Add them.")
         for name in ("instruction", "template", "hint"):
-            setattr(self, name, getattr(self.own, name, getattr(self, name)))
+            setattr(self, name, getattr(self.checker, name, getattr(self, name)))
         if "{answer}" not in self.template:
             raise UserError(f"checker {spec}: its template must contain {{answer}}.")
 
@@ -210,7 +210,7 @@ class OwnChecker(Checker):
             raise self._mistake("tried to exit in", name, arguments, fix) from error
         except Exception as error:
             raise self._mistake(
-                "failed in", name, arguments, f"Correct it.\n{usercode.own_traceback(error)}"
+                "failed in", name, arguments, f"Correct it.\n{usercode.user_traceback(error)}"
             ) from error
         if inspect.iscoroutine(result) or inspect.isgenerator(result):
             result.close()
@@ -222,11 +222,11 @@ class OwnChecker(Checker):
         return RunError(f"The checker {self.spec} {what} {name}({shown}). {fix}")
 
     def extract(self, text: str) -> str | None:
-        answer = self._call("extract", self.own.extract, text)
+        answer = self._call("extract", self.checker.extract, text)
         return None if answer is None else str(answer)
 
     def _share(self, gold: str, answer: str) -> float | None:
-        verdict = self._call("equal", self.own.equal, gold, answer)
+        verdict = self._call("equal", self.checker.equal, gold, answer)
         verdict = verdict.tolist() if hasattr(verdict, "tolist") else verdict
         if verdict is not None and not (isinstance(verdict, Real) and 0 <= float(verdict) <= 1):
             fix = "Return True, False, a number from 0 to 1 for partial credit, or None if it cannot be decided."
@@ -269,7 +269,7 @@ def make_checker(
         return TextChecker(answer_format)
     if name == "choice":
         return _choice_checker(tuple(labels))
-    return BUILT_IN[name]() if name in BUILT_IN else OwnChecker(name)
+    return BUILT_IN[name]() if name in BUILT_IN else CustomChecker(name)
 
 
 _choice_checker = lru_cache(maxsize=8)(ChoiceChecker)

@@ -1,4 +1,4 @@
-"""What a file's answers, taken together, say about the checker that fits them."""
+"""Inferring the right checker from a dataset's answers or questions."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _ASKS_FOR_A_FACT = re.compile(
     r"(?i)(?:^|[.,:\n] ?)(?:(?:in|on|at|of|by|from) )?(?:who|whom|whose|what|which|where|when|name)\b"
     r"(?![^?]{0,200}\b(?:i|my|me)\b)[^\n?]{0,300}\??$"
 )
-"""A question about the asker's own affairs is more likely a message to be sorted."""
+"""Matches factual questions. First-person ones are excluded: they are more likely messages to classify."""
 
 
 def looks_like_math(answer: str) -> bool:
@@ -49,7 +49,7 @@ def _are_labels(answers: Sequence[str]) -> bool:
 
 
 def is_numbering(answers: Sequence[str]) -> bool:
-    """Whether the answers are small whole numbers that recur and leave no gap, as the numbers of classes do."""
+    """Whether the answers look like class indices: small integers that repeat and have no gaps."""
     keys = set(map(label_key, set(answers)))
     if not all(re.fullmatch(r"-1|\d{1,3}", key) for key in keys) or not _are_labels(answers):
         return False

@@ -23,8 +23,8 @@ _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,}[,:]? [^\W\d_]{2,}|^[^\W\d_]{4,}[,:
 _SCALE_AS_UNIT = re.compile(r"\s*\\text\{ ?(thousand|[mb]illion)( [a-z]+)?\}$")
 
 
-class _Stuck(Exception):
-    """Raised rather than returned, so that no cache keeps it as a verdict."""
+class _ComparisonTimeout(Exception):
+    """A comparison timed out. An exception, so that `lru_cache` does not store it as a verdict."""
 
 
 def plain_number(answer: str) -> Fraction | None:
@@ -33,7 +33,7 @@ def plain_number(answer: str) -> Fraction | None:
 
 
 def _same_number(expected: Quantity, given: Quantity) -> bool:
-    """To math-verify's six decimals, which must still hold three digits. 25% is both 25 and 0.25."""
+    """Equal to six decimals, as in math-verify, and within 0.1%. 25% matches both 25 and 0.25."""
     assert expected.value is not None and given.value is not None
     pairs = [(expected.value, given.value)]
     if (percent := expected.is_percent) != given.is_percent:
@@ -84,7 +84,7 @@ class MathGrader:
             marked = final_answer(answer) or answer
             stated = stated_value(marked) if _PROSE.search(marked) else marked
             return bool(stated) and self._same(tidy(gold), tidy(stated or ""))
-        except _Stuck:
+        except _ComparisonTimeout:
             return None
 
     def _same(self, gold: str, answer: str) -> bool:
@@ -100,7 +100,7 @@ class MathGrader:
             return _same_number(expected, given) or (in_millions != answer and self._same(gold, in_millions))
         if _qualifiers(given.head) - _qualifiers(expected.head):  # math-verify would drop a closing `\text{ or more}`.
             return False
-        if self._compare(*(own.head + "\\%" * own.is_percent for own in (expected, given))):
+        if self._compare(*(side.head + "\\%" * side.is_percent for side in (expected, given))):
             return True
         return (may_mean_euler(gold) or may_mean_euler(answer)) and self._compare(gold, answer)
 
@@ -145,7 +145,7 @@ class MathGrader:
             except (queue.Empty, ValueError):
                 self.close()
                 self.timeouts += 1
-                raise _Stuck from None
+                raise _ComparisonTimeout from None
 
 
 @cache

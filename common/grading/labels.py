@@ -1,4 +1,4 @@
-"""Short answers and labels: which spellings are the same, and which label a reply settles on."""
+"""Normalising short answers and labels, and finding the label that a reply chooses."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ _TYPESET = str.maketrans(
     | {chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
 )
 _LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
-"""Of a script in which a word ends at a space."""
+"""A letter of a script that separates words with spaces."""
 _DENIES = (
     rf"(?<!{_LETTER})(?:not(?! only)|no(?! doubt)|non|none|nothing|never|neither|nor|cannot|hardly|barely|scarcely"
     r"|without(?! a doubt| doubt)|except|(?<!no )(?<!without )(?<!without a )doubt|unlikely|anti|if|whether|far from"
@@ -33,8 +33,8 @@ _HEADING = re.compile(r"^\s*+(?:[-*•]\s|#+\s|\d+[.)]\s|[\w *]{1,20}:)")
 _BEFORE_REASON = re.compile(
     r"(?i),? (?:because|since)\b| [-\u2013—] |—|: | \(|, (?=(?:as|it|this|that|the|there|they|i)\b)"
 )
-TAKES_BACK = re.compile(r"(?im)(?:^|[.!] )\W{0,9}(?:no,? )?(?:actually|wait|correction|or maybe|on second thought)\b")
-WAVERS = re.compile(r"(?i)\b(?:or|actually|wait|instead|alternatively|maybe|perhaps|possibly|correction|either)\b")
+RETRACTION = re.compile(r"(?im)(?:^|[.!] )\W{0,9}(?:no,? )?(?:actually|wait|correction|or maybe|on second thought)\b")
+HEDGE_WORDS = re.compile(r"(?i)\b(?:or|actually|wait|instead|alternatively|maybe|perhaps|possibly|correction|either)\b")
 
 
 def _spelled(text: str) -> str:
@@ -59,7 +59,7 @@ def label_key(text: str) -> str:
 
 
 class LabelFinder:
-    """Reads a reply once from start to end."""
+    """Finds the label that a reply chooses, in a single pass that tracks negation."""
 
     def __init__(self, labels: Iterable[str]) -> None:
         self.labels = {label_key(label): label for label in labels}
@@ -72,7 +72,7 @@ class LabelFinder:
         self._token = re.compile(rf"{label}|(?P<denies>{_DENIES})|(?P<ends>{_ENDS_CLAUSE})|,")
 
     def mentions(self, text: str) -> Iterator[tuple[str, bool, bool]]:
-        """Each label that is named, whether a denial or a question may reach it, and whether a denial is next to it."""
+        """For each mentioned label: its key, whether it may be negated or questioned, and whether it clearly is."""
         text = re.sub(r"[^\S\n]+", " ", _as_words(re.sub(r"(?i)\bun-", "not ", text)))
         denial, spent = None, False
         for token in self._token.finditer(text):
@@ -87,26 +87,30 @@ class LabelFinder:
                 denial = None
 
     def find(self, text: str, marked: bool = False) -> str | None:
-        """A label that stands alone, or else the one that is named and not denied. `marked` text opens with it."""
+        """A label that stands alone, or else the only one mentioned and not negated. `marked` text starts with it."""
         text = text if label_key(text) in self.labels else re.sub(r"(?<=\d)(?:/| out of )\d+", "", text)
-        sentences = [own for own in _SENTENCE.findall(text) if own.strip()]
+        sentences = [part for part in _SENTENCE.findall(text) if part.strip()]
         if not sentences:
             return None
         lines = list(filter(str.strip, text.splitlines()))
-        stated = [own for own in dict.fromkeys([text, *lines, *sentences]) if not own.rstrip().endswith("?")]
-        bare = [_HEADING.sub("", own) for own in stated]
+        stated = [part for part in dict.fromkeys([text, *lines, *sentences]) if not part.rstrip().endswith("?")]
+        bare = [_HEADING.sub("", part) for part in stated]
         starts = dict.fromkeys([sentences[0], _HEADING.sub("", sentences[0]), *lines[1:]])
-        heads = [_BEFORE_REASON.split(own, maxsplit=1)[0] for own in starts]
-        heads = [own for own in heads if not own.rstrip().endswith("?")]
+        heads = [_BEFORE_REASON.split(part, maxsplit=1)[0] for part in starts]
+        heads = [part for part in heads if not part.rstrip().endswith("?")]
         if self.labels.keys().isdisjoint(map(label_key, heads[:2])):
             heads = []
-        whole, *others = ({label_key(own) for own in way} & self.labels.keys() for way in ([text], stated, bare, heads))
+        whole, *others = (
+            {label_key(part) for part in way} & self.labels.keys() for way in ([text], stated, bare, heads)
+        )
         if whole and not text.rstrip().endswith("?"):
             return self.labels[whole.pop()]
         mentions = list(self.mentions(text))
         named = {key for key, doubted, _ in mentions if not doubted}
         if found := next(filter(None, others), None):
-            found |= named if WAVERS.search(text) or re.match(r"\s*\d+\. ", text) else set()  # `1.` may number a list.
+            found |= (
+                named if HEDGE_WORDS.search(text) or re.match(r"\s*\d+\. ", text) else set()
+            )  # `1.` may number a list.
         elif marked:
             found = {key for key, doubted, _ in self.mentions(sentences[0]) if not doubted}
         else:

@@ -12,7 +12,7 @@ from .answers import after_thinking
 
 MAX_DEPTH = 64
 MAX_FIELDS = 100
-"""Objects with more keys than this between them are mappings, and have no fields to tell."""
+"""Objects with more distinct keys than this are treated as mappings, and their fields are not listed."""
 _OPENING = re.compile(r"""\{(?=\s*+(?:["'}/]|\w++\s*+:|\Z))|\[(?=\s*+(?:["'\[\]{\d-]|true|false|null|\Z))""")
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _CITATION = re.compile(r"\[[\d, ]+\]")
@@ -68,7 +68,7 @@ def json_in(reply: str) -> str | None:
 
 
 def fields_of(value: Any, path: tuple[str | int, ...] = ()) -> dict[tuple[str | int, ...], Any]:
-    """Each innermost value by its path. A list without objects is one value. A list of one tool call is the call."""
+    """Each leaf value by its path. A list without objects is a leaf. A list of one tool call is unwrapped."""
     if not path and isinstance(value, list) and len(value) == 1 and isinstance(call := value[0], dict):
         value = call if call.keys() == {"name", "arguments"} else value
     if isinstance(value, dict) and value:
@@ -98,7 +98,7 @@ def field_verdicts(gold: str, answer: str | None) -> tuple[dict[tuple[str | int,
 
 
 def field_scores(gold: str, answer: str | None) -> dict[str, bool]:
-    """By dotted name. A field of the objects in a list is right if it is right in each of them."""
+    """Whether each field is correct, by dotted name. A field of objects in a list must be correct in all of them."""
     scores: dict[str, bool] = {}
     for path, right in field_verdicts(gold, answer)[0].items():
         if name := ".".join(step for step in path if isinstance(step, str)):
@@ -112,42 +112,42 @@ def schema_of(values: Sequence[Any]) -> dict[str, Any]:
     if items := [item for value in values if isinstance(value, list) for item in value]:
         schema["items"] = schema_of(items)
     objects = [value for value in values if isinstance(value, dict)]
-    if 0 < len(names := dict.fromkeys(name for own in objects for name in own)) <= MAX_FIELDS:
-        schema["properties"] = {name: schema_of([own[name] for own in objects if name in own]) for name in names}
-        schema["required"] = [name for name in names if all(name in own for own in objects)]
+    if 0 < len(names := dict.fromkeys(name for obj in objects for name in obj)) <= MAX_FIELDS:
+        schema["properties"] = {name: schema_of([obj[name] for obj in objects if name in obj]) for name in names}
+        schema["required"] = [name for name in names if all(name in obj for obj in objects)]
     return schema
 
 
 def described(schema: Mapping[str, Any]) -> list[str]:
-    """The fields of a JSON Schema in words. Text is the usual type, and goes without saying."""
+    """Describe a JSON Schema's fields for the prompt. The default type, string, is not mentioned."""
 
-    def resolved(own: Any, seen: tuple[str, ...]) -> tuple[Mapping[str, Any], tuple[str, ...]]:
-        if not isinstance(own, Mapping) or (reference := own.get("$ref", "")) in seen:
+    def resolved(node: Any, seen: tuple[str, ...]) -> tuple[Mapping[str, Any], tuple[str, ...]]:
+        if not isinstance(node, Mapping) or (reference := node.get("$ref", "")) in seen:
             return {}, seen
         target: Any = schema if reference.startswith("#") else {}
         for step in reference.split("/")[1:] if target else ():
             target = target[step]
-        return {**target, **own}, (*seen, reference) if reference else seen
+        return {**target, **node}, (*seen, reference) if reference else seen
 
     def notes(given: Any, seen: tuple[str, ...]) -> list[str]:
-        own, seen = resolved(given, seen)
-        types = own.get("type", [])
+        node, seen = resolved(given, seen)
+        types = node.get("type", [])
         types = [types] if isinstance(types, str) else types
         words = [name for name in types if name not in ("array", "object") and types != ["string"]]
-        if "enum" in own or "const" in own:
-            words = [json.dumps(value, ensure_ascii=False) for value in own.get("enum") or [own.get("const")]]
-        if "properties" in own or "object" in types:
-            words.append(f"object with {', '.join(fields(own, seen))}".removesuffix(" with "))
+        if "enum" in node or "const" in node:
+            words = [json.dumps(value, ensure_ascii=False) for value in node.get("enum") or [node.get("const")]]
+        if "properties" in node or "object" in types:
+            words.append(f"object with {', '.join(fields(node, seen))}".removesuffix(" with "))
         if "array" in types:
-            words.append(f"list of {'; '.join(notes(own.get('items'), seen))}".removesuffix(" of "))
-        for other in (other for key in ("anyOf", "oneOf", "allOf") for other in own.get(key, ())):
+            words.append(f"list of {'; '.join(notes(node.get('items'), seen))}".removesuffix(" of "))
+        for other in (other for key in ("anyOf", "oneOf", "allOf") for other in node.get(key, ())):
             words.append("; ".join(notes(other, seen)) or "string")
-        return list(filter(None, [" or ".join(words), own.get("format"), own.get("description")]))
+        return list(filter(None, [" or ".join(words), node.get("format"), node.get("description")]))
 
-    def fields(own: Mapping[str, Any], seen: tuple[str, ...]) -> list[str]:
+    def fields(node: Mapping[str, Any], seen: tuple[str, ...]) -> list[str]:
         found = []
-        for name, inner in own.get("properties", {}).items():
-            more = "; ".join(["optional"] * (name not in own.get("required", [name])) + notes(inner, seen))
+        for name, inner in node.get("properties", {}).items():
+            more = "; ".join(["optional"] * (name not in node.get("required", [name])) + notes(inner, seen))
             found.append(f"{name} ({more})" if more else name)
         return found
 

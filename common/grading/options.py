@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
 
 from .answers import after_thinking, final_answer
-from .labels import DENIED_AFTER, TAKES_BACK
+from .labels import DENIED_AFTER, RETRACTION
 
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
 
@@ -42,7 +42,7 @@ def chosen_letter(text: str, choices: Sequence[str]) -> str | None:
             rest = answer[match.end() :]
             own_text = bare(rest) == bare(choices[letters.index(letter)])
             after = rest.strip().casefold().removeprefix(choices[letters.index(letter)].casefold())
-            unsure = _SECOND_LETTER.search(rest) or DENIED_AFTER.match(after) or TAKES_BACK.search(after)
+            unsure = _SECOND_LETTER.search(rest) or DENIED_AFTER.match(after) or RETRACTION.search(after)
             return letter if own_text or not unsure else None
     named = named or [k for k, option in zip(letters, choices, strict=True) if bare(f"{k}({option})") == bare(answer)]
     return named[0] if len(named) == 1 else None

@@ -6,7 +6,7 @@ from decimal import Decimal
 from string import ascii_uppercase as LETTERS
 
 from .answers import after_thinking, final_answer
-from .labels import DENIED_AFTER, TAKES_BACK, LabelFinder, plain_text
+from .labels import DENIED_AFTER, RETRACTION, LabelFinder, plain_text
 from .spelling import DIGITS, MEASURES, SCALES, tidy, without_exponents
 
 READ_CHARS = 2000
@@ -52,9 +52,9 @@ def _sentences(reply: str) -> list[str]:
     return [sentence.strip() for sentence in _SENTENCE.findall(visible) if sentence.strip()]
 
 
-def _stands(sentence: str, later: Sequence[str]) -> bool:
-    """Whether a sentence neither hedges nor is taken back by those after it."""
-    return not _HEDGE.search(sentence) and not any(TAKES_BACK.search(s) or _SECOND_THOUGHT.search(s) for s in later)
+def _is_firm(sentence: str, later: Sequence[str]) -> bool:
+    """Whether a sentence is neither hedged nor retracted by a later one."""
+    return not _HEDGE.search(sentence) and not any(RETRACTION.search(s) or _SECOND_THOUGHT.search(s) for s in later)
 
 
 def _denied(sentence: str, start: int, end: int) -> bool:
@@ -80,7 +80,7 @@ def stated_number(reply: str, given: Collection[Decimal] = ()) -> str | None:
     """
     sentences = _sentences(reply)
     valued = [i for i, sentence in enumerate(sentences) if re.search(r"\d", sentence) or _FORMULA.search(sentence)]
-    if not valued or not _stands(sentence := sentences[last := valued[-1]], sentences[last + 1 :]):
+    if not valued or not _is_firm(sentence := sentences[last := valued[-1]], sentences[last + 1 :]):
         return None
     earlier = sentences[last - 1] if last - 1 in valued else ""
     if _SECOND_THOUGHT.match(sentence) or all(re.fullmatch(r"\W*[\d.,/]+\W*", s) for s in (earlier, sentence)):
@@ -125,7 +125,7 @@ def states_text(reply: str, answer: str) -> bool:
         return re.sub(r"^(?:the|an?) ", "", plain_text(text.replace("**", "")))
 
     sentences = _sentences(reply)
-    if not sentences or not _stands("", sentences[1:]) or len(set(map(key, _BOLD.findall(reply)))) > 1:
+    if not sentences or not _is_firm("", sentences[1:]) or len(set(map(key, _BOLD.findall(reply)))) > 1:
         return False
     concluding = [s for s in sentences[1:][-1:] if re.match(r"(?i)(?:so|therefore|thus|hence)\b|.*\*\*", s)]
     sentence = (concluding or sentences)[0]
@@ -141,7 +141,7 @@ def states_text(reply: str, answer: str) -> bool:
 def stated_letter(reply: str, options: Sequence[str]) -> str | None:
     """The one option that a reply names in a sentence, by its letter or else by its text."""
     sentences, letters = _sentences(reply), LETTERS[: len(options)]
-    if final_answer(reply) or not sentences or not _stands("", sentences[1:]):
+    if final_answer(reply) or not sentences or not _is_firm("", sentences[1:]):
         return None
     named = [(s, match) for s in sentences for match in _CHOSEN_LETTER.finditer(s) if match[1] in letters]
     if named:

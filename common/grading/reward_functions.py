@@ -26,9 +26,9 @@ class FunctionReward(Reward):
     def __init__(self, name: str, function: Function, loads_a_model: bool = False) -> None:
         self.name, self.function, self.loads_a_model = name, function, loads_a_model
         self.parameters = inspect.signature(function).parameters
-        self._takes_any = any(own.kind is own.VAR_KEYWORD for own in self.parameters.values())
+        self._takes_any = any(param.kind is param.VAR_KEYWORD for param in self.parameters.values())
         self._wants_messages: bool | None = None
-        """Whether rows of plain text are handed over as messages. The first call shows it."""
+        """Whether the function needs plain-text rows as chat messages. The first call decides it."""
 
     def score(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[float | None]:
         replies = [reply for group in groups for reply in group]
@@ -49,7 +49,7 @@ class FunctionReward(Reward):
             except _Raised as raised:
                 raise RunError(
                     f"The reward {self.name} failed on the row with id {group[0].problem.id}. Correct it.\n"
-                    f"{usercode.own_traceback(raised.error)}"
+                    f"{usercode.user_traceback(raised.error)}"
                 ) from raised.error
         step.tally.add(f"reward_retries/{self.name}", 1, None)
         log.warning(f"The reward {self.name} failed ({first_line(first)}), and then worked one row at a time.")
@@ -68,8 +68,8 @@ class FunctionReward(Reward):
         given = [*self._arguments([], replies, Step()), *more]
         needed = [
             name
-            for name, own in self.parameters.items()
-            if own.default is own.empty and own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)
+            for name, param in self.parameters.items()
+            if param.default is param.empty and param.kind not in (param.VAR_KEYWORD, param.VAR_POSITIONAL)
         ]
         if missing := [name for name in needed if name not in given]:
             raise UserError(
@@ -89,7 +89,7 @@ class FunctionReward(Reward):
         return isinstance(reply.prompt, str) and str(error).startswith(signs)
 
     def _arguments(self, replies: Sequence[Reply], named: Sequence[Reply], step: Step) -> dict[str, Any]:
-        """With the columns that any of `named` has. Each is a copy, which the function is free to change."""
+        """The function's keyword arguments, with every column of `named`. All are copies, which it may modify."""
         columns = dict.fromkeys(name for reply in named for name in reply.columns if name != "prompt")
         extras = dict.fromkeys(name for reply in named for name in reply.extras)
         pairs = [
@@ -109,8 +109,8 @@ class FunctionReward(Reward):
         }
 
     def _values(self, replies: Sequence[Reply], step: Step) -> list[float | None]:
-        own = replace(step, tally=Tally())  # A call that fails logs nothing.
-        arguments = self._arguments(replies, replies, own)
+        trial = replace(step, tally=Tally())  # A call that fails logs nothing.
+        arguments = self._arguments(replies, replies, trial)
         if not self._takes_any:
             arguments = {name: value for name, value in arguments.items() if name in self.parameters}
         try:
@@ -121,7 +121,7 @@ class FunctionReward(Reward):
             raise
         except (Exception, SystemExit) as error:
             raise _Raised(error) from None
-        step.tally.merge(own.tally)
+        step.tally.merge(trial.tally)
         if self._wants_messages is None:
             self._wants_messages = False
         return self._numbers(result, replies)
@@ -149,7 +149,7 @@ class FunctionReward(Reward):
 
 
 class _Raised(Exception):
-    """What the user's function raised, apart from our own errors."""
+    """Wraps an exception from the user's function, to tell it from this package's errors."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error

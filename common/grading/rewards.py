@@ -1,4 +1,4 @@
-"""What a reward is, what it is told, and how the settings name one."""
+"""The reward interface, its input, and the parsing of reward specs in the settings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,14 +15,14 @@ from ..task import Step
 CHECKER = "checker"
 """Names the checker's own reward."""
 JUDGE, RUBRIC, MODEL = KINDS = "judge", "rubric", "model"
-"""Before a colon: a run of a trained judge, a file that a model judges by, and a reward model."""
+"""The prefixes of reward specs: a trained judge's run, a rubric file, and a reward model."""
 LOGGED = "custom/"
-"""Before whatever a reward sends to `log_metric`, which can then replace none of our figures."""
+"""The prefix of metrics that a reward sends to `log_metric`, so that they cannot overwrite built-in ones."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    """One completion, with all that a reward is told about it."""
+    """One completion, with everything that a reward may read about it."""
 
     problem: Any
     prompt: str | list[dict[str, Any]]
@@ -30,7 +30,7 @@ class Reply:
     ids: list[int] | None
     columns: dict[str, Any]
     shown: Conversation
-    """The prompt as the task words it."""
+    """The prompt as the model saw it, with the task's template applied."""
     messages: list[dict[str, Any]] | None = None
     """All that followed the prompt in an episode. Unset: the one reply, `text`."""
     extras: dict[str, Any] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Reward(ABC):
     none_is_failure = False
     """Whether its None leaves a completion unscored, whatever the other rewards gave."""
     calls_per_group = 0
-    """Questions to a judge."""
+    """Requests to a judge per group, for the cost estimate."""
 
     @abstractmethod
     def score(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[float | None]:
@@ -67,7 +67,7 @@ class Reward(ABC):
         return None
 
     def try_on(self, replies: Sequence[Reply], more: Sequence[str], call: bool) -> None:  # noqa: B027
-        """Refuse rows that it could not score. `more` names arguments that only a real attempt has."""
+        """Reject rows that it could not score. `more` names arguments that exist only in a real rollout."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Classifier:
 
 
 Opener = Callable[[str, Any, Any], Reward]
-"""From a reward's name, what follows its kind, and the settings."""
+"""Builds a reward from its name, the part of its spec after the prefix, and the settings."""
 
 
 def kind_of(spec: str) -> tuple[str | None, str]:
@@ -122,6 +122,6 @@ def rubrics(specs: Sequence[str]) -> list[Path]:
 
 
 def key_of(specs: Sequence[str]) -> str:
-    """Changes with the rewards, and with the text of their files."""
-    code = [own for file in map(usercode.file_of, specs) if file for own in (file, *helpers(file, file.parent))]
+    """A hash of the reward specs and of their source and rubric files."""
+    code = [path for file in map(usercode.file_of, specs) if file for path in (file, *helpers(file, file.parent))]
     return digest(specs, [file_digest(file) for file in (*code, *rubrics(specs)) if file.is_file()])[:16]

@@ -35,7 +35,7 @@ QUALIFIES = re.compile(
     r"|wrong|incorrect|false|pi|hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|half|halves|thirds?|twice"
     r"|quarters?|(four|fif|six|seven|eigh|nin|ten)ths?|factorial|plus|minus|negative|sin|cos|tan|log|ln|sqrt|root)\b"
 )
-"""Words that deny or hedge a value beside them, or make another of it."""
+"""Words that negate, hedge or modify a value next to them."""
 _SPELLINGS = (
     "s sec second, min minute, h hr hour, day, week wk, month, year yr, mm millimeter millimetre, "
     "cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inche, ft foot feet, yd yard, mi mile, "
@@ -43,7 +43,7 @@ _SPELLINGS = (
     "l liter litre, gal gallon, $ dollar usd, cent, € euro eur, ¥ yen yuan, ₹ rupee, degree deg, radian rad, "
     "% percent percentage pct, 2 square sq squared, 3 cubic cu cubed"
 )
-MEASURES = {name: own[0] for own in map(str.split, _SPELLINGS.split(",")) for name in own}
+MEASURES = {name: spellings[0] for spellings in map(str.split, _SPELLINGS.split(",")) for name in spellings}
 _SAME_NOUN = {"people": "person", "children": "child", "men": "man", "women": "woman"}
 
 

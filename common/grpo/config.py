@@ -30,7 +30,7 @@ LabelList = Annotated[list[str], BeforeValidator(_as_texts)]
 
 
 def _schema(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
-    """Also takes one inside OpenAI's `response_format` or a function's definition."""
+    """Load a JSON Schema, which may be wrapped in OpenAI's `response_format` or in a function definition."""
     if given is None:
         return None
     try:
@@ -45,17 +45,17 @@ def _schema(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
 
 
 def around(checker: str, instruction: str, fields: bool = False) -> str:
-    """The question, then the instruction. Labels or fields go first, where every prompt shares them."""
+    """The default prompt template. Labels or fields come first, so that all prompts share that prefix."""
     lead = "Labels: {labels}\n\n" * (checker == "choice") + "Fields: {fields}\n\n" * (fields and checker == "json")
     return f"{lead}{{question}}\n\n{instruction}".strip()
 
 
 class NeedsAnswers(Section):
-    """Among the bases of a method's settings: it reads the rows' answers, whichever rewards are given."""
+    """A marker base class for the settings of a method that needs gold answers even with custom rewards."""
 
 
 class TruncationSettings(Section):
-    """Among the bases of the settings of a task whose reward does not itself ask for a finished reply."""
+    """Settings for a task whose reward does not by itself penalise truncated replies."""
 
     truncation_penalty: Annotated[float, Field(ge=0, le=1), Resume.RL] = 0.5
     """The share of its reward that a reply loses in training when it is cut off at `max_new_tokens`."""
@@ -104,8 +104,8 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
             or isinstance(self, NeedsAnswers)
         )
 
-    def tell_fields(self, fields: list[str]) -> None:
-        """The checker's own wording then lists them."""
+    def set_json_fields(self, fields: list[str]) -> None:
+        """Set the JSON fields, and add them to the prompt if that is the default one."""
         self.json_fields, instruction = fields, BUILT_IN["json"].instruction
         if self.prompt == around("json", instruction):
             self.prompt = around("json", instruction, bool(fields))

@@ -22,28 +22,28 @@ from .task import QuestionTask
 
 
 @dataclass(kw_only=True)
-class _Written(Problem):
-    """A row that holds the replies to teach."""
+class _ConversationRow(Problem):
+    """A demonstration row that holds a whole conversation."""
 
     conversation: Conversation
 
 
-class _Secrets:
-    """The questions that a run is scored on. The same words about another image are another question."""
+class _HeldOutQuestions:
+    """Test and validation questions, to detect leaks. The same text with another image is a different question."""
 
     def __init__(self, scored: Iterable[Conversation]) -> None:
-        self.asking: dict[str, list[Conversation]] = {}
+        self.by_question: dict[str, list[Conversation]] = {}
         for conversation in scored:
             if words := "".join(_questions(conversation)[-1:]):
-                self.asking.setdefault(words, []).append(conversation)
+                self.by_question.setdefault(words, []).append(conversation)
         self._digest = cache(lambda picture: hashlib.sha256(picture.load().tobytes()).digest())
 
     def _images(self, conversation: Conversation) -> set[bytes]:
-        return {self._digest(part) for own in conversation for part in own.parts if not isinstance(part, str)}
+        return {self._digest(part) for message in conversation for part in message.parts if not isinstance(part, str)}
 
-    def given_away_by(self, shown: Conversation) -> bool:
-        alike = (own for words in _questions(shown) for own in self.asking.get(words, ()))
-        return any(self._images(own) <= self._images(shown) for own in alike)
+    def leaked_by(self, shown: Conversation) -> bool:
+        alike = (held_out for words in _questions(shown) for held_out in self.by_question.get(words, ()))
+        return any(self._images(held_out) <= self._images(shown) for held_out in alike)
 
 
 def _questions(conversation: Conversation) -> list[str]:
@@ -51,7 +51,7 @@ def _questions(conversation: Conversation) -> list[str]:
 
 
 class Demonstrations(Method[Any, Any]):
-    """Adds their stage to any method. They are worded as the task words its own prompts."""
+    """Adds a supervised stage on demonstrations to any method. They get the task's prompt template."""
 
     def __init__(self, inner: Method) -> None:
         super().__init__(inner)
@@ -73,7 +73,7 @@ class Demonstrations(Method[Any, Any]):
         place = 0 if settings.first else next(last, 0)
 
         def taught(folder: Path) -> list[Conversation]:
-            """Only running an agent shows its tools, so that waits until the stage begins."""
+            """An agent's tools are known only by running it, so that is deferred until the stage starts."""
             if self.episodes and self.settings.agent and settings.like_agent:
                 return self.episodes.like_agent(problems, examples)
             return examples
@@ -81,14 +81,14 @@ class Demonstrations(Method[Any, Any]):
         return [*others[:place], Supervised(WARM_START, settings, len(examples), taught), *others[place:]]
 
     def _examples(self, training: list[Any]) -> list[Conversation]:
-        """Without those that would give away a row that the run is scored on."""
+        """The demonstrations, without those that would leak a test or validation row."""
         if self._kept is None:
             trained = set() if self.task.transductive else set(map(id, training))
             scored = [problem for problem in self._loaded if id(problem) not in trained]
-            secrets = _Secrets(map(self.task.conversation, scored))
+            held_out = _HeldOutQuestions(map(self.task.conversation, scored))
             every = [self._taught(row) for row in self._rows()]
-            every = [self.episodes.offered(training[0], own) for own in every] if self.episodes else every
-            self._kept = [own for own in every if not secrets.given_away_by(own)]
+            every = [self.episodes.offered(training[0], example) for example in every] if self.episodes else every
+            self._kept = [example for example in every if not held_out.leaked_by(example)]
             if not self._kept:
                 raise UserError("Every demonstration is of a test or validation row. Give --demonstrations others.")
             if left := len(every) - len(self._kept):
@@ -96,16 +96,16 @@ class Demonstrations(Method[Any, Any]):
         return self._kept
 
     def _rows(self) -> Iterator[Any]:
-        """Read as the task reads its test rows, with their answers, unless a row holds a whole conversation."""
+        """Rows with a whole conversation are taken as they are. Others are read like test rows, with their answers."""
         task = self.task
 
         def read(row: Row, purpose: Purpose) -> list[Any]:
             if conversation := whole_conversation(row):
-                return [_Written(id=row.id, conversation=conversation)]
+                return [_ConversationRow(id=row.id, conversation=conversation)]
             if (reason := self.task.lacks("known answers")) and not isinstance(self.task, QuestionTask):
                 raise row.error(f"a demonstration for {self.task.name} must be a whole conversation, since {reason}.")
             found = list(task.read(row, "eval"))
-            if any(isinstance(own, Question) and own.answer is None for own in found):
+            if any(isinstance(problem, Question) and problem.answer is None for problem in found):
                 raise row.error("a demonstration needs a reply or an answer. Add one.")
             return found
 
@@ -121,7 +121,7 @@ class Demonstrations(Method[Any, Any]):
                 yield from stream(task, [source], "train", columns={}, reader=Reader(fields, read))
 
     def _taught(self, row: Any) -> Conversation:
-        if isinstance(row, _Written):
+        if isinstance(row, _ConversationRow):
             if isinstance(self.task, QuestionTask):
                 return self.task.apply_template(row.conversation, skip_if=_has_template)
             return row.conversation

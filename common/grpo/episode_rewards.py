@@ -1,4 +1,4 @@
-"""What episodes earn, in training and in a score: from an environment, an agent, the user's rewards or the checker."""
+"""Episode rewards for training and evaluation, from the environment, the agent, reward functions or the checker."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ..task import Output, Step
 from .rewarding import Parts, Rewarder
 
 _BROKEN = "(broken)"
-"""Among a broken episode's rewards: the whole of them."""
+"""The key under which a broken episode's total reward is stored."""
 
 
 def finished(samples: Sequence[Sample]) -> list[Sample]:
@@ -90,7 +90,7 @@ class EpisodeRewarder(Rewarder):
         rank_last(groups, self.settings.failure_reward)
 
     def _reward_by_checker(self, attempts: Sequence[tuple[Question, Sample]]) -> None:
-        """It scores an agent's text, and every episode where nothing else gives a reward."""
+        """Use the checker for an agent's text answer, and for all episodes if nothing else rewards them."""
         unrewarded = all(sample.source.reward is None for _, sample in attempts)
         if unrewarded and all(problem.answer is None and not sample.source.ran_out_of for problem, sample in attempts):
             raise UserError(
@@ -105,7 +105,7 @@ class EpisodeRewarder(Rewarder):
     # Evaluation
 
     def metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
-        """Absent where the checker does the scoring, since `accuracy` then says it."""
+        """The reward metrics. Empty where only the checker scores, since `accuracy` already covers that."""
         pairs = list(zip(problems, outputs, strict=True))
         checked = any(output.get("agent_answered") and problem.answer is not None for problem, output in pairs)
         broken = any("broken" in output for output in outputs)

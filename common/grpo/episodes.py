@@ -11,13 +11,13 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from ..data.questions import Question
-from ..episodes.agent import requests_of
+from ..episodes.agent import record_requests
 from ..episodes.config import OPENENV
 from ..episodes.episode import Episode
 from ..episodes.failures import FailureCheck, rank_last
-from ..episodes.playing import Player, Start, describe
+from ..episodes.playing import EpisodeRunner, Start, describe
 from ..episodes.returns import number_in
-from ..episodes.tools import Caller
+from ..episodes.tools import ToolRunner
 from ..episodes.world import World
 from ..harness import Harness, Prompts
 from ..method import Method
@@ -37,11 +37,11 @@ class EpisodeHarness(Harness):
 
     def __init__(self, task: "QuestionTask") -> None:
         super().__init__(task)
-        self.player, self.rewarder = Player(self.settings), EpisodeRewarder(task)
+        self.player, self.rewarder = EpisodeRunner(self.settings), EpisodeRewarder(task)
         self._check_failures = FailureCheck()
         self._purpose: Purpose = "eval"
         self._step: Step | None = None
-        """The step of training whose rollout is under way."""
+        """The training step whose rollout is running. None during evaluation."""
         self._scripts: Sequence[Sequence[Sample]] = ()
         self._offered: list[dict[str, Any]] | None = None
 
@@ -59,13 +59,13 @@ class EpisodeHarness(Harness):
     # Prompts
 
     def with_tools(self, conversation: Conversation) -> Conversation:
-        return offering(conversation, self.player.schemas(World(Caller(self.settings), self.player.functions)))
+        return offering(conversation, self.player.schemas(World(ToolRunner(self.settings), self.player.functions)))
 
     def offered(self, problem: Question, conversation: Conversation) -> Conversation:
-        """With the tools that the problem's episodes have, the environment's among them."""
+        """Add the schemas of all tools that the problem's episodes have, including the environment's."""
         if self._offered is None:
-            player, caller, start = self.player, Caller(self.settings), self._start(problem)
-            with player.keeping():
+            player, caller, start = self.player, ToolRunner(self.settings), self._start(problem)
+            with player.keep_open():
                 if self.settings.env.startswith(OPENENV):
                     with player.remote(start, caller, []) as world:
                         self._offered = player.schemas(world)
@@ -74,12 +74,14 @@ class EpisodeHarness(Harness):
         return offering(conversation, self._offered)
 
     def agent_wording(self, conversation: Conversation, values: Mapping[str, str] | None = None) -> Conversation:
-        """An agent's request with `prompt` around its first user message, which stays the same from turn to turn."""
+        """Apply the prompt template to the first user message of an agent's request, the same on every turn."""
         return self.task.apply_template(conversation, values=values, skip_if=operator.eq)
 
     def like_agent(self, problems: Sequence[Question], conversations: Sequence[Conversation]) -> list[Conversation]:
-        """With the tools that the agent sends for a few problems, and its system message if that never varies."""
-        ask = partial(requests_of, self.player.agent, turns=self.settings.turns, seconds=self.settings.agent_seconds)
+        """Give demonstrations the tools that the agent sends, and its system message if that is constant."""
+        ask = partial(
+            record_requests, self.player.agent, turns=self.settings.turns, seconds=self.settings.agent_seconds
+        )
         openings = [sent[0] for problem in problems[:2] for sent in ask(self._start(problem).row)]
         schemas = [json.loads(tool) for opening in openings for tool in opening.tools]
         shared = {replace(opening, tools=()) for opening in openings}
@@ -96,7 +98,7 @@ class EpisodeHarness(Harness):
     # Running the model
 
     def _start(self, problem: Question) -> Start:
-        """A problem starts alike throughout a step of training, and in every evaluation."""
+        """A problem's initial state is fixed within a training step, and the same in every evaluation."""
         row = problem.cells() | ({"prompt": problem.messages() if problem.chat else problem.question})
         seed = row.get("seed")
         if not (isinstance(seed, int) and 0 <= seed < 2**32):
@@ -106,7 +108,7 @@ class EpisodeHarness(Harness):
 
     @contextmanager
     def replaying(self, scripts: Sequence[Sequence[Sample]]) -> Iterator[None]:
-        """Inside it, each problem's episodes replay the turns of its script before they draw their own."""
+        """Within this block, each problem's episodes replay the turns of its script before they sample new ones."""
         self._scripts = scripts
         try:
             yield
@@ -134,7 +136,7 @@ class EpisodeHarness(Harness):
     def draw(
         self, problems: Sequence[Any], sampler: Sampler, n: int, prompts: Prompts = (), policy: str = DEFAULT_POLICY
     ) -> list[list[Sample]]:
-        """An agent's role decides the policy of each call."""
+        """`policy` is unused: an agent selects the policy of each call by its `model` name."""
         return [[episode.sample() for episode in group] for group in self.play(problems, sampler, n, prompts)]
 
     def under_training_prompt(self, problem: Question, sample: Sample, chat: Chat) -> Sample:
@@ -145,7 +147,7 @@ class EpisodeHarness(Harness):
     def rollout(self, method: Method, problems: Sequence[Question], sampler: Sampler, step: Step) -> list[Group]:
         self._step = step
         try:
-            with self.player.keeping():  # Environments stay open, for the rewards to read.
+            with self.player.keep_open():  # Environments stay open, for the rewards to read.
                 groups = method.rollout(problems, sampler, step)
         finally:
             self._step = None
@@ -156,7 +158,7 @@ class EpisodeHarness(Harness):
         return groups
 
     def review(self, metrics: dict[str, float]) -> str | None:
-        """Where an environment's turns are simply its horizon, no episode is broken by them."""
+        """Warn once if most episodes hit a limit. Using all turns is normal where they are an environment's horizon."""
         out_of_turns = min(metrics.get("episode/out_of_turns", 0), metrics.get("episode/broken", 0))
         if not self.settings.score_failures and not self.settings.env:
             out_of_turns = metrics.get("episode/out_of_turns", 0)
@@ -173,23 +175,25 @@ class EpisodeHarness(Harness):
     # Evaluation
 
     def solve(self, problems: Sequence[Question], sampler: Sampler) -> list[Output]:
-        """A few problems at a time, so that no more environments are open than in a rollout of that size."""
+        """Evaluate in chunks, to limit the number of environments that are open at once."""
         size = max(1, self.settings.sample_rows // self.settings.eval.samples) if self.settings.env else len(problems)
         outputs: list[Output] = []
         for start in range(0, len(problems), max(1, size)):
-            with self.player.keeping():
-                own = super().solve(chunk := problems[start : start + size], sampler)
-                drawn = [finished(output.pop(_SAMPLES)) for output in own]
+            with self.player.keep_open():
+                solved = super().solve(chunk := problems[start : start + size], sampler)
+                drawn = [finished(output.pop(_SAMPLES)) for output in solved]
                 if self.settings.reward and self.settings.env and self._purpose != "predict":
-                    own = [first | more for first, more in zip(own, self.rewarder.rewarded(chunk, drawn), strict=True)]
-                outputs += own
+                    solved = [
+                        first | more for first, more in zip(solved, self.rewarder.rewarded(chunk, drawn), strict=True)
+                    ]
+                outputs += solved
         return outputs
 
     def output(self, samples: Sequence[Sample], sampler: Sampler) -> Output:
-        """An attempt that failed, and not through the model, is left out unless all did."""
+        """Attempts that failed for a reason other than the model are left out, unless all of them did."""
         scored = [sample for sample in samples if not sample.source.unscored] or samples
         episodes: list[Episode] = [sample.source for sample in scored]
-        counts = [(len(own.calls), own.tool_calls.total(), own.tool_failures.total()) for own in episodes]
+        counts = [(len(e.calls), e.tool_calls.total(), e.tool_failures.total()) for e in episodes]
         output = super().output(scored, sampler) | {
             "messages": [episode.transcript for episode in episodes],
             "episode": dict(zip(("turns", "calls", "failures"), map(fmean, zip(*counts, strict=True)), strict=True)),
@@ -231,4 +235,4 @@ class EpisodeHarness(Harness):
 
 
 _SAMPLES = "_samples"
-"""In an output, until `solve` has used them."""
+"""A temporary key of an output, which `solve` removes."""

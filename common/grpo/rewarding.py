@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from .task import QuestionTask
 
 Parts = dict[str, float | None]
-"""What each reward gave one completion, by name."""
+"""One completion's reward components, by name."""
 KEPT_FOR_REWARDS = ("completion_ids", "rewards", "logged", "rewarded_by")
-"""What an output holds only so that it can be scored."""
+"""Keys of an output that are needed only for scoring, and are hidden from predictions."""
 
 
 class _Checked(Reward):
@@ -38,12 +38,12 @@ class _Checked(Reward):
 
 class Rewarder:
     reward_arguments: tuple[str, ...] = ()
-    """The names in `Reply.extras`, where `reply` gives any."""
+    """The names of the extra arguments that `reply` puts in `Reply.extras`."""
 
     def __init__(self, task: "QuestionTask") -> None:
         self.task, self.settings = task, task.settings
         self.openers: Mapping[str, Opener] = {}
-        """For each kind of reward that needs a model. The commands hand these in."""
+        """Factories for the kinds of reward that need a model. The commands supply them."""
 
     @property
     def has_rewards(self) -> bool:
@@ -51,7 +51,7 @@ class Rewarder:
         return bool(self.settings.reward)
 
     def reply(self, problem: Question, sample: Sample) -> Reply:
-        """What rewards are told of one attempt. Episodes add `messages`, `extras` and `earned`."""
+        """The input of the rewards for one attempt. Episodes add `messages`, `extras` and `earned`."""
         return self._written(problem, sample.text, sample.ids)
 
     @cached_property
@@ -80,12 +80,12 @@ class Rewarder:
             judge.try_on(replies, self.reward_arguments, call)
 
     def placeholder(self, problem: Question) -> Reply:
-        """Stands for an attempt in a dry run. Episodes give it `messages`."""
+        """A dummy reply for testing the rewards in a dry run."""
         return self._written(problem, PLACEHOLDER, list(PLACEHOLDER.encode()))
 
     def _judged(self, groups: Sequence[Sequence[Reply]], step: Step) -> list[list[Parts]]:
         scores = {name: iter(judge.score(groups, step)) for name, judge in self.judges.items()}
-        return [[reply.earned | {name: next(own) for name, own in scores.items()} for reply in g] for g in groups]
+        return [[reply.earned | {name: next(values) for name, values in scores.items()} for reply in g] for g in groups]
 
     def _total(self, parts: Parts) -> float | None:
         """Σ wᵢ·rᵢ over the rewards that gave a number. None if none did, or if one of them failed."""
@@ -128,7 +128,7 @@ class Rewarder:
     # Evaluation
 
     def rewarded(self, problems: Sequence[Question], drawn: Sequence[Sequence[Sample]]) -> list[Output]:
-        """To add to each problem's output, where rewards need what is gone by the time that it is scored."""
+        """Compute rewards now, for the outputs, because they may need environments that are closed by scoring time."""
         return self._rewarded(self._replies(problems, drawn)) if self.has_rewards else [{} for _ in problems]
 
     def _rewarded(self, groups: Sequence[Sequence[Reply]]) -> list[Output]:
@@ -142,20 +142,20 @@ class Rewarder:
         return digest(key, models)[:16] if any(models) else key
 
     def metrics(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
-        """Rewards that an output carries are reused, unless they were given by other code."""
+        """The reward metrics. Rewards stored in an output are reused, unless the reward code has changed."""
         if not self.has_rewards:
             return {}
         rows = list(outputs)
         if stale := [i for i, output in enumerate(outputs) if output.get("rewarded_by") != self._rewards_key]:
             fresh = self._rewarded([self._saved(problems[i], outputs[i]) for i in stale])
-            for i, own in zip(stale, fresh, strict=True):
-                rows[i] = own
+            for i, rescored in zip(stale, fresh, strict=True):
+                rows[i] = rescored
         judged = [[{"": self._total(parts), **parts} for parts in row["rewards"]] for row in rows]
         metrics = {}
         for name in dict.fromkeys(name for row in judged for parts in row for name in parts):
             scored = [[value for parts in row if (value := parts.get(name)) is not None] for row in judged]
             if any(scored):
-                metrics[f"mean_reward/{name}".rstrip("/")] = quantity(fmean(own) for own in scored if own)
+                metrics[f"mean_reward/{name}".rstrip("/")] = quantity(fmean(values) for values in scored if values)
         if "mean_reward" not in metrics:
             log.warning("No evaluation row got a reward, so there is no mean_reward.")
         if any(unscored := [fmean(parts[""] is None for parts in row) for row in judged]):
@@ -166,16 +166,16 @@ class Rewarder:
         return metrics
 
     def _saved(self, problem: Question, output: Output) -> list[Reply]:
-        """An output's `messages`, if it has them, are each attempt's messages."""
+        """Rebuild the replies from a saved output."""
         replies = []
         for i, text in enumerate(output["outputs"]):
-            own = {key: output[key][i] for key in ("completion_ids", "messages", "earned") if key in output}
-            reply = self._written(problem, text, own.get("completion_ids"))
-            replies.append(replace(reply, messages=own.get("messages"), earned=own.get("earned") or {}))
+            saved = {key: output[key][i] for key in ("completion_ids", "messages", "earned") if key in output}
+            reply = self._written(problem, text, saved.get("completion_ids"))
+            replies.append(replace(reply, messages=saved.get("messages"), earned=saved.get("earned") or {}))
         return replies
 
     def _written(self, problem: Question, text: str, ids: list[int] | None) -> Reply:
-        """The prompt is as TRL hands it to a reward: messages if the row had any, and otherwise text."""
+        """Build a `Reply`. As in TRL, its prompt is a list of messages if the row had any, and otherwise text."""
         messages: list[dict[str, Any]] = [*map(dict, problem.history), {"role": "user", "content": problem.question}]
         prompt = messages if problem.chat else problem.question
         return Reply(problem, prompt, text, ids, problem.cells(), self.task.conversation(problem))

@@ -12,7 +12,7 @@ SEEDS = {"episodes/train": range(1024), "episodes/validation": range(1024, 1124)
 
 @dataclass(kw_only=True)
 class Situation(Question):
-    """A row for an environment or an agent, to which any column may be what sets the problem."""
+    """A row for an environment or agent. Any column may define the problem, so all are part of its identity."""
 
     def identity(self) -> str:
         return (

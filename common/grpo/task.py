@@ -89,7 +89,7 @@ class QuestionTask(Task[Q, Question]):
         settings, free = self.settings, [problem for problem in problems if not problem.choices]
         answers = [gold for problem in free for gold in problem.golds()[: 1 if settings.labels else None]]
         if not answers and (self.transductive or purpose == "predict"):
-            self._need_a_checker(free)
+            self._require_checker(free)
         if settings.checker == "choice" and free:
             if self.transductive and not settings.labels:
                 raise UserError(f"{self.name} reads no labels, so checker=choice needs them: --set labels=[a,b].")
@@ -97,17 +97,17 @@ class QuestionTask(Task[Q, Question]):
         if not (answers and settings.uses_checker):
             return
         if settings.checker == "json" and settings.json_fields is None and not self.transductive:
-            settings.tell_fields(described(schema_of(list(map(json_value, answers)))))
+            settings.set_json_fields(described(schema_of(list(map(json_value, answers)))))
         if not self._surveyed:
             self._surveyed = True
             if settings.checker == "math":
                 warn_unless_math(answers)
             tried = subset([problem for problem in free if problem.answer is not None], GOLDS_TRIED)
-            verdicts = [(problem.id, problem.answer or "", self._takes_its_gold(problem)) for problem in tried]
+            verdicts = [(problem.id, problem.answer or "", self._accepts_gold(problem)) for problem in tried]
             check_golds(settings.checker, verdicts, strict=settings.checker in BUILT_IN)
 
-    def _need_a_checker(self, problems: list[Question]) -> None:
-        """Resolving sets the checker wherever the rows show which one fits. If it is still unset, they do not."""
+    def _require_checker(self, problems: list[Question]) -> None:
+        """Ask for a checker if none is set and none could be inferred from the questions."""
         settings = self.settings
         unset = "checker" not in settings.model_fields_set and settings.uses_checker
         if not (unset and self._has_users_rows) or settings.env or settings.agent:
@@ -119,7 +119,7 @@ class QuestionTask(Task[Q, Question]):
                 "--set labels=[a,b], or add --set checker=math, checker=text or checker=json."
             )
 
-    def _takes_its_gold(self, problem: Question) -> bool:
+    def _accepts_gold(self, problem: Question) -> bool:
         checker, gold = self.checker_for(problem), problem.answer or ""
         for reply in (fill(checker.template, answer=gold), gold):
             with suppress(RunError):  # The user's checker need not expect a reply without its marks.
@@ -149,13 +149,13 @@ class QuestionTask(Task[Q, Question]):
     def checker_for(self, problem: Question) -> Checker:
         settings = self.settings
         if settings.checker not in BUILT_IN:
-            return self._own_checker
+            return self._custom_checker
         if problem.choices:
             return OptionChecker(problem.choices, settings.answer_format)
         return make_checker(settings.checker, settings.answer_format, settings.labels, problem.question)
 
     def gradable(self, problem: Question, text: str, truncated: bool) -> str:
-        """Empty for a reply that was cut off before it marked a number: the last that it names is an operand."""
+        """The text to grade. Empty for a truncated math reply with no marked answer: its last number is no result."""
         by_prose = self.settings.checker == "math" and self.settings.answer_format == "plain" and not problem.choices
         return "" if truncated and by_prose and final_answer(text) is None else text
 
@@ -164,7 +164,7 @@ class QuestionTask(Task[Q, Question]):
         return [self.gradable(problem, text, cut) for text, cut in zip(output["outputs"], flags, strict=False)]
 
     def shortest_reply(self, problem: Question) -> str | None:
-        """The user's own checker, environment or agent may make the answer out of less."""
+        """None with a custom checker, environment or agent, which may derive the answer from a shorter reply."""
         settings = self.settings
         if not settings.uses_checker or settings.checker not in BUILT_IN or settings.env or settings.agent:
             return None
@@ -174,7 +174,7 @@ class QuestionTask(Task[Q, Question]):
         return gold
 
     @cached_property
-    def _own_checker(self) -> Checker:
+    def _custom_checker(self) -> Checker:
         return make_checker(self.settings.checker)
 
     def conversation(self, problem: Question) -> Conversation:
@@ -220,7 +220,7 @@ class QuestionTask(Task[Q, Question]):
         return Known(answer, checker.template, hint, working, right, derives, problem.solution)
 
     def is_right(self, problem: Question, text: str) -> bool | None:
-        """None without a known answer, and when the comparison had to be killed."""
+        """None if there is no gold answer, or if the comparison timed out."""
         credit = self._credit(problem, text)
         return None if credit is None else credit == 1
 
@@ -236,7 +236,9 @@ class QuestionTask(Task[Q, Question]):
     def _credit(self, problem: Question, text: str) -> float | None:
         checker = self.checker_for(problem)
         credits = [checker.credit(gold, text) for gold in problem.golds()]
-        return None if None in credits and 1 not in credits else max((own or 0.0 for own in credits), default=None)
+        return (
+            None if None in credits and 1 not in credits else max((credit or 0.0 for credit in credits), default=None)
+        )
 
     def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
         self.rewarder.reward_groups(problems, groups, step)
@@ -244,12 +246,12 @@ class QuestionTask(Task[Q, Question]):
     # Evaluation and use
 
     def output(self, samples: Sequence[Sample], sampler: Sampler) -> Output:
-        """With the token ids where a reward may ask for them, and the model has real ones."""
+        """Includes the token ids if a reward function may need them and the model has real ones."""
         asked = self.settings.reward and getattr(sampler.chat, "has_ids", True)
         return super().output(samples, sampler) | ({"completion_ids": [s.ids for s in samples]} if asked else {})
 
     def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:
-        """An episode that the model broke is wrong."""
+        """Whether each output is correct. An episode that the model broke counts as wrong."""
         return [
             [
                 not broken and self.is_right(problem, text)
@@ -259,7 +261,7 @@ class QuestionTask(Task[Q, Question]):
         ]
 
     def headline_of(self, metrics: Metrics) -> str:
-        """What an environment or an agent gives comes before the checker's verdict."""
+        """The mean reward of an environment or agent takes precedence over the checker's accuracy."""
         earned = self.episodes and self.headline == "accuracy" and "mean_reward" in metrics
         return "mean_reward" if earned else self.headline
 
@@ -267,7 +269,7 @@ class QuestionTask(Task[Q, Question]):
         metrics: Metrics = {}
         if self.settings.uses_checker:
             pairs = zip(problems, self.verdicts(problems, outputs), strict=True)
-            if shares := [own.count(True) / len(own) for problem, own in pairs if problem.answer is not None]:
+            if shares := [marks.count(True) / len(marks) for problem, marks in pairs if problem.answer is not None]:
                 metrics["accuracy"] = fraction(shares)
             metrics["parse_rate"] = fraction(
                 fmean(self.checker_for(problem).extract(text) is not None for text in self._gradable(problem, output))
@@ -281,13 +283,13 @@ class QuestionTask(Task[Q, Question]):
         rows = [(p, o["outputs"]) for p, o in zip(problems, outputs, strict=True) if p.answer is not None]
         credits = [[self._credit(problem, text) or 0.0 for text in texts] for problem, texts in rows]
         is_json = self.settings.checker == "json"
-        if not (rows and is_json) and all(credit in (0, 1) for own in credits for credit in own):
+        if not (rows and is_json) and all(credit in (0, 1) for per_row in credits for credit in per_row):
             return {}
         shares: dict[str, list[float]] = {}
         for problem, texts in (row for row in rows if is_json and not row[0].choices):
             scores = [field_scores(problem.answer or "", self.checker_for(problem).extract(text)) for text in texts]
             for name in scores[0]:
-                shares.setdefault(name, []).append(fmean(own[name] for own in scores))
+                shares.setdefault(name, []).append(fmean(score[name] for score in scores))
         fields = {f"field/{name}": fraction(shares[name]) for name in sorted(shares) if len(shares) <= MAX_FIELDS}
         return {"partial_credit": fraction(map(fmean, credits)), **fields}
 

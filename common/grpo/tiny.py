@@ -11,8 +11,8 @@ _QUESTIONS = ["".join(digits) for digits in product("0123456789", repeat=3)]
 
 
 def rows(name: str) -> list[dict[str, Any]] | None:
-    own = [text for text in _QUESTIONS if name == f"largest/{SPLITS[derive('largest', text) % 4]}"]
-    return [{"question": text, "answer": max(text)} for text in own] or None
+    questions = [text for text in _QUESTIONS if name == f"largest/{SPLITS[derive('largest', text) % 4]}"]
+    return [{"question": text, "answer": max(text)} for text in questions] or None
 
 
 def warm_up_conversation(number: int) -> Conversation:

@@ -14,17 +14,17 @@ from ..system.errors import RunError, UserError, first_line, require
 from .wire import DECLINED, ChatReply, Unreadable, read, written
 
 K = TypeVar("K")
-_MAYBE_THE_QUESTION = {400, 413, 422, 500}
-"""Statuses that a wrong setting and a bad conversation both lead to."""
+_AMBIGUOUS_STATUSES = {400, 413, 422, 500}
+"""HTTP statuses that can mean either a wrong setting or a problem with one conversation."""
 NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
-"""Beyond OpenAI's parameters. vLLM and its like fill in a model's own values where a request gives none."""
+"""Neutral values of non-OpenAI parameters. If they are omitted, vLLM and others use the model's defaults."""
 _OPTIONAL = (*NEUTRAL, "chat_template_kwargs", "top_p", "seed", "temperature")
 _NO_EFFECT = NEUTRAL | {"top_p": 1.0}
-"""Values that ask for no more than a server does without the parameter."""
+"""Values that have no effect, so that dropping the parameter needs no warning."""
 
 
 def _account_headers() -> list[str]:
-    """Those that the library fills from the user's environment, for their account at OpenAI."""
+    """The headers that the `openai` library fills from the environment to identify the user's OpenAI account."""
     custom = (line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
     return ["OpenAI-Organization", "OpenAI-Project", *(name for name in custom if name.lower() != "authorization")]
 
@@ -52,7 +52,7 @@ class Client:
     _answered: bool = False
 
     def ask(self, questions: Mapping[K, ChatRequest], keep: Callable[[K, ChatReply], None]) -> None:
-        """Hands each reply to `keep` as it arrives. A failure that any question would meet is raised."""
+        """Pass each reply to `keep` as it arrives. An error that would affect every request is raised."""
         openai = require("openai", "teacher", "A model behind an endpoint")
         variable = key_variable(self.base_url, self.api_key_env)
         secret = os.environ.get(variable or "", "").strip()
@@ -77,7 +77,7 @@ class Client:
             except (openai.APIStatusError, Unreadable) as error:
                 if failure := DECLINED.get(getattr(error, "code", "")):
                     return ChatReply(failure=failure, reason=str(error))
-                if (status := getattr(error, "status_code", 500)) not in _MAYBE_THE_QUESTION:
+                if (status := getattr(error, "status_code", 500)) not in _AMBIGUOUS_STATUSES:
                     raise
                 self._complete(client, ChatRequest([user("Say yes.")], question.options))  # Fails if any would.
                 return ChatReply(failure="server_error" if status == 500 else "rejected", reason=str(error))
@@ -101,7 +101,7 @@ class Client:
                 stopped.set()  # Requests in flight are paid for, so they finish and are kept.
 
     def _complete(self, client: Any, question: ChatRequest) -> ChatReply:
-        """The library retries by status, with back-off and `Retry-After`. It takes any body under 200 as good."""
+        """Retry unreadable responses. The library retries HTTP errors itself, but accepts any body with status 200."""
         body, attempt = written(question.conversation, self.image_size), 0
         while True:
             try:
@@ -116,14 +116,14 @@ class Client:
                 return reply
 
     def _create(self, client: Any, body: dict[str, Any], options: dict[str, Any], unknown: set[str]) -> ChatReply:
-        """Reasoning models take no sampling parameters, and know the token limit by another name only."""
+        """Send a request, dropping rejected parameters. Reasoning models also need `max_completion_tokens`."""
         sent = {name: value for name, value in options.items() if name not in unknown}
         if "max_tokens" in unknown:
             sent["max_completion_tokens"] = options["max_tokens"]
         try:
             response = client.chat.completions.with_raw_response.create(model=self.model, **body, extra_body=sent)
         except require("openai", "teacher", "").APIStatusError as error:
-            if not (rejected := self._blamed(error, sent)):
+            if not (rejected := self._rejected_parameters(error, sent)):
                 raise
             return self._create(client, body, options, unknown | rejected)
         self._unknown |= unknown
@@ -131,8 +131,8 @@ class Client:
         ignored = sorted(name for name in lost if options[name] != _NO_EFFECT.get(name))
         return replace(read(response.text), ignored=tuple(ignored))
 
-    def _blamed(self, error: Any, sent: dict[str, Any]) -> set[str]:
-        """The parameters to try without. The temperature is the last to go."""
+    def _rejected_parameters(self, error: Any, sent: dict[str, Any]) -> set[str]:
+        """The parameters to drop before retrying. The temperature is dropped last."""
         if error.status_code not in (400, 422) or error.code in DECLINED:
             return set()
         if error.param in sent.keys() & {"max_tokens", *_OPTIONAL}:

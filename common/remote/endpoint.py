@@ -35,7 +35,7 @@ _ADVICE = {
 
 
 class MessageChat:
-    """Stands in for `Chat`. An id is a whole message, so that turns join as they do with tokens."""
+    """Replaces `Chat` without a tokenizer. Each id is a whole message, so turns concatenate as token ids do."""
 
     has_ids = False
     positions = None
@@ -80,20 +80,20 @@ class _Draw(NamedTuple):
     conversation: Conversation
     fingerprint: str
     number: int
-    """Among the draws from that conversation, from 1."""
+    """The sample's number among those for the same conversation, from 1."""
 
 
 class EndpointEngine(Engine):
-    """Every policy is the one model. Where the server gives no reply, the sample is empty and `failures` grows."""
+    """Sends all policies to one remote model. A failed request gives an empty sample, and is added to `failures`."""
 
     exact = False
 
     def __init__(self, client: Client, chat: MessageChat, settings: Settings, cache: ReplyCache) -> None:
         self.client, self.chat, self.seed, self.cache = client, chat, settings.seed, cache
-        self.template = {"chat_template_kwargs": own} if (own := settings.chat_template_kwargs) else {}
+        self.template = {"chat_template_kwargs": kwargs} if (kwargs := settings.chat_template_kwargs) else {}
         self.failures: list[ChatReply] = []
         self.asked: Counter[str] = Counter()
-        """How often each conversation was drawn from. That gives the seed, so a draw can be repeated unpaid."""
+        """Samples so far per conversation. The count sets the seed, so a repeated run hits the cache."""
         self.ignored: set[str] = set()
         """Sampling parameters that the server rejected, so that its own values applied."""
         self._replies: dict[str, ChatReply] = {}
@@ -115,7 +115,7 @@ class EndpointEngine(Engine):
         return [self._completion(reply, sampling.stop) for reply in replies]
 
     def _fetch(self, draws: list[_Draw], options: dict[str, Any]) -> list[ChatReply]:
-        """Greedy draws of one prompt are equal, so they are paid for once, unless the server samples anyway."""
+        """Get replies from the cache or the server. Greedy samples of a prompt share one, unless the server samples."""
         keys, missing = [], {}
         for conversation, name, number in draws:
             is_random = options["temperature"] or ("temperature" in self.ignored and number > 1)
@@ -155,7 +155,7 @@ def _job_cache(model: str, base_url: str, out: Path | None) -> ReplyCache:
 
 
 class RemoteModel:
-    """The key is in `api_key_env`: unset, as under `auto`; empty, none. `out` is where the results will go."""
+    """`api_key_env` names the API key's variable (None: `auto`; empty: no key). `out` is the results file."""
 
     def __init__(
         self, settings: Settings, model: str, base_url: str, api_key_env: str | None = None, out: Path | None = None
@@ -221,5 +221,5 @@ class RemoteModel:
         return [output for problem in problems for output in self._solve(harness, [problem])]
 
     def discard(self) -> None:
-        """Once the results are written, the replies need no keeping."""
+        """Delete the cached replies, once the results are written."""
         self.engine.cache.discard()

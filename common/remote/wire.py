@@ -1,4 +1,4 @@
-"""Messages as a chat endpoint takes them, and what its answers mean."""
+"""The client side of OpenAI's chat format: writing requests and parsing responses."""
 
 import hashlib
 import json
@@ -36,16 +36,16 @@ class ChatReply:
 
 
 class Unreadable(Exception):
-    """An answer with status 200 that holds no reply. Asking again may help."""
+    """A response with status 200 that holds no reply. A retry may help."""
 
 
 def tidy(text: str) -> str:
-    """A lone surrogate is valid JSON but cannot be tokenised."""
+    """Replace lone surrogates, which are valid JSON but cannot be tokenised."""
     return text.encode(errors="replace").decode()
 
 
 def written(conversation: Conversation, image_size: int | None = None) -> dict[str, Any]:
-    """A request's `messages` and `tools`. Results answer the calls before them in order."""
+    """A request's `messages` and `tools`. Tool results are matched to the preceding calls in order."""
 
     def content(part: str | Picture) -> dict[str, Any]:
         if isinstance(part, str):
@@ -59,21 +59,21 @@ def written(conversation: Conversation, image_size: int | None = None) -> dict[s
     waiting: list[str] = []
     for place, message in enumerate(conversation):
         plain = all(isinstance(part, str) for part in message.parts)
-        own: dict[str, Any] = {
+        entry: dict[str, Any] = {
             "role": message.role,
             "content": message.text if plain else [*map(content, message.parts)],
         }
         if message.role == "tool":  # A server refuses a result that answers no call.
-            own |= {"tool_call_id": waiting.pop(0)} if waiting else {"role": "user"}
+            entry |= {"tool_call_id": waiting.pop(0)} if waiting else {"role": "user"}
         else:
             waiting = [f"c{place:05}{number:03}" for number in range(len(message.calls))]  # Mistral's have 9 letters.
         if message.calls:
-            own["content"] = own["content"] or None
-            own["tool_calls"] = [
+            entry["content"] = entry["content"] or None
+            entry["tool_calls"] = [
                 {"id": name, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
                 for name, call in zip(waiting, message.calls, strict=True)
             ]
-        messages.append(own)
+        messages.append(entry)
     tools = [json.loads(tool) for message in conversation[:1] for tool in message.tools]
     return {"messages": messages} | ({"tools": tools} if tools else {})
 
@@ -111,7 +111,7 @@ def _reply(answer: dict[str, Any]) -> ChatReply:
 
 
 def fingerprint(conversation: Conversation) -> str:
-    """Equal for equal text, pixels, calls and tools."""
+    """A hash of a conversation's text, pixels, tool calls and tools."""
 
     def content(part: str | Picture) -> Any:
         if isinstance(part, str):

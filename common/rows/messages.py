@@ -60,14 +60,14 @@ def unwrapped(value: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column the keys of all the others."""
+    """Drop null values, which Arrow adds so that all objects of a column have the same keys."""
     if isinstance(value, dict):
         return {name: without_nulls(item) for name, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _calls(value: Any, names: dict[str, str]) -> list[dict[str, Any]]:
-    """Notes each call's name under its id in `names`."""
+    """Parse tool calls, and record each one's name under its id in `names`."""
     calls, value = [], unpacked(value)
     for call in value if isinstance(value, list) else [value]:
         function = unpacked(call.get("function") or call) if isinstance(call, dict) else None
@@ -157,9 +157,9 @@ def tool_schemas(value: Any) -> list[dict[str, Any]] | None:
         function = tool.get("function") or tool if isinstance(tool, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             return None
-        own = {"parameters" if key == "input_schema" else key: item for key, item in function.items() if key != "type"}
-        own |= {"parameters": unpacked(own["parameters"])} if "parameters" in own else {}
-        schemas.append({"type": "function", "function": as_json(own)})
+        spec = {"parameters" if key == "input_schema" else key: item for key, item in function.items() if key != "type"}
+        spec |= {"parameters": unpacked(spec["parameters"])} if "parameters" in spec else {}
+        schemas.append({"type": "function", "function": as_json(spec)})
     return schemas
 
 
@@ -172,7 +172,7 @@ def untemplated(text: str) -> tuple[list[Turn], bool] | None:
     if lead and not headers[0][4]:  # Only DeepSeek's system message has no header.
         return None
     turns, closed = [{"role": "system", "content": lead}] if lead else [], False
-    for header, end in zip(headers, [*(own.start() for own in headers[1:]), len(text)], strict=True):
+    for header, end in zip(headers, [*(following.start() for following in headers[1:]), len(text)], strict=True):
         name = next(filter(None, header.groups()))
         content, *rest = _TURN_END.split(text[header.end() : end], maxsplit=1)
         if system := re.match(r"(?s)\s*<<SYS>>(.*?)<</SYS>>", content):

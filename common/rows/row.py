@@ -12,9 +12,9 @@ from .cells import as_json, is_blank, is_spreadsheet_error, normal, number_text,
 from .messages import Turn, is_chat, read_messages, role_of, unwrapped, without_nulls
 
 ADDED_TO_PROMPT = ("instruction", "input", "body", "context", "system", "history")
-"""These give up a column that the user names for another field, since it may be the answer."""
-_ANYONES = {"reply", "level", "tools"}
-"""Fields whose columns are the user's own unless they were read."""
+"""Fields that are added to the prompt. They never use a column mapped to another field: it may be the answer."""
+_OPTIONAL_FIELDS = {"reply", "level", "tools"}
+"""Fields whose columns count as the user's extra columns unless they were read."""
 _PRINTED_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 
 
@@ -43,12 +43,12 @@ class Schema:
             return (normal(self.columns[name]),)
         names = (name, *self.fields.get(name, ()))
         if self.columns and name in ADDED_TO_PROMPT:
-            return tuple(own for own in names if own not in map(normal, self.columns.values()))
+            return tuple(alias for alias in names if alias not in map(normal, self.columns.values()))
         return names
 
     @cached_property
     def present(self) -> Callable[[tuple[str, ...]], dict[str, list[str]]]:
-        """For a row's columns: a place to keep which of them may give each field. Most rows have the same."""
+        """A cache, per set of column names, of the columns that can supply each field."""
         return lru_cache(maxsize=64)(lambda columns: {})
 
     def known(self) -> set[str]:
@@ -58,7 +58,7 @@ class Schema:
 
 @dataclass
 class Origin:
-    """The file or dataset that rows came from, for what no single row can show."""
+    """The file or dataset that rows came from, for decisions that need all of its rows."""
 
     name: str
     rows: Callable[[], Iterable["Row"]]
@@ -108,7 +108,7 @@ class Row:
         """Its position among all rows being loaded, from 1."""
         self.origin: Origin | None = None
         self.remarks: list[str] = []
-        """What is odd about a row that is kept. Rows with the same remark share one warning."""
+        """Warnings about a row that is kept. Rows with the same remark share one warning."""
 
     @property
     def where(self) -> str:
@@ -124,7 +124,9 @@ class Row:
     def _find(self, name: str) -> tuple[str | None, Any]:
         if (columns := self._present.get(name)) is None:
             columns = self._present[name] = [
-                own for own in self.schema.names(name) if own in self.values or own.partition(".")[0] in self.values
+                alias
+                for alias in self.schema.names(name)
+                if alias in self.values or alias.partition(".")[0] in self.values
             ]
         if name == "question" and len(columns) > 1:
             columns = sorted(columns, key=self._is_whole_prompt, reverse=True)
@@ -139,7 +141,7 @@ class Row:
         return None, None
 
     def _is_whole_prompt(self, column: str) -> bool:
-        """A prompt that was built around the question beside it goes before that question."""
+        """Whether a column holds a full prompt, which takes precedence over a bare question column."""
         if column == "prompt" and self.schema.rewarded:
             return True
         value = unpacked(dict.get(self.values, column))
@@ -160,9 +162,11 @@ class Row:
         return [name for name, value in self.original.items() if normal(name) in left and not is_blank(value)]
 
     def further_cells(self) -> dict[str, Any]:
-        """Once the row has been read: the cells, as JSON, that gave no field its value."""
+        """The cells that supplied no field, as JSON. Call it after the row has been read."""
         asked = set(self.values.asked)
-        given = asked | {(self.column(name) or "").partition(".")[0] for name in self.schema.fields.keys() - _ANYONES}
+        given = asked | {
+            (self.column(name) or "").partition(".")[0] for name in self.schema.fields.keys() - _OPTIONAL_FIELDS
+        }
         self.values.asked = asked
         cells = {str(name): as_json(cell) for name, cell in self.original.items() if normal(name) not in given}
         return cells.pop("columns") | cells if isinstance(cells.get("columns"), dict) else cells

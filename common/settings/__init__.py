@@ -79,7 +79,7 @@ class WarmStart(StageSettings):
         return super().step_count(examples) if self.steps is not None else max(super().step_count(examples), floor)
 
 
-_OURS_INSTEAD = {
+_REPLACED_BY = {
     "beta": "kl_weight",
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
@@ -174,8 +174,8 @@ class TrlSettings(Section):
         for name in values if isinstance(values, dict) else ():
             if name in _UNSUPPORTED:
                 raise ValueError(f"trl.{name} is not supported: {_UNSUPPORTED[name]}")
-            if name in _OURS_INSTEAD or name in Settings.model_fields:
-                raise ValueError(f"trl.{name} would be ignored. Set {_OURS_INSTEAD.get(name, name)} instead")
+            if name in _REPLACED_BY or name in Settings.model_fields:
+                raise ValueError(f"trl.{name} would be ignored. Set {_REPLACED_BY.get(name, name)} instead")
             if name not in cls.model_fields:
                 raise ValueError(
                     f"trl.{name} is not an option that this trainer acts on. Those are: {', '.join(cls.model_fields)}"

@@ -1,4 +1,4 @@
-"""What settings are made of: sections, and the kinds of value that they hold."""
+"""The base class of settings sections, and shared field types."""
 
 import glob
 import re
@@ -73,7 +73,7 @@ class Resume(Enum):
     """
 
     ALWAYS = auto()
-    """It changes memory, logging or where things are, and not what is learned."""
+    """At any time: it affects memory, logging or paths, and not what is learned."""
     RL = auto()
     """Until the RL stage is finished: only RL reads it, and no checkpoint is shaped by it."""
     BEFORE_RL = auto()
@@ -88,7 +88,7 @@ def marked(section: type[BaseModel], mark: Any, prefix: str = "") -> Iterator[st
     """The dotted names of the settings, and of the whole sections, that are annotated with `mark`."""
     for name, info in section.model_fields.items():
         declared = (getattr(kind, "model_fields", {}).get(name) for kind in section.__mro__)
-        marks = (own for field in declared if field for own in field.metadata if type(own) is type(mark))
+        marks = (item for field in declared if field for item in field.metadata if type(item) is type(mark))
         if next(marks, None) == mark:
             yield prefix + name
         elif isinstance(info.annotation, type) and issubclass(info.annotation, BaseModel):

@@ -26,7 +26,7 @@ LIVE = "python"
 """`python:TOKEN:NAME` stands for an object that this process handed to the Python API. Files hold `python:NAME`."""
 _TOKEN = re.compile(rf"^{LIVE}:[0-9a-f]{{16}}:")
 _live: dict[str, Any] = {}
-_PLUMBING = (
+_INTERNAL_PATHS = (
     str(Path(__file__).parents[1]),
     *(str(Path(traceback.__file__).with_name(name)) for name in ("importlib", "asyncio", "concurrent")),
     "<frozen ",
@@ -40,7 +40,7 @@ def file_of(spec: str) -> Path | None:
 
 
 def anchored(spec: str) -> str:
-    """With its file's absolute path, so that a run can be used from anywhere."""
+    """The spec with an absolute file path, so that a run can be used from any folder."""
     file = file_of(spec)
     return f"{file.resolve()}:{spec.rpartition(':')[2]}" if file and file.is_file() else spec
 
@@ -49,11 +49,13 @@ Code = Annotated[str, AfterValidator(anchored)]
 
 
 def register(thing: Any, taken: Collection[str] = ()) -> str:
-    """The name under which settings hold a function or an object of this process. It is none of `taken`."""
+    """Register a Python object, and return the spec by which settings refer to it. Its name avoids `taken`."""
     inner = getattr(thing, "func", thing)  # A `functools.partial` goes by its function's name.
     name = f"{LIVE}:{getattr(inner, '__name__', type(inner).__name__).strip('<>')}"
-    name = next(own for own in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if own not in stored([*taken]))
-    spec = next((own for own, known in list(_live.items()) if known is thing and stored(own) == name), None)
+    name = next(
+        option for option in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if option not in stored([*taken])
+    )
+    spec = next((key for key, known in list(_live.items()) if known is thing and stored(key) == name), None)
     spec = spec or name.replace(":", f":{secrets.token_hex(8)}:", 1)
     _live[spec] = thing
     return spec
@@ -64,7 +66,7 @@ def is_live(spec: str) -> bool:
 
 
 def stored(value: Any) -> Any:
-    """A setting's value without the tokens, which tell this process's objects apart and mean nothing to another."""
+    """A setting's value as saved: without the tokens that identify objects within this process."""
     if isinstance(value, list):
         return list(map(stored, value))
     return _TOKEN.sub(f"{LIVE}:", value) if isinstance(value, str) else value
@@ -85,15 +87,14 @@ def load(spec: str, setting: str) -> Any:
     try:
         module = import_file(file.resolve()) if file else _import(source)
     except (Exception, SystemExit) as error:
-        raise UserError(f"{setting} {spec}: importing it failed. Correct it.\n{own_traceback(error)}") from error
+        raise UserError(f"{setting} {spec}: importing it failed. Correct it.\n{user_traceback(error)}") from error
+    defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
     if name == ALL:
-        listed = getattr(module, ALL, None)
-        defined = (key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__)
-        found = (getattr(module, key) for key in listed or defined if not key.startswith("_"))
+        found = (getattr(module, key) for key in getattr(module, ALL, None) or defined if not key.startswith("_"))
         return [value for value in found if callable(value) and not inspect.isclass(value)]
     if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise UserError(f"{setting} {spec}: {source} defines no '{name}'. {suggest(name, own) if own else ''}".strip())
+        hint = suggest(name, defined) if defined else ""
+        raise UserError(f"{setting} {spec}: {source} defines no '{name}'. {hint}".strip())
     return getattr(module, name)
 
 
@@ -103,16 +104,16 @@ def _import(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def own_traceback(error: BaseException) -> str:
-    """The traceback without the frames that only lead to the user's code."""
-    own = traceback.TracebackException.from_exception(error)
-    own.stack[:] = [frame for frame in own.stack if not frame.filename.startswith(_PLUMBING)]
-    return "".join(own.format(chain=False)).rstrip()
+def user_traceback(error: BaseException) -> str:
+    """The traceback without the frames of this package and of the import and async machinery."""
+    trace = traceback.TracebackException.from_exception(error)
+    trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(_INTERNAL_PATHS)]
+    return "".join(trace.format(chain=False)).rstrip()
 
 
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the process, in a thread: a notebook's own is busy, and clients stay bound to their first."""
+    """The process's shared event loop, on a thread: a notebook's loop is busy, and clients bind to their first."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:

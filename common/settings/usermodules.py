@@ -24,11 +24,11 @@ __path__: list[str] = []
 _DOT = "%2E"
 _IMPORTS_BY_NAME = re.compile(rb"\b(importlib|__import__|runpy)\b")
 _texts: dict[str, dict[str, bytes]] = {}
-"""Package → each of its files that has been run → its text at that time."""
+"""For each package, the source of every file that has been imported, as it was at that time."""
 
 
 def import_file(file: Path) -> ModuleType:
-    """Run once for each content of the folder's files, so that an edit in a notebook's lifetime is seen."""
+    """Import a user's file. It is re-imported after any file of its folder changes, so a notebook sees edits."""
     package = f"{__name__}.{bytes(file.parent).hex()}"
     if any(not Path(name).is_file() or Path(name).read_bytes() != old for name, old in _texts.get(package, {}).items()):
         del _texts[package]
@@ -43,14 +43,14 @@ def import_file(file: Path) -> ModuleType:
 def helpers(file: Path, root: Path) -> list[Path]:
     """The files under `root` that `file`'s imports lead to, at any depth. Nothing is run."""
     found = [file]
-    for own in found:
+    for importer in found:
         with suppress(SyntaxError, ValueError, OSError):
-            found += [other for other in dict.fromkeys(_imported(own, root)) if other not in found]
+            found += [other for other in dict.fromkeys(_imported(importer, root)) if other not in found]
     return sorted(found[1:])
 
 
 def is_library(top: str) -> bool:
-    """Whether a top-level name is Python's, ours or an installed package's. No file of the user's hides those."""
+    """Whether a top-level module is in the standard library, this package or site-packages. Those take precedence."""
     installed = PathFinder.find_spec(top, [*site.getsitepackages(), site.getusersitepackages()])
     return top in (*sys.stdlib_module_names, __name__.partition(".")[0]) or installed is not None
 
@@ -68,7 +68,7 @@ def _imported(file: Path, root: Path) -> Iterator[Path]:
 
 
 def _named_modules(text: bytes) -> Iterator[str]:
-    """With a leading dot for each relative level. In a file that imports by name, any string may name one."""
+    """The modules that a source file may import. If it imports dynamically, every string literal is a candidate."""
     by_name = _IMPORTS_BY_NAME.search(text)
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -86,12 +86,12 @@ def _folder(package: str) -> str:
 
 
 def _is_beside(top: str, folder: str) -> bool:
-    own = PathFinder.find_spec(top, [folder])
-    if own is None or is_library(top):
+    local = PathFinder.find_spec(top, [folder])
+    if local is None or is_library(top):
         return False
-    if own.origin is None:  # A folder without `__init__.py` gives way to any real module.
+    if local.origin is None:  # A folder without `__init__.py` gives way to any real module.
         return (other := importlib.util.find_spec(top)) is None or other.origin is None
-    return getattr(sys.modules.get(top), "__file__", None) != own.origin  # The caller's program may share it.
+    return getattr(sys.modules.get(top), "__file__", None) != local.origin  # The caller's program may share it.
 
 
 def _import(
@@ -110,7 +110,7 @@ def _import(
 
 @cache
 def _importlib_for(caller: str) -> dict[str, ModuleType]:
-    """`importlib` and `importlib.util` as the files of one folder see them. They find what its statements do."""
+    """Copies of `importlib` and `importlib.util` that resolve names as the folder's import statements do."""
 
     def placed(name: str) -> str:
         top = name.partition(".")[0]

@@ -1,1 +1,1 @@
-"""The machine under everything: errors, files, seeds, processes and progress."""
+"""Low-level utilities: errors, files, seeds, processes and progress."""

@@ -1,4 +1,4 @@
-"""How the toolkit speaks to its user outside of results."""
+"""The logger, the exception types, and helpers for error messages."""
 
 import difflib
 import importlib
@@ -29,13 +29,13 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The sentence that follows an unknown name: the nearest known one, or all of them, or of many the nearest few."""
+    """A hint for an unknown name: the closest match, or else all known names, or the nearest few of many."""
     names = list(known)
     if close := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{close[0]}'?"
     if len(names) <= 12:
         return f"Choose from: {', '.join(names)}."
-    ranked = sorted(difflib.get_close_matches(name, names, len(names), 0), key=lambda own: name not in own)
+    ranked = sorted(difflib.get_close_matches(name, names, len(names), 0), key=lambda match: name not in match)
     return f"Of the {len(names):,} names, the nearest are: {', '.join(ranked[:4])}."
 
 

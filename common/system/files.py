@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one, and nobody else's are lost."""
+"""Atomic file and folder writes, which survive a crash or a full disk and keep the user's other files."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from .errors import UserError
 CONFIGS = ("config.json", "adapter_config.json")
 """A folder with one of these is a model."""
 FOUR_BITS = "four_bits.tensors"
-"""Beside merged weights: the 4-bit layers and the adapters that they add up from. vLLM would read `*.safetensors`."""
+"""Saved with merged weights: the 4-bit base and its adapters. Not `*.safetensors`, which vLLM would load."""
 MODEL_NAMES = (
     *CONFIGS,
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "generation_config.json"),
@@ -30,7 +30,7 @@ MODEL_NAMES = (
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[str]]:
-    """A file that takes `path`'s place, and its permissions, once it is whole."""
+    """Write to a temporary file that atomically replaces `path`, keeping its permissions."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ def replacing(path: Path) -> Iterator[IO[str]]:
 
 
 def create_like(path: Path, new: Path) -> None:
-    """An empty file that nobody can read who cannot read `path`."""
+    """Create `new` as an empty file with the owner of `path`, readable by no more users than `path` is."""
     if not path.is_file():
         return new.touch()
     like = path.stat()
@@ -64,7 +64,7 @@ def named(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """A model that takes the place of the one in `path` once it is whole. The user's files there stay."""
+    """Yield a temporary folder whose model files replace those in `path` at the end. Other files there are kept."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -93,7 +93,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder that appears whole at `path`, or not at all. It never joins files that are there, or on their way."""
+    """Yield a temporary folder that becomes `path` at the end. `path` must be empty, and is locked meanwhile."""
     # A mount cannot be renamed over, and a shell would be left in a deleted folder. These are filled from inside.
     in_place = path.is_dir() and (path.is_mount() or path == Path.cwd() or not os.access(path.parent, os.W_OK))
     home = path if in_place else path.parent
@@ -129,7 +129,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def _move_up(folder: Path) -> None:
-    """The configuration is last, so that a part is never taken for a model."""
+    """Move a folder's entries into its parent. The config goes last, so a partial model is never loaded."""
     entries = sorted(folder.iterdir(), key=lambda entry: entry.name in CONFIGS)
     try:
         for entry in entries:
@@ -141,14 +141,14 @@ def _move_up(folder: Path) -> None:
 
 
 def _share(folder: Path) -> None:
-    """safetensors writes for the owner alone. New files get the permissions that any other would."""
+    """Give new files the default permissions, since safetensors makes them readable by the owner only."""
     for file in folder.rglob("*"):
         if file.is_file() and file.stat().st_nlink == 1:
             file.chmod(folder.stat().st_mode & 0o666)
 
 
 def link(source: Path, target: Path) -> None:
-    """A second name for a file or a folder, or a copy where the disk allows none. We change no file in place."""
+    """Hard-link a file or a folder's files, or copy where that fails. Safe because no file is changed in place."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
         for inner in source.iterdir():
@@ -169,7 +169,7 @@ def _has_keys(file: Path, *keys: str) -> bool:
 
 
 def is_run(folder: Path) -> bool:
-    """Other programs also call a file `run.json`."""
+    """Checks the keys of `run.json`, since other programs use that file name too."""
     return _has_keys(folder / "run.json", "method", "status", "finished_stages")
 
 
@@ -204,7 +204,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_jsonl(path: Path) -> list[Any]:
-    """One of our own files. A last line that a crash cut short is left out."""
+    """Read a JSONL file that we wrote. A last line that a crash cut short is left out."""
     if not path.exists():
         return []
     with path.open("rb") as file:
@@ -226,7 +226,7 @@ def cache_folder() -> Path:
 
 
 def sync_folder(folder: Path) -> None:
-    """Wait until the folder's files are on disk, so that a marker written next cannot outlive them."""
+    """Flush the folder's files to disk, so that a completion marker written next never precedes them."""
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What the launcher asked for, known without torch."""
+"""The distributed launcher's options, read from the environment without importing torch."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The processes of a run."""
+"""Distributed helpers: rank, world size, gathering, and splitting work between processes."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ def gather(value: T) -> list[T]:
 
 
 def on_main(action: Callable[[], T]) -> T:
-    """Run `action` on the first process and give everyone its result, or the error that it explains."""
+    """Run `action` on rank 0, and return its result, or raise its `UserError` or `RunError`, on every rank."""
     if size() == 1:
         return action()
     try:
@@ -67,10 +67,10 @@ def on_main(action: Callable[[], T]) -> T:
 
 
 def split_work(items: Sequence[Any], work: Callable[[list[Any]], list[T]]) -> list[T]:
-    """Deal `items` out in turn, so that sorted data is shared evenly, and give everyone the results.
+    """Split `items` round-robin over the ranks, so that sorted data is shared evenly, and gather the results.
 
     They are in the order of `items` if `work` returns one for each.
     """
-    own, absent = list(items)[rank() :: size()], object()
-    parts = gather(work(own) if own else [])
+    share, absent = list(items)[rank() :: size()], object()
+    parts = gather(work(share) if share else [])
     return [result for turn in zip_longest(*parts, fillvalue=absent) for result in turn if result is not absent]  # type: ignore[misc]

@@ -23,12 +23,12 @@ from ..system.seeds import derive
 
 __all__ = ["Teacher", "TeacherSettings", "ask", "check_teacher"]
 Keep = Callable[[str, ChatReply], None]
-"""Takes a question's key and its reply."""
-_SHAPES_A_REPLY = {"model", "base_url", "max_new_tokens", "temperature", "image_size"}
+"""A callback that receives each request's key and its reply."""
+_CACHE_KEY_SETTINGS = {"model", "base_url", "max_new_tokens", "temperature", "image_size"}
 
 
 def check_teacher(settings: TeacherSettings, name: str = "teacher") -> None:
-    """Refuse a teacher that cannot be asked, without loading or contacting it. `name` is its section."""
+    """Validate a teacher's settings without loading or contacting it. `name` is their section, for messages."""
     if not settings.model:
         raise UserError(f"No {name}. Set {name}.model to a Hub id or folder, or with {name}.base_url to its name.")
     if settings.base_url is None:
@@ -48,7 +48,7 @@ def check_teacher(settings: TeacherSettings, name: str = "teacher") -> None:
 
 
 def ask(conversations: Sequence[Conversation], settings: TeacherSettings) -> list[str]:
-    """The teacher's replies, in order. Equal conversations are asked once. No whole reply is an empty string."""
+    """The teacher's replies, in order. Duplicates are asked once. A failed or truncated reply is an empty string."""
     teacher = Teacher(settings)
     replies = teacher.replies(conversations, shown=True)
     teacher.unload()
@@ -76,7 +76,7 @@ class Teacher:
         self.settings, self.name, self._warn = settings, name, cache(log.warning)
         files = sorted(Path(settings.model).glob("*.safetensors"))  # Replaced weights are another teacher.
         weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        key = hashlib.sha256(json.dumps([settings.model_dump(include=_SHAPES_A_REPLY), weights]).encode())
+        key = hashlib.sha256(json.dumps([settings.model_dump(include=_CACHE_KEY_SETTINGS), weights]).encode())
         self.folder = cache_folder() / "teacher" / key.hexdigest()[:32]
         self._cache = ReplyCache(self.folder)
 
@@ -117,8 +117,8 @@ class Teacher:
             "silence": "Replies so far are cached: check that it is up, then run again with --resume. "
             f"Under a rate limit, lower {self.name}.concurrency.",
         }
-        own = {"model", "base_url", "api_key_env", "concurrency", "retries", "timeout", "image_size"}
-        return Client(**self.settings.model_dump(include=own), advice=advice)
+        names = {"model", "base_url", "api_key_env", "concurrency", "retries", "timeout", "image_size"}
+        return Client(**self.settings.model_dump(include=names), advice=advice)
 
     def _ask_endpoint(self, questions: dict[str, Conversation], keep: Keep) -> None:
         options = {"max_tokens": self.settings.max_new_tokens, "temperature": self.settings.temperature}

@@ -1,11 +1,11 @@
-"""Noticing a judge that goes by where a reply stands, and not by what it says."""
+"""Detecting position bias: a judge that picks a reply by its position rather than its content."""
 
 from collections.abc import Iterable
 
 from ..system.errors import UserError
 
 VERDICTS_NEEDED = 24
-"""In a shuffled or swapped order, a judge that reads the replies hardly ever keeps to one position so long."""
+"""With shuffled replies, an unbiased judge almost never picks the same position this many times."""
 
 
 class PositionCheck:
@@ -16,7 +16,7 @@ class PositionCheck:
         """The positions that every winner so far has had."""
 
     def add(self, winners: Iterable[set[str]]) -> None:
-        """Each winner's position, by all its names, such as `number 2` and `last`. Raises where they never vary."""
+        """Record each winner's position, as names such as `number 2` and `last`. Raises if it never varies."""
         for position in winners:
             self.verdicts += 1
             self.always = position if self.always is None else self.always & position

@@ -99,7 +99,7 @@ class ModelReward(Reward):
         return [scores.get(place) for place in range(len(rows))]
 
     def _encoded(self, reply: Reply) -> Any:
-        """Through the model's chat template. Without one, as a pair for an encoder, and else as running text."""
+        """Tokenize with the chat template. Without one, as a sentence pair for an encoder, or else as plain text."""
         tokenizer = self._loaded[1]
         prompt = [message.as_dict() for message in reply.conversation()]
         completion = [m | {"content": self._inert(m.get("content") or "")} for m in reply.as_messages()[1]]
@@ -107,7 +107,7 @@ class ModelReward(Reward):
             options = self.settings.chat_template_kwargs
             texts = [tokenizer.apply_chat_template([*prompt, *completion], tokenize=False, **options)]
         else:
-            texts = ["\n".join(message["content"] for message in own) for own in (prompt, completion)]
+            texts = ["\n".join(message["content"] for message in turns) for turns in (prompt, completion)]
         pair = len(texts) == 2 and tokenizer.cls_token is not None
         return tokenizer(*(texts if pair else ["".join(texts)]), add_special_tokens=pair, verbose=False)
 
@@ -117,12 +117,12 @@ class ModelReward(Reward):
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def _inert(self, text: str) -> str:
-        """A reply cannot write further turns for the reward model to read."""
+        """Break up special tokens, so that a reply cannot inject further turns for the reward model."""
         return self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
 
 def _batches(lengths: dict[int, int], tokens: int) -> Iterator[list[int]]:
-    """Rows of like length, with at most `tokens` once padded, unless one alone has more."""
+    """Batches of rows of similar length, each with at most `tokens` after padding unless a single row has more."""
     places = sorted(lengths, key=lambda place: -lengths[place])
     while places:
         count = max(1, tokens // max(1, lengths[places[0]]))

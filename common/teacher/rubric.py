@@ -24,7 +24,7 @@ from .position import PositionCheck
 
 TOP = 10
 GIVE_UP_AFTER = 50
-"""Failed judgements in a row. A judge that fails so often gives nothing to learn from."""
+"""Stop the run after this many consecutive failed judgements."""
 _BRIEF = """You score candidate answers to a task by this rubric, and by nothing else.
 
 {rubric}
@@ -38,7 +38,7 @@ _SCORE = """Reason briefly, and give each candidate a score from 0 (worst) to {t
 means nothing. End with these lines, each with a number in place of SCORE:
 {lines}"""
 _MARKUP = re.compile(r"<(?=[^\s=])|\[(?=/?[A-Z_]+\])")
-"""How control tokens begin. A server would read them as such, and a reply could then end the judge's turn."""
+"""The start of a special token. Unescaped, a reply could use one to end the judge's turn."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class _Case:
 
     opening: Conversation
     labels: list[str]
-    """Of each reply, in the group's order. Equal replies are one candidate."""
+    """Each reply's candidate label, in the group's order. Identical replies share one."""
     scoring: str
 
     def scores(self, text: str) -> list[float] | None:
@@ -62,7 +62,7 @@ class _Case:
         return [found[label] for label in self.labels]
 
     def winner(self, scores: Sequence[float]) -> set[str] | None:
-        """Where the candidate that beat all others was shown. None if none did."""
+        """The position at which the best candidate was shown. None if there is no single best."""
         shown = {int(label.rpartition("-")[2]): score for label, score in zip(self.labels, scores, strict=True)}
         best = [number for number, score in shown.items() if score == max(scores)]
         if len(best) > 1 or len(shown) == 1:
@@ -129,12 +129,12 @@ class RubricReward(Reward):
             Message("system", (fill(_BRIEF, rubric=rubric, code=code),)),
             user(*pictures, material + (_LOOK if self.calls_per_group == 2 else scoring)),
         ]
-        return _Case(opening, [labels[own] for own in shown], scoring)
+        return _Case(opening, [labels[candidate] for candidate in shown], scoring)
 
     def _verdicts(self, cases: Sequence[_Case]) -> list[ChatReply]:
         def last_turn(asked: dict[int, Conversation]) -> dict[int, ChatReply]:
-            own = [cases[place] for place in asked]
-            replies = self.judge.replies([*asked.values()], usable=lambda i, text: bool(own[i].scores(text)))
+            pending = [cases[place] for place in asked]
+            replies = self.judge.replies([*asked.values()], usable=lambda i, text: bool(pending[i].scores(text)))
             return dict(zip(asked, replies, strict=True))
 
         if self.calls_per_group == 1:

@@ -181,6 +181,8 @@ def test_a_prompt_names_columns(read):
     ],
 )
 def test_predict_keeps_the_users_columns_in_any_task(tmp_path, method, row):
-    own = {"reference_no": "R-1", "Ticket key": 7, "reason_code": "", "level": "high"}
-    (problem,), record = load_to_predict(kit.make_recipe(method), [kit.write_jsonl(tmp_path / "a.jsonl", [row | own])])
-    assert record(problem)["columns"] == own
+    extra = {"reference_no": "R-1", "Ticket key": 7, "reason_code": "", "level": "high"}
+    (problem,), record = load_to_predict(
+        kit.make_recipe(method), [kit.write_jsonl(tmp_path / "a.jsonl", [row | extra])]
+    )
+    assert record(problem)["columns"] == extra

@@ -41,7 +41,7 @@ def save(name, content):
 
 
 def turns(*texts, role="role", content="content", names=("user", "assistant")):
-    return [{role: names[i % 2], content: own} for i, own in enumerate(texts)]
+    return [{role: names[i % 2], content: value} for i, value in enumerate(texts)]
 
 
 def shared(*texts):
@@ -186,7 +186,7 @@ def test_how_answers_name_an_option_is_decided_for_the_file(read, notices, rows,
 
 
 def pairs(labels, names=("response_a", "response_b"), label="label"):
-    return [{"prompt": f"Say {n}.", names[0]: "one", names[1]: "two", label: own} for n, own in enumerate(labels)]
+    return [{"prompt": f"Say {n}.", names[0]: "one", names[1]: "two", label: value} for n, value in enumerate(labels)]
 
 
 @pytest.mark.parametrize(
@@ -418,6 +418,6 @@ def test_copies_of_a_problem_do_not_narrow_any_interval(read):
         problems = read(rows)
         outputs = [{"outputs": [f"\\boxed{{{int(p.answer) % 5}}}"]} for p in problems]
         metrics = Evaluation.of(kit.make_recipe("expo"), "saved", problems, outputs).metrics
-        return {(name, end): value for name, own in metrics.items() for end, value in own.as_dict().items()}
+        return {(name, end): value for name, mean in metrics.items() for end, value in mean.as_dict().items()}
 
     assert bounds(8) == pytest.approx(bounds(1))

@@ -114,7 +114,7 @@ def test_expo_hints_an_agent_and_trains_without_the_hint():
 
 
 def test_the_endpoint_refuses_what_is_not_an_episode_s_chat_request(monkeypatch):
-    monkeypatch.setattr(server, "MOST_BYTES", 1000)
+    monkeypatch.setattr(server, "MAX_BYTES", 1000)
     statuses = []
 
     def agent(row, base_url, api_key):

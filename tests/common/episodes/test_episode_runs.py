@@ -48,8 +48,8 @@ def train(cli, models):
 
 def test_a_run_with_tools_and_demonstrations_resumes_and_is_used(cli, train):
     shown = kit.write_jsonl("shown.jsonl", [chat_row(f"One and one, {n}?") for n in range(4)])
-    own = ("--data", "rows.jsonl", "--tools", "mine.py:add", "--reward", "mine.py:odd", "--demonstrations", shown)
-    contract.check_resume(cli, *train, *own, *kit.sets(lora_rank=2, warm_start__steps=2, warm_start__batch_size=2))
+    given = ("--data", "rows.jsonl", "--tools", "mine.py:add", "--reward", "mine.py:odd", "--demonstrations", shown)
+    contract.check_resume(cli, *train, *given, *kit.sets(lora_rank=2, warm_start__steps=2, warm_start__batch_size=2))
     contract.check_run_folder(cli, "grpo", "whole")
     assert [line["stage"] for line in contract.history("whole")] == ["warm_start"] * 2 + ["rl"] * 2
     assert {"base", "before", "after"} == {file.stem for file in Path("whole/evals").glob("*.json")}
@@ -110,8 +110,8 @@ def test_a_test_row_s_words_about_another_image_may_be_demonstrated(tmp_path):
         kit.noise(number).load().save(tmp_path / f"{number}.png")
 
     def rows(name, *numbers):
-        own = [{"question": "Which?", "images": [f"{number}.png"], "answer": str(number)} for number in numbers]
-        return kit.write_jsonl(tmp_path / name, own)
+        given = [{"question": "Which?", "images": [f"{number}.png"], "answer": str(number)} for number in numbers]
+        return kit.write_jsonl(tmp_path / name, given)
 
     shown = {"data": rows("shown.jsonl", 1, 2)}
     _, (example,), _ = taught(data=rows("train.jsonl", 0), eval_data=rows("test.jsonl", 1), warm_start=shown)

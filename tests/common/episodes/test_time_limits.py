@@ -78,13 +78,13 @@ def test_on_the_main_thread_a_tool_that_holds_the_interpreter_only_times_out():
 FROZEN = """
 from grpo_recipes.common.episodes import watchdog
 from grpo_recipes.common.episodes.config import EpisodeSettings
-from grpo_recipes.common.episodes.tools import Caller
+from grpo_recipes.common.episodes.tools import ToolRunner
 
 def power(n):
     return 9**n
 
 watchdog.GRACE_SECONDS = 0.5
-Caller(EpisodeSettings(tool_seconds=0.3))(power, 387420489)
+ToolRunner(EpisodeSettings(tool_seconds=0.3))(power, 387420489)
 """
 
 

@@ -21,7 +21,7 @@ RIGHT = in_turn(call(a=2, b=3), r"\boxed{5}")
 
 
 def results_of(groups):
-    return [own["content"] for own in groups[0].samples[0].info["messages"] if own["role"] == "tool"]
+    return [message["content"] for message in groups[0].samples[0].info["messages"] if message["role"] == "tool"]
 
 
 def test_an_episode_is_one_sequence_whose_results_carry_no_loss():

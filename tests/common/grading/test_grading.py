@@ -212,10 +212,11 @@ def test_agreement_with_qwens_published_verdicts(samples):
 
 def test_agreement_with_gsm8ks_published_verdicts(samples):
     agreed = [
-        math_grader().equal(final_answer(row["ground_truth"]), final_answer(own["solution"])) == own["is_correct"]
+        math_grader().equal(final_answer(row["ground_truth"]), final_answer(attempt["solution"]))
+        == attempt["is_correct"]
         for row in kit.read_jsonl(samples / "gsm8k_model_solutions/example_model_solutions.jsonl")
-        for own in row.values()
-        if isinstance(own, dict)
+        for attempt in row.values()
+        if isinstance(attempt, dict)
     ]
     assert len(agreed) == sum(agreed) == 1200
 

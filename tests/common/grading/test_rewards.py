@@ -41,10 +41,10 @@ def nan(completions, **_):
     return [float("nan")] * len(completions)
 
 def meddles(prompts, completion_ids, tags, log_metric, **_):
-    for ids, own, prompt in zip(completion_ids, tags, prompts):
-        ids.clear(), own.append("more"), prompt.clear()
+    for ids, item, prompt in zip(completion_ids, tags, prompts):
+        ids.clear(), item.append("more"), prompt.clear()
     log_metric("step", 77)
-    return [len(own) for own in tags]
+    return [len(item) for item in tags]
 
 def one_row_only(completions, id, log_metric, **_):
     log_metric("size", len(completions))
@@ -234,7 +234,7 @@ def test_a_dry_run_tries_the_reward_on_the_rows(cli, name, named):
 def test_evaluation_shows_what_is_logged_and_reuses_only_the_same_codes_rewards(tmp_path):
     recipe, samples, *_ = roll_out(tmp_path, ["seen", "length"])
     problems = load(recipe, recipe.settings.data, "eval")
-    carried = [{"outputs": [""]} | own for own in recipe.rewarder.rewarded(problems, [samples[:1], samples[1:2]])]
+    carried = [{"outputs": [""]} | item for item in recipe.rewarder.rewarded(problems, [samples[:1], samples[1:2]])]
     metrics = recipe.harness.score(problems, carried)
     assert (metrics["mean_reward"].items, metrics["custom/mine"].value) == ((1, 3), 3)
     (tmp_path / "rewards.py").write_text(f"{REWARDS}# Mended.")
