@@ -60,9 +60,8 @@ def _labelled(row: Row) -> list[tuple[str, str]]:
         raise row.error(f"'choices' holds {len(pairs):,}. Give from 2 to {len(LETTERS)} options, or none.")
     if any(is_blank(text) for _, text in pairs):
         raise row.error("one of the 'choices' is empty. Fill it in or remove it.")
-    return _without_label_prefixes(
-        [(row.as_text(label, "choices"), row.as_text(text, "choices")) for label, text in pairs]
-    )
+    pairs_as_text = [(row.as_text(label, "choices"), row.as_text(text, "choices")) for label, text in pairs]
+    return _without_label_prefixes(pairs_as_text)
 
 
 def _split(text: str) -> list[str]:

@@ -39,10 +39,8 @@ def listed(row: Row, name: str = "answer") -> list[str] | None:
         return None
     if isinstance(value, dict):
         key = next((key for key in _LISTS if isinstance(value.get(key), list)), "")
-        only_answers = all(
-            name == key or re.match("answer_|(normalized|matched)_|value$|type$", name) for name in value
-        )
-        value = [value.get("value"), *value[key]] if key and only_answers else None
+        known = all(name == key or re.match("answer_|(normalized|matched)_|value$|type$", name) for name in value)
+        value = [value.get("value"), *value[key]] if key and known else None
     if not isinstance(value, list):
         return None
     items = [item.get("text") if isinstance(item, dict) and "answer_start" in item else item for item in value]

@@ -28,11 +28,8 @@ def filled(wording: str, values: Mapping[str, object]) -> str:
 
     def fill(match: re.Match[str]) -> str:
         slot = f"{{{match['name']}}}"
-        if (
-            match["escape"]
-            and not match["tex"]
-            and match["name"] not in (*OURS, "answer" if "answer" in values else "")
-        ):
+        is_builtin = match["name"] in OURS or (match["name"] == "answer" and "answer" in values)
+        if match["escape"] and not match["tex"] and not is_builtin:
             return slot
         return match[0].replace(slot, str(values.get(match["name"], slot)))
 

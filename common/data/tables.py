@@ -186,9 +186,7 @@ def workbook(path: Path, known: set[str], name: str | None) -> Table:
     def cells() -> Cells:
         for number, row in enumerate(rows[skip:], skip + 1):
             if not all(map(is_blank, row)):  # A workbook has only floats.
-                yield (
-                    f"row {number}",
-                    [int(c) if isinstance(c, float) and c.is_integer() and abs(c) < 1e15 else c for c in row],
-                )
+                typed = [int(c) if isinstance(c, float) and c.is_integer() and abs(c) < 1e15 else c for c in row]
+                yield f"row {number}", typed
 
     return Table(lambda: _under_header(path, cells(), known, "", passed), "", passed)

@@ -100,10 +100,7 @@ class RequestBatcher:
                         timeout=max(0, deadline - time.monotonic()) * bool(awaited) if asked else None
                     )
                 except queue.Empty:
-                    awaited, asked = (
-                        self._answer([request for request in asked if request.episode in running], episodes),
-                        [],
-                    )
+                    awaited, asked = self._answer([r for r in asked if r.episode in running], episodes), []
                     continue
                 if isinstance(item, _Request):
                     asked.append(item)

@@ -88,20 +88,20 @@ class ToolRunner:
 
     def __call__(self, function: Tool, /, *values: Any, **named: Any) -> Any:
         """Raises what the function raises, or `TimeoutError`."""
-        name, seconds = name_of(function), self.settings.tool_seconds
+        name, seconds = f"The tool {name_of(function)}", self.settings.tool_seconds
         work = partial(function, *values, **named)
         if self.settings.parallel_tools and name not in self._on_main:
             try:
-                result = limits.on_new_thread(partial(_run_blocking, work), f"The tool {name}", seconds)
+                result = limits.on_new_thread(partial(_run_blocking, work), name, seconds)
             except Exception as error:
                 if not _NEEDS_MAIN.search(str(error)):
                     raise
             else:  # A tool may return its errors.
                 if not (isinstance(result, str | dict) and _NEEDS_MAIN.search(str(result))):
-                    return limits.awaited(result, f"The tool {name}", seconds)
+                    return limits.awaited(result, name, seconds)
             self._on_main.add(name)
-        limited = partial(limits.on_this_thread, work, f"The tool {name}", seconds)
-        return limits.awaited(self.batcher.on_main(limited) if self.batcher else limited(), f"The tool {name}", seconds)
+        limited = partial(limits.on_this_thread, work, name, seconds)
+        return limits.awaited(self.batcher.on_main(limited) if self.batcher else limited(), name, seconds)
 
     def cut(self, text: str, episode: Episode) -> str:
         """Truncate to `result_chars`. By default both ends are kept, since a question or an error is at one of them."""

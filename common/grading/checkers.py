@@ -209,9 +209,8 @@ class CustomChecker(Checker):
             fix = f"Return a value in place of leaving at {place.filename}, line {place.lineno}."
             raise self._mistake("tried to exit in", name, arguments, fix) from error
         except Exception as error:
-            raise self._mistake(
-                "failed in", name, arguments, f"Correct it.\n{usercode.user_traceback(error)}"
-            ) from error
+            fix = f"Correct it.\n{usercode.user_traceback(error)}"
+            raise self._mistake("failed in", name, arguments, fix) from error
         if inspect.iscoroutine(result) or inspect.isgenerator(result):
             result.close()
             raise self._mistake("gave no value from", name, arguments, "Make it a plain function that returns one.")

@@ -100,17 +100,14 @@ class LabelFinder:
         heads = [part for part in heads if not part.rstrip().endswith("?")]
         if self.labels.keys().isdisjoint(map(label_key, heads[:2])):
             heads = []
-        whole, *others = (
-            {label_key(part) for part in way} & self.labels.keys() for way in ([text], stated, bare, heads)
-        )
+        whole, *others = (set(map(label_key, way)) & self.labels.keys() for way in ([text], stated, bare, heads))
         if whole and not text.rstrip().endswith("?"):
             return self.labels[whole.pop()]
         mentions = list(self.mentions(text))
         named = {key for key, doubted, _ in mentions if not doubted}
         if found := next(filter(None, others), None):
-            found |= (
-                named if HEDGE_WORDS.search(text) or re.match(r"\s*\d+\. ", text) else set()
-            )  # `1.` may number a list.
+            if HEDGE_WORDS.search(text) or re.match(r"\s*\d+\. ", text):  # `1.` may number a list.
+                found |= named
         elif marked:
             found = {key for key, doubted, _ in self.mentions(sentences[0]) if not doubted}
         else:

@@ -107,12 +107,8 @@ def quantity(text: str) -> Quantity:
     """A tidy answer as a value and its unit: `$3.50`, `12 apples`, `2 million`, `\\frac{1}{2} \\text{ cm}^2`."""
     head, unit = text, ""
     if match := _TEXT_UNIT.fullmatch(text):
-        head, unit = (
-            match["head"],
-            " ".join(re.sub(rf"{_STYLE}|{_SPACE}", r"\1 ", match["unit"]).split())
-            .replace(" ^", "^")
-            .replace(" / ", "/"),
-        )
+        words = re.sub(rf"{_STYLE}|{_SPACE}", r"\1 ", match["unit"]).split()
+        head, unit = match["head"], " ".join(words).replace(" ^", "^").replace(" / ", "/")
     elif match := re.fullmatch(r"(.*?[\d}])(?: ?\\?([%€£])| ([^\W\d_].*))", text):
         head, unit = match[1], match[2] or match[3]
     number = _PLAIN.fullmatch(head)
@@ -122,11 +118,8 @@ def quantity(text: str) -> Quantity:
     if unit and not (unit in "%€£" or _is_unit(unit)):
         return Quantity(text, None)
     if number is None:  # After a formula, a letter or two is more likely a variable.
-        return (
-            Quantity(head, None, unit)
-            if len(unit) > 2 or (unit and "\\" in text[len(head) :] and unit != "%")
-            else Quantity(text, None)
-        )
+        is_unit = len(unit) > 2 or (unit and "\\" in text[len(head) :] and unit != "%")
+        return Quantity(head, None, unit) if is_unit else Quantity(text, None)
     value = Decimal(f"{number['digits'].replace(',', '')}e{number['power'] or number['bare'] or 0}")
     exact = Fraction(value) * factor * (-1 if number["sign"] == "-" else 1)
     spelled = str(exact) if exact.denominator == 1 else format(Decimal(exact.numerator) / exact.denominator, "f")

@@ -79,10 +79,8 @@ class EpisodeHarness(Harness):
 
     def like_agent(self, problems: Sequence[Question], conversations: Sequence[Conversation]) -> list[Conversation]:
         """Give demonstrations the tools that the agent sends, and its system message if that is constant."""
-        ask = partial(
-            record_requests, self.player.agent, turns=self.settings.turns, seconds=self.settings.agent_seconds
-        )
-        openings = [sent[0] for problem in problems[:2] for sent in ask(self._start(problem).row)]
+        agent, limits = self.player.agent, (self.settings.turns, self.settings.agent_seconds)
+        openings = [sent[0] for p in problems[:2] for sent in record_requests(agent, self._start(p).row, *limits)]
         schemas = [json.loads(tool) for opening in openings for tool in opening.tools]
         shared = {replace(opening, tools=()) for opening in openings}
         system = [message for message in shared if len(shared) == 1 and message.role == "system"]
@@ -183,9 +181,7 @@ class EpisodeHarness(Harness):
                 solved = super().solve(chunk := problems[start : start + size], sampler)
                 drawn = [finished(output.pop(_SAMPLES)) for output in solved]
                 if self.settings.reward and self.settings.env and self._purpose != "predict":
-                    solved = [
-                        first | more for first, more in zip(solved, self.rewarder.rewarded(chunk, drawn), strict=True)
-                    ]
+                    solved = list(map(operator.or_, solved, self.rewarder.rewarded(chunk, drawn)))
                 outputs += solved
         return outputs
 

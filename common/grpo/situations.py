@@ -15,9 +15,8 @@ class Situation(Question):
     """A row for an environment or agent. Any column may define the problem, so all are part of its identity."""
 
     def identity(self) -> str:
-        return (
-            f"{super().identity()} {self.answer!r} {sorted((k, repr(v)) for k, v in self.columns.items() if k != 'id')}"
-        )
+        columns = sorted((name, repr(value)) for name, value in self.columns.items() if name != "id")
+        return f"{super().identity()} {self.answer!r} {columns}"
 
 
 def without_prompt(row: Row, labels: Labels) -> Situation:

@@ -236,9 +236,7 @@ class QuestionTask(Task[Q, Question]):
     def _credit(self, problem: Question, text: str) -> float | None:
         checker = self.checker_for(problem)
         credits = [checker.credit(gold, text) for gold in problem.golds()]
-        return (
-            None if None in credits and 1 not in credits else max((credit or 0.0 for credit in credits), default=None)
-        )
+        return None if None in credits and 1 not in credits else max((c or 0.0 for c in credits), default=None)
 
     def reward_groups(self, problems: Sequence[Question], groups: Sequence[Group], step: Step[Question]) -> None:
         self.rewarder.reward_groups(problems, groups, step)

@@ -100,9 +100,8 @@ class EndpointEngine(Engine):
 
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
         options: dict[str, Any] = {"max_tokens": sampling.max_new_tokens, "temperature": sampling.temperature}
-        options |= (
-            {"top_p": sampling.top_p} | NEUTRAL | self.template | ({"top_k": sampling.top_k} if sampling.top_k else {})
-        )
+        options |= {"top_p": sampling.top_p} | NEUTRAL | self.template
+        options |= {"top_k": sampling.top_k} if sampling.top_k else {}
         draws = []
         for request in requests:
             conversation = self.chat.conversation(request.prompt.ids)
@@ -166,7 +165,7 @@ class RemoteModel:
         except ValueError as error:
             raise UserError(f"--base-url: {str(error).replace('api_key_env', '--api-key-env')}.") from None
         try:
-            if api_key_env and api_key_env != AUTO and not os.environ.get(variable_name(api_key_env) or "", "").strip():
+            if (variable := variable_name(api_key_env)) and variable != AUTO and not os.getenv(variable, "").strip():
                 raise ValueError(f"{api_key_env} is not set. Export it, or name another variable")
         except ValueError as error:
             raise UserError(f"--api-key-env: {error}.") from None

@@ -52,9 +52,8 @@ def register(thing: Any, taken: Collection[str] = ()) -> str:
     """Register a Python object, and return the spec by which settings refer to it. Its name avoids `taken`."""
     inner = getattr(thing, "func", thing)  # A `functools.partial` goes by its function's name.
     name = f"{LIVE}:{getattr(inner, '__name__', type(inner).__name__).strip('<>')}"
-    name = next(
-        option for option in (name, *(f"{name}_{n + 2}" for n in range(len(taken)))) if option not in stored([*taken])
-    )
+    candidates = (name, *(f"{name}_{n + 2}" for n in range(len(taken))))
+    name = next(candidate for candidate in candidates if candidate not in stored([*taken]))
     spec = next((key for key, known in list(_live.items()) if known is thing and stored(key) == name), None)
     spec = spec or name.replace(":", f":{secrets.token_hex(8)}:", 1)
     _live[spec] = thing
