@@ -1,6 +1,8 @@
 """GRPO and six of its papers on one training core. Importing this package does not import torch."""
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from .common.grpo import GRPO as GRPO
     from .common.grpo import QuestionSettings as QuestionSettings
     from .common.grpo import QuestionTask as QuestionTask
+    from .common.harness import Harness as Harness
     from .common.loss import Term as Term
     from .common.method import Method as Method
     from .common.metrics import fraction as fraction
@@ -35,25 +38,13 @@ if TYPE_CHECKING:
     from .common.task import Task as Task
     from .common.training.drop_in.trainer import GRPOTrainer as GRPOTrainer
 
-_NAMES = {
-    "api": ("Run", "compare", "evaluate", "load", "train"),
-    "common.data.questions": ("Question",),
-    "common.rows.row": ("Row",),
-    "common.system.errors": ("RunError", "UserError"),
-    "common.episodes.environments": ("TextEnvironment",),
-    "common.episodes.episode": ("Unscorable",),
-    "common.grading.checkers": ("Checker",),
-    "common.grpo": ("GRPO", "QuestionSettings", "QuestionTask"),
-    "common.loss": ("Term",),
-    "common.method": ("Method",),
-    "common.metrics": ("fraction", "quantity"),
-    "common.recipe": ("Recipe",),
-    "common.samples": ("Group", "Message", "Sample", "assistant", "user"),
-    "common.settings": ("Settings",),
-    "common.task": ("Problem", "Step", "Task"),
-    "common.training.drop_in.trainer": ("GRPOTrainer",),
+_HOMES = {
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.level
+    for alias in node.names
 }
-_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+"""Each export's module, read from the imports above, which only type checkers run."""
 
 
 def __getattr__(name: str) -> Any:

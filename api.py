@@ -228,8 +228,8 @@ def evaluate(
 
 
 def compare(
-    method: Method,
-    *,
+    method: Method | Run | PathLike,
+    *others: Method | Run | PathLike,
     data: Data | None = None,
     eval_data: Data | None = None,
     validation_data: Data | None = None,
@@ -246,7 +246,7 @@ def compare(
     overwrite: bool = False,
     **settings: Any,
 ) -> Json:
-    """Train a method and its baselines over several seeds. Returns what `compare.json` holds."""
+    """Compare a method with its baselines, several methods, or finished runs. Returns what `compare.json` holds."""
     rows = {"data": data, "eval_data": eval_data, "validation_data": validation_data}
     chosen = {"model": model, "reward": reward, "with_": with_, "preset": preset, "config": config}
     sweeps = {
@@ -256,5 +256,9 @@ def compare(
     names = variants.split(",") if isinstance(variants, str) else variants
     with _TRAINING:
         choice = _lasting(settings | rows | chosen)
-        contest = comparing.contest(CATALOG, _name(method), choice, names, seeds, _path(out), sweeps, match)
+        named = keywords.plain([item.path if isinstance(item, Run) else item for item in (method, *others)], [])
+        if comparing.names_runs(CATALOG, named):
+            training_options = choice.has_settings or bool(names or sweeps) or (seeds, match) != (3, "steps")
+            return comparing.compare_runs(named, training_options, _path(out), overwrite)
+        contest = comparing.contest(CATALOG, named, choice, names, seeds, _path(out), sweeps, match)
         return comparing.compare(contest, overwrite)

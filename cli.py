@@ -65,9 +65,9 @@ def _start(
 
 
 @app.command("list")
-def list_(method: o.AnyMethod = None, parts: o.With = None, as_json: o.AsJson = False) -> None:
+@o.settings_flags("parts")
+def list_(choice: Choice, method: o.AnyMethod = None, as_json: o.AsJson = False) -> None:
     """Show the methods, or one method's presets, variants and settings."""
-    choice = o.choice(None, None, None, None, parts=parts)
     with quiet():
         found: Any = (
             listing.details(CATALOG.select(method, choice), choice)
@@ -82,60 +82,34 @@ def list_(method: o.AnyMethod = None, parts: o.With = None, as_json: o.AsJson = 
 
 
 @app.command()
+@o.settings_flags(*o.TASK)
 def prepare(
+    choice: Choice,
     method: o.Method,
     data: Annotated[list[str], typer.Option(metavar="SRC", help="A file, folder or Hub id. Repeatable.")],
     out: o.OutFile,
-    preset: o.Preset = None,
-    reward: o.Reward = None,
-    tools: o.Tools = None,
-    env: o.Env = None,
-    agent: o.Agent = None,
-    parts: o.With = None,
-    config: o.Config = None,
-    assignments: o.Set = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Convert any accepted input to the method's canonical JSONL."""
-    ways: dict[str, Any] = {"tools": tools, "env": env, "agent": agent}
-    choice = o.choice(preset, None, config, assignments, data=data, reward=reward, parts=parts, **ways)
+    choice = replace(choice, flags=choice.flags | {"data": data})
     with quiet(out) as file:
         count = training.prepare(
-            opening.open_recipe(CATALOG, method, choice), OutputFile(file, "prepare", overwrite), [config]
+            opening.open_recipe(CATALOG, method, choice), OutputFile(file, "prepare", overwrite), [choice.config]
         )
     say(f"Wrote {count:,} rows to {out}.")
 
 
 @app.command()
+@o.settings_flags(*o.TRAINING, "variant", "seed")
 def train(
+    choice: Choice,
     method: o.Method,
-    preset: o.Preset = None,
-    variant: o.Variant = None,
-    model: o.Model = None,
-    data: o.Data = None,
-    eval_data: o.EvalData = None,
-    validation_data: o.ValidationData = None,
-    reward: o.Reward = None,
-    tools: o.Tools = None,
-    env: o.Env = None,
-    agent: o.Agent = None,
-    demonstrations: o.Demonstrations = None,
-    parts: o.With = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under runs/.")] = None,
-    seed: int | None = None,
-    steps: o.Steps = None,
-    config: o.Config = None,
-    assignments: o.Set = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue a run. A larger --steps extends it.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the settings and the plan only.")] = False,
 ) -> None:
     """Run a method's stages, with an evaluation before and after."""
-    flags: dict[str, Any] = {"model": model, "data": data, "eval_data": eval_data, "validation_data": validation_data}
-    ways: dict[str, Any] = {"tools": tools, "env": env, "agent": agent, "demonstrations": demonstrations}
-    choice = o.choice(
-        preset, variant, config, assignments, **flags, reward=reward, parts=parts, **ways, seed=seed, steps=steps
-    )
     with quiet():
         work = training.training(CATALOG, method, choice, out, resume, overwrite, dry_run)
     recipe, out = work.plan.recipe, work.out
@@ -172,7 +146,9 @@ def _next_commands(method: str, choice: Choice, work: training.Training) -> Iter
 
 
 @app.command("eval")
+@o.settings_flags(*o.TASK, "variant")
 def eval_(
+    choice: Choice,
     method: o.Method,
     run: o.Run = None,
     checkpoint: o.Checkpoint = None,
@@ -180,26 +156,16 @@ def eval_(
     base_url: o.BaseUrl = None,
     api_key_env: o.ApiKeyEnv = None,
     predictions: Annotated[Path | None, typer.Option(help="Saved outputs to score, a line per row.")] = None,
-    preset: o.Preset = None,
-    variant: o.Variant = None,
     data: o.Data = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score a fixed subset of this many rows.")] = None,
     out: Annotated[Path | None, typer.Option(help="A JSONL or CSV file for each row's outputs and score.")] = None,
-    reward: o.Reward = None,
-    tools: o.Tools = None,
-    env: o.Env = None,
-    agent: o.Agent = None,
-    parts: o.With = None,
-    config: o.Config = None,
-    assignments: o.Set = None,
     as_json: o.AsJson = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Score a run, a model or saved text. Without any of them, the preset's model."""
     if predictions and (run or model):
         raise UserError("Give only one of --run, --model and --predictions.")
-    ways: dict[str, Any] = {"tools": tools, "env": env, "agent": agent}
-    choice = o.choice(preset, variant, config, assignments, data, eval_data=data, reward=reward, parts=parts, **ways)
+    choice = replace(choice, rows=data, flags=choice.flags | {"eval_data": data}) if data else choice
     with quiet(out) as file, resumable(_AGAIN, lambda: bool(out or base_url)):
         subject = evaluating.subject(CATALOG, method, choice, run, model, checkpoint, o.endpoint(base_url, api_key_env))
         limit = limit or (None if predictions else evaluating.row_limit(subject.recipe, choice))
@@ -209,7 +175,9 @@ def eval_(
 
 
 @app.command()
+@o.settings_flags(*o.TASK, "variant")
 def predict(
+    choice: Choice,
     method: o.Method,
     data: Annotated[list[str], typer.Option(metavar="SRC", help="Rows to answer; labels are not needed.")],
     out: o.OutFile,
@@ -218,22 +186,12 @@ def predict(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     api_key_env: o.ApiKeyEnv = None,
-    preset: o.Preset = None,
-    variant: o.Variant = None,
-    reward: o.Reward = None,
-    tools: o.Tools = None,
-    env: o.Env = None,
-    agent: o.Agent = None,
-    parts: o.With = None,
-    config: o.Config = None,
-    assignments: o.Set = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Use a model on unlabelled rows."""
     if run is None and model is None:
         raise UserError("Give exactly one of --run and --model.")
-    ways: dict[str, Any] = {"tools": tools, "env": env, "agent": agent}
-    choice = o.choice(preset, variant, config, assignments, data, reward=reward, parts=parts, **ways)
+    choice = replace(choice, rows=data)
     with quiet(out) as file, resumable(_AGAIN):
         rows = evaluating.subject(
             CATALOG, method, choice, run, model, checkpoint, o.endpoint(base_url, api_key_env)
@@ -242,43 +200,31 @@ def predict(
 
 
 @app.command()
+@o.settings_flags(*o.TRAINING)
 def compare(
-    method: o.Method,
-    preset: o.Preset = None,
-    variants: Annotated[str | None, typer.Option(metavar="A,B", help="The first is set against the others.")] = None,
+    choice: Choice,
+    methods: o.MethodsOrRuns,
+    variants: Annotated[str | None, typer.Option(metavar="A,B", help="The first is compared with the rest.")] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs per variant, seeded from 0.")] = 3,
     sweep: o.Sweep = None,
-    match: Annotated[str, typer.Option(metavar="steps|tokens", help="What all variants get equally.")] = "steps",
+    match: Annotated[str, typer.Option(metavar="steps|tokens", help="The budget that is held equal.")] = "steps",
     out: Annotated[Path | None, typer.Option(help="Default: runs/compare-METHOD-PRESET.")] = None,
-    model: o.Model = None,
-    data: o.Data = None,
-    eval_data: o.EvalData = None,
-    validation_data: o.ValidationData = None,
-    reward: o.Reward = None,
-    tools: o.Tools = None,
-    env: o.Env = None,
-    agent: o.Agent = None,
-    demonstrations: o.Demonstrations = None,
-    parts: o.With = None,
-    steps: o.Steps = None,
-    config: o.Config = None,
-    assignments: o.Set = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace others' files with the summary. Runs stay.")
-    ] = False,
+    overwrite: Overwrite = False,
 ) -> None:
-    """Train a method and its baselines over several seeds, and say which is better."""
-    flags: dict[str, Any] = {"model": model, "data": data, "eval_data": eval_data, "validation_data": validation_data}
-    ways: dict[str, Any] = {"tools": tools, "env": env, "agent": agent, "demonstrations": demonstrations}
-    choice = o.choice(preset, None, config, assignments, **flags, reward=reward, parts=parts, **ways, steps=steps)
+    """Compare a method with its baselines, several methods on one task, or finished runs."""
     names = [name.strip() for name in variants.split(",")] if variants else None
     with quiet(), resumable(_AGAIN):
-        contest = comparing.contest(CATALOG, method, choice, names, seeds, out, parse_sweeps(sweep or []), match)
-        summary = comparing.compare(contest, overwrite)
+        if comparing.names_runs(CATALOG, methods):
+            training_options = choice.has_settings or bool(names or sweep) or (seeds, match) != (3, "steps")
+            summary = comparing.compare_runs(methods, training_options, out, overwrite)
+        else:
+            contest = comparing.contest(CATALOG, methods, choice, names, seeds, out, parse_sweeps(sweep or []), match)
+            summary, out = comparing.compare(contest, overwrite), contest.out
     if is_first_process():
         for table in comparison_tables(summary):
             stdout.print(text_table(table))
-        say(f"Wrote compare.json, compare.md and report.html to {contest.out}.")
+        if out:
+            say(f"Wrote compare.json, compare.md and report.html to {out}.")
 
 
 @app.command()
@@ -294,7 +240,9 @@ def report(
 
 
 @app.command()
+@o.settings_flags("assignments")
 def export(
+    choice: Choice,
     run: Annotated[Path, typer.Argument(metavar="RUN")],
     out: Annotated[Path, typer.Option(help="A new folder.")],
     checkpoint: o.Checkpoint = None,
@@ -302,31 +250,29 @@ def export(
         str, typer.Option(help="float32, bfloat16 or float16.", autocompletion=lambda: exporting.DTYPES)
     ] = "float32",
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, unmerged.")] = False,
-    model: Annotated[str | None, typer.Option(help="Where the model that the run started from has moved to.")] = None,
-    assignments: o.Set = None,
+    model: o.MovedModel = None,
 ) -> None:
     """Write merged weights that transformers and vLLM load, or the adapter alone."""
-    choice = o.choice(None, None, None, assignments, model=model)
+    choice = replace(choice, flags={"model": model} if model else {})
     found = exporting.export(RunFolder(run), out, choice, checkpoint, dtype, adapter)
     say(f"Wrote the {'adapter' if adapter else 'model'} of step {found.step} to {out}.")
 
 
 @app.command()
+@o.settings_flags("tools", "env", "assignments")
 def serve(
+    choice: Choice,
     run: Annotated[Path, typer.Argument(metavar="RUN")],
     host: Annotated[str, typer.Option(help="Any but loopback needs a key in GRPO_RECIPES_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     checkpoint: o.Checkpoint = None,
-    model: Annotated[str | None, typer.Option(help="Where the model that the run started from has moved to.")] = None,
-    tools: o.Tools = None,
-    env: o.Env = None,
-    assignments: o.Set = None,
+    model: o.MovedModel = None,
 ) -> None:
     """Answer OpenAI clients as `predict` does. The first line of standard output is the base URL."""
     from .common.evaluation import serving
 
     serving.guard(host)
-    choice, output = o.choice(None, None, None, assignments, tools=tools, env=env), sys.stdout
+    output = sys.stdout
     with redirect_stdout(sys.stderr):
         service = evaluating.subject(CATALOG, None, choice, run, model, checkpoint).service()
         service.run(run.resolve().name, host, port, lambda url: print(url, file=output, flush=True))

@@ -48,7 +48,7 @@ given = [(name, {}) for name in CATALOG.names()] + [("atgrpo", {"tools": ["math:
 chosen = [(name, Choice(flags=flags)) for name, flags in given]
 print(json.dumps([config_of(resolve(CATALOG.select(name, choice), choice)) for name, choice in chosen]))
 """
-CHANGE_NOTHING = {"judge.reference", "failure_reward"}
+CHANGE_NOTHING = {"judge.reference", "failure_reward", "method_hooks"}
 """Settings added since the last release, whose defaults do what it did."""
 FRAGILE = """
 import grpo_recipes

@@ -8,24 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from ..recipe import Recipe
-from ..resolving.precedence import Choice
+from ..resolving.precedence import Choice, folder_of, resolve
+from ..resolving.yamltext import read_settings, read_yaml
 from ..runs import starts, weights
-from ..runs.compare.summary import summarise, tokens_of
+from ..runs.compare.arms import Arm, method_arms, variant_arms
+from ..runs.compare.finished import differing, summarise_finished
+from ..runs.compare.summary import Scores, stored_scores, summarise, summarise_sweep, tokens_of
 from ..runs.compare.sweep import Contest, Trial, check_read
 from ..runs.compare.tables import comparison_tables, doubts, markdown
-from ..runs.outputs import COMPARISON_FILES, OutputFile, check_outside_data, inputs_of, sources_of
+from ..runs.folder import RunFolder
+from ..runs.outputs import COMPARISON_FILES, Inputs, OutputFile, check_outside_data, inputs_of, sources_of
 from ..runs.report.page import write_report
+from ..runs.results import Evaluation
 from ..runs.resuming import check_resume
+from ..settings import Settings
 from ..system.errors import RunError, UserError, log
 from ..system.progress import is_first_process
 from ..training.plan import active_stages
 from ..training.validation import HELD_OUT, load_rows
 from .catalog import Catalog
-from .opening import open_recipe
+from .opening import given, open_recipe, vouch
 from .training import plan, train
 
 MATCHED_WITHIN = 0.1
 MATCHING_TRIES = 3
+_TASK_SETTINGS = ("model", "checker", "answer_format", "reward", "tools", "env", "agent", "max_new_tokens", "eval")
 
 
 def _finish(trial: Trial, place: str, contest: Contest) -> None:
@@ -77,13 +84,100 @@ def _check_scorable(recipe: Recipe) -> None:
             )
 
 
+def _check_same_task(first: Recipe, other: Recipe) -> None:
+    """Refuse two methods that would not start from the same model, or would see other rows or prompts."""
+
+    def refuse(difference: str) -> UserError:
+        return UserError(
+            f"{first.name} and {other.name} do not share a task: {difference}. Give both the same --model, --data and "
+            "--eval-data, or compare each alone with plain GRPO on its task."
+        )
+
+    if found := differing([recipe.settings.model_dump() for recipe in (first, other)], _TASK_SETTINGS):
+        raise refuse(f"they differ in {found}")
+    if first.settings.model == "tiny" and first.task.tiny_model() != other.task.tiny_model():
+        raise refuse("each has a different tiny model")
+    ours = load_rows(first)
+    try:
+        theirs = load_rows(other)
+    except UserError as error:
+        raise refuse(f"{other.name} cannot read the rows ({error})") from error
+    for split, name in (("held_out", "test"), ("validation", "validation"), ("train", "training")):
+        if [row.id for row in getattr(ours, split)] != [row.id for row in getattr(theirs, split)]:
+            raise refuse(f"their {name} rows differ")
+    for row, same_row in zip(ours.held_out, theirs.held_out, strict=True):
+        if first.task.conversation(row) != other.task.conversation(same_row):
+            raise refuse(f"their prompts differ, as for row {row.id}")
+
+
+def _summarise(contest: Contest, final: list[Trial], tried: list[Trial]) -> dict[str, Any]:
+    recipe = final[0].recipe
+    test_rows = cache(lambda: {row.id: row for row in load_rows(recipe).held_out})
+
+    @cache
+    def scorer(run: RunFolder, when: str) -> Scores:
+        """Another method's saved replies are scored again by the first one's task, so that all are scored alike."""
+        evaluation, lines = stored_scores(run, when)
+        if run.record()["method"] == recipe.name:
+            return evaluation, lines
+        again = Evaluation.of(recipe, evaluation["model"], [test_rows()[line["id"]] for line in lines], lines)
+        return again.summary(), again.records()
+
+    arms = {name: [trial.run for trial in final if trial.variant == name] for name in contest.names}
+    published = folder_of(type(recipe)) / "published.yaml"
+    return summarise(arms, contest.out, scorer) | {
+        "title": recipe.title,
+        "match": contest.match,
+        "published": read_yaml(published) if recipe.preset == "paper" and published.exists() else None,
+        "sweep": summarise_sweep(tried, final, contest.out) if tried else None,
+    }
+
+
+def _output_files(out: Path, overwrite: bool, inputs: Inputs = ()) -> list[OutputFile]:
+    files = [OutputFile(out / name, "compare", overwrite) for name in COMPARISON_FILES]
+    for file in files:
+        file.check(inputs)
+    return files
+
+
+def _publish(summary: dict[str, Any], files: list[OutputFile], overwrite: bool) -> dict[str, Any]:
+    if is_first_process():
+        for doubt in doubts(summary):
+            log.warning(doubt)
+        if files:
+            as_json, as_text, page = files
+            as_json.write_text(json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+            as_text.write_text(markdown(comparison_tables(summary)))
+            write_report([page.path.parent], page.path, overwrite)
+    return summary
+
+
+def names_runs(catalog: Catalog, names: Sequence[str]) -> bool:
+    """Whether the arguments are run folders, and not methods."""
+    methods = [name in catalog.names() or ".py" in name or ":" in name for name in names]
+    if all(RunFolder(Path(name)).exists() for name in names) and not all(methods):
+        return True
+    folders = [not method and ("/" in name or Path(name).is_dir()) for name, method in zip(names, methods, strict=True)]
+    if any(folders) and any(methods):
+        raise UserError("compare takes either methods to train or finished runs, and not some of each.")
+    return any(folders)
+
+
+def compare_runs(paths: Sequence[str], training_options: bool, out: Path | None, overwrite: bool) -> dict[str, Any]:
+    """Trains nothing, and writes files only where `out` is given."""
+    if training_options:
+        raise UserError("Finished runs are compared as they are. Drop every option but --out and --overwrite.")
+    if out and (run := RunFolder.around(out)):
+        raise UserError(f"--out {out} is where the run {run.path} writes. Name another folder.")
+    files = _output_files(out, overwrite) if out else []
+    return _publish(summarise_finished(list(map(Path, paths)), out or Path()), files, overwrite)
+
+
 def compare(contest: Contest, overwrite: bool = False) -> dict[str, Any]:
     """Train what is not finished yet, then write the comparison into its folder."""
     out = contest.out
-    as_json, as_text, page = files = [OutputFile(out / name, "compare", overwrite) for name in COMPARISON_FILES]
     check_outside_data(out, sources_of(contest.first))
-    for file in files:
-        file.check([*inputs_of(contest.first), contest.choice.config])
+    files = _output_files(out, overwrite, [*inputs_of(contest.first), contest.choice.config])
     for trial in [*contest.sweep_trials(), *contest.final_trials(contest.sweep_trials())]:
         starts.check_comparable(trial.recipe, trial.run)
     _check_scorable(contest.first)
@@ -104,19 +198,30 @@ def compare(contest: Contest, overwrite: bool = False) -> dict[str, Any]:
     for number, trial in enumerate(final, 1):
         _finish(trial, f"{number}/{len(final)}", contest)
     starts.check_same_start([trial.run for trial in final])
-    summary = summarise(final, tried, out, contest.match)
-    if is_first_process():
-        for doubt in doubts(summary):
-            log.warning(doubt)
-        as_json.write_text(json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-        as_text.write_text(markdown(comparison_tables(summary)))
-        write_report([out], page.path, overwrite)
-    return summary
+    return _publish(_summarise(contest, final, tried), files, overwrite)
+
+
+def _method_arms(catalog: Catalog, methods: Sequence[str], choice: Choice) -> dict[str, Arm]:
+    """A file's settings are shared out like the flags, unless the file says which method it is for."""
+    written = read_settings(choice.config) if choice.config else {}
+    flags, preset = given(Settings, replace(choice, assignments=())), choice.preset or written.get("preset")
+    config = choice.config if "method" in written else None
+    arms = method_arms(
+        [catalog.select(name, choice) for name in methods], replace(choice, preset=preset, config=config, flags=flags)
+    )
+    first, *others = recipes = [resolve(arm.method, arm.choice) for arm in arms.values()]
+    if config and (run := RunFolder.around(config)):
+        for recipe in recipes:
+            vouch(recipe, run, choice, True)
+    for other in others:
+        if other.name != first.name:
+            _check_same_task(first, other)
+    return arms
 
 
 def contest(
     catalog: Catalog,
-    method: str,
+    methods: str | Sequence[str],
     choice: Choice,
     variants: Sequence[str] | None,
     seeds: int,
@@ -124,10 +229,18 @@ def contest(
     sweeps: dict[str, list[str]] | None = None,
     match: str = "steps",
 ) -> Contest:
-    recipe = open_recipe(catalog, method, choice, True)
-    if sweeps and not recipe.settings.validation_data:
-        choice = replace(choice, flags=choice.flags | {"validation_data": [HELD_OUT]})
-    out = out or Path("runs") / f"compare-{recipe.name}-{recipe.preset}"
+    """The checked plan for comparing one method's variants, or several methods."""
+    method, *others = [methods] if isinstance(methods, str) else methods
+    if others and variants:
+        raise UserError("--variants chooses among the variants of one method. Name one method, or drop --variants.")
+    if others:
+        arms = _method_arms(catalog, methods, choice)
+        recipe = resolve((first := next(iter(arms.values()))).method, first.choice)
+    else:
+        recipe = open_recipe(catalog, method, choice, True)
+        arms = variant_arms(catalog.select(method, choice), choice, variants)
+    for arm in arms.values() if sweeps and not recipe.settings.validation_data else ():
+        arm.choice = replace(arm.choice, flags=arm.choice.flags | {"validation_data": [HELD_OUT]})
+    out = out or Path("runs") / f"compare-{'-'.join(arms) if others else recipe.name}-{recipe.preset}"
     rows = cache(lambda: load_rows(recipe).train)
-    selection = catalog.select(method, choice)
-    return Contest(selection, choice, variants, seeds, out, lambda own: active_stages(own, rows()), sweeps, match)
+    return Contest(arms, choice, seeds, out, lambda variant: active_stages(variant, rows()), sweeps, match)

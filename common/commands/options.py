@@ -1,5 +1,8 @@
 """The arguments and options that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +22,7 @@ def _methods(context: typer.Context) -> list[str]:
 
 def _built_in(context: typer.Context) -> type[Recipe]:
     """Completing a word never runs the user's file."""
-    typed = [context.params.get("method"), *context.args]
+    typed = [context.params.get("method"), *(context.params.get("methods") or ()), *context.args]
     return context.obj.built_in(next((name for name in typed if name in _methods(context)), "grpo"))
 
 
@@ -43,6 +46,10 @@ Method = Annotated[
     str,
     typer.Argument(metavar="METHOD", help="See `list`. Or your own, as FILE.py:CLASS.", autocompletion=_methods),
 ]
+MethodsOrRuns = Annotated[
+    list[str],
+    typer.Argument(metavar="METHOD...|RUN...", help="Methods to train, or finished runs.", autocompletion=_methods),
+]
 AnyMethod = Annotated[str | None, typer.Argument(metavar="[METHOD]", autocompletion=_methods)]
 Preset = Annotated[str | None, typer.Option(help="tiny, demo (the default), gpu or paper.", autocompletion=_presets)]
 Variant = Annotated[
@@ -53,22 +60,26 @@ Data = Annotated[list[str] | None, typer.Option(metavar="SRC", help="A file, fol
 EvalData = Annotated[list[str] | None, typer.Option(metavar="SRC", help="Test rows. Default: a share of --data.")]
 ValidationData = Annotated[
     list[str] | None,
-    typer.Option(metavar="SRC", help="RunRows scored during training, which choose the best checkpoint."),
+    typer.Option(metavar="SRC", help="Validation rows, scored during training to pick the best checkpoint."),
 ]
 Reward = Annotated[
     list[str] | None, typer.Option(metavar="CODE", help="FILE.py:FN, MODULE:FN, judge:RUN or checker. Repeatable.")
 ]
 With = Annotated[
     list[str] | None,
-    typer.Option("--with", metavar="METHOD", help="Add that method's part. Repeatable.", autocompletion=_parts),
+    typer.Option(
+        "--with", metavar="METHOD", help="Combine with spine, expo or trimpi. Repeatable.", autocompletion=_parts
+    ),
 ]
 Tools = Annotated[
     list[str] | None, typer.Option(metavar="FILE.py[:FN]", help="Functions that the model may call. Repeatable.")
 ]
-Env = Annotated[str | None, typer.Option(metavar="FILE.py:CLASS|openenv:URL", help="An environment to play in.")]
+Env = Annotated[
+    str | None, typer.Option(metavar="FILE.py:CLASS|openenv:URL", help="An environment for multi-turn episodes.")
+]
 Agent = Annotated[str | None, typer.Option(metavar="FILE.py:FN", help="Your own agent: run(row, base_url, api_key).")]
 Demonstrations = Annotated[
-    list[str] | None, typer.Option(metavar="SRC", help="Conversations, or rows with answers, to learn before RL.")
+    list[str] | None, typer.Option(metavar="SRC", help="Conversations, or rows with answers, for SFT before RL.")
 ]
 Config = Annotated[Path | None, typer.Option(help="A YAML file of settings, such as a run's config.yaml.")]
 Set = Annotated[
@@ -79,13 +90,17 @@ Sweep = Annotated[
     list[str] | None,
     typer.Option(
         metavar="KEY=A,B,C",
-        help="Each variant picks its value on validation rows. Repeatable.",
+        help="Values to try; each variant keeps its best on the validation rows. Repeatable.",
         autocompletion=_settings,
     ),
 ]
 Steps = Annotated[int | None, typer.Option(min=0, help="Optimiser steps of the RL or DPO stage; 0 skips it.")]
+Seed = Annotated[int | None, typer.Option(help="The random seed. Default: 0.")]
+MovedModel = Annotated[str | None, typer.Option(help="The new location of the run's base model, if it has moved.")]
 Run = Annotated[Path | None, typer.Option(help="A run folder: its model and its settings.")]
-Checkpoint = Annotated[str | None, typer.Option(metavar="STEP|best", help="Default: the run's last step.")]
+Checkpoint = Annotated[
+    str | None, typer.Option(metavar="STEP|best|last", help="Which of the run's weights to use. Default: last.")
+]
 BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server that serves --model.")]
 ApiKeyEnv = Annotated[
     str | None,
@@ -98,22 +113,43 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]
 
 
-def choice(
-    preset: str | None,
-    variant: str | None,
-    config: Path | None,
-    assignments: list[str] | None,
-    rows: list[str] | None = None,
-    **flags: Any,
-) -> Choice:
+_FLAGS = {
+    "preset": Preset, "variant": Variant, "model": Model, "data": Data, "eval_data": EvalData,
+    "validation_data": ValidationData, "reward": Reward, "parts": With, "tools": Tools, "env": Env, "agent": Agent,
+    "demonstrations": Demonstrations, "seed": Seed, "steps": Steps, "config": Config, "assignments": Set,
+}
+TASK = ("preset", "reward", "parts", "tools", "env", "agent", "config", "assignments")
+"""The flags of every command that takes a method."""
+TRAINING = (*TASK, "model", "data", "eval_data", "validation_data", "demonstrations", "steps")
+
+
+def settings_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds the named flags to a command, which receives them as its one parameter `choice`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def run(**arguments: Any) -> None:
+            command(choice=_choice({name: arguments.pop(name) for name in _FLAGS if name in names}), **arguments)
+
+        declared = [p for p in inspect.signature(command).parameters.values() if p.name != "choice"]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        flags = [inspect.Parameter(n, keyword, default=None, annotation=_FLAGS[n]) for n in _FLAGS if n in names]
+        run.__signature__ = inspect.Signature([*declared, *flags])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _choice(flags: dict[str, Any]) -> Choice:
     given = {name: value for name, value in flags.items() if value not in (None, [])}
-    if shown := given.pop("demonstrations", None):
-        given["warm_start"] = {"data": shown}
-    return Choice(preset, variant, config, given, assignments or [], rows or [])
+    if demonstrations := given.pop("demonstrations", None):
+        given["warm_start"] = {"data": demonstrations}
+    preset, variant, config = (given.pop(name, None) for name in ("preset", "variant", "config"))
+    return Choice(preset, variant, config, given, given.pop("assignments", ()))
 
 
 def words(given: Choice) -> list[object]:
-    """The options that give these settings again."""
+    """The command-line options that reproduce a choice."""
     found: list[object] = []
     named: dict[str, Any] = {
         "preset": given.preset,
@@ -124,8 +160,8 @@ def words(given: Choice) -> list[object]:
     named["demonstrations"] = named.pop("warm_start", {}).get("data")
     for name, value in named.items():
         flag = "--with" if name == "parts" else f"--{name.replace('_', '-')}"
-        for own in value if isinstance(value, list) else [value] * (value is not None):
-            found += [flag, own]
+        for item in value if isinstance(value, list) else [value] * (value is not None):
+            found += [flag, item]
     return found
 
 

@@ -25,6 +25,11 @@ DEFAULT_PRESET = "demo"
 PLAIN = Path(grpo.__file__).parent
 """Plain GRPO's folder, whose presets also serve a recipe that has none."""
 _SCORED = ("eval_data", "validation_data")
+LOSS_SETTINGS = (
+    *("advantage", "advantage_epsilon", "clip_low", "clip_high", "ratio", "average", "objective"),
+    *("cispo_cap", "sapo_temperatures", "kl_weight", "dynamic_sampling"),
+)
+"""The shared settings that are part of a method, and not of its task or its training budget."""
 
 
 @dataclass
@@ -38,6 +43,10 @@ class Choice:
     assignments: Sequence[str] = ()
     rows: Sequence[str] = ()
     """The sources that `eval` or `predict` reads, which then decide whether the data is the preset's own."""
+
+    @property
+    def has_settings(self) -> bool:
+        return any(vars(self).values())
 
 
 def _holder(method: type[Recipe], name: str) -> Path | None:
@@ -60,21 +69,27 @@ def presets(method: type[Recipe]) -> list[str]:
 def variants(selection: Selection) -> dict[str, SettingsTree]:
     """Name → `about` and `set`. The first is the method itself.
 
-    Any recipe can be set against plain GRPO. That baseline, and those that it inherits, leave out its method's hooks.
+    A user's recipe that changes the method gets a `grpo` baseline. That one, and the baselines that it inherits, run
+    without its hooks and without its defaults for the loss.
     """
-    kind, name = selection.kind, selection.name
-    folder = _holder(kind, "variants.yaml")
+    kind, name, base = selection.kind, selection.name, selection.kind.built_in_base()
+    folder, base_folder = _holder(kind, "variants.yaml"), _holder(base, "variants.yaml")
     known = read_yaml(folder / "variants.yaml") if folder else {}
-    inherited = bool(selection.origin) and folder == _holder(kind.built_in_base(), "variants.yaml")
-    if name not in known and (selection.origin or not known):
-        others = dict(list(known.items())[0 if kind.changes_method() and "grpo" in list(known)[:1] else 1 :])
+    if known and not selection.origin:
+        return known
+    inherited = read_yaml((base_folder or PLAIN) / "variants.yaml")
+    if name not in known:  # The first entry stood for the recipe that this one extends, unless it sets something.
+        others = {key: entry for place, (key, entry) in enumerate(known.items()) if place or entry.get("set")}
         known = {name: {"about": selection.description["summary"]}} | others
-    if not folder:
-        known["untrained"] = read_yaml(PLAIN / "variants.yaml")["untrained"]
-    if kind.changes_method() and name != "grpo":
-        known.setdefault("grpo", {"about": "Plain GRPO"})
-        for baseline in {"grpo", *(kind.built_in_base().baselines if inherited else ())} & set(known) - {"untrained"}:
-            known[baseline] = merge(known[baseline], {"set": {"method_hooks": False}})
+    declared, usual = kind.settings_type.model_fields, base.settings_type.model_fields
+    off = {key: usual[key].default for key in LOSS_SETTINGS if declared[key].default != usual[key].default}
+    if (off or kind.changes_method() or base.methods) and name != "grpo":
+        known["grpo"] = merge(inherited["grpo"], known.get("grpo", {}))
+        off |= {"method_hooks": False} if kind.changes_method() else {}
+        for baseline in {"grpo", *base.baselines} & set(known) - {"untrained"}:
+            known[baseline] = merge({"set": off}, known[baseline])
+    if not base.methods:
+        known.setdefault("untrained", inherited["untrained"])
     return known
 
 

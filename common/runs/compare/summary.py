@@ -1,14 +1,13 @@
 """A method against its baselines: the same start, the same problems, several seeds."""
 
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, stdev, variance
 from typing import Any
 
-from ...resolving.precedence import folder_of
 from ...resolving.upgrades import FORMAT_VERSION
-from ...resolving.yamltext import read_yaml
 from ...system.errors import UserError
 from ...system.files import read_jsonl
 from ..folder import RunFolder
@@ -17,19 +16,30 @@ from .tables import at_edge
 
 NO_DIFFERENCE = "no clear difference"
 TOKENS = ("tokens/sampled", "tokens/trained")
+Scores = tuple[dict[str, Any], list[dict[str, Any]]]
+"""An evaluation's summary, and its line for each test row."""
+Scorer = Callable[[RunFolder, str], Scores]
 
 
-def paired_difference(first: list[float], second: list[float], by_problem: list[float]) -> dict[str, Any]:
+def stored_scores(run: RunFolder, when: str) -> Scores:
+    evaluation = run.evaluation(when)
+    return (evaluation, read_jsonl(run.evals / f"{when}.jsonl")) if evaluation else ({"metrics": {}}, [])
+
+
+def paired_difference(
+    first: list[float], second: list[float], by_problem: list[float], one_seed_counts: bool = False
+) -> dict[str, Any]:
     """The mean of the seeds' differences, with a 95% t interval.
 
     The variance is that over seeds plus, where `by_problem` gives each problem's mean difference, that of the
-    choice of problems, which all seeds share. One seed gives no interval, and so no verdict.
+    choice of problems, which all seeds share. One seed gives no interval, and so no verdict, unless
+    `one_seed_counts`: the interval is then about these two models, and not about their methods.
     """
     from scipy.stats import t
 
     differences = [a - b for a, b in zip(first, second, strict=True)]
     mean = fmean(differences)
-    if len(differences) < 2:
+    if len(differences) < 2 and not (one_seed_counts and by_problem[1:]):
         return {"mean": mean, "low": None, "high": None, "verdict": NO_DIFFERENCE}
     parts = [(variance(values) / len(values), len(values) - 1) for values in (differences, by_problem) if values[1:]]
     total = sum(part for part, _ in parts)
@@ -60,17 +70,17 @@ def _spread(values: list[float]) -> dict[str, Any]:
     return {"mean": fmean(values), "std": stdev(values) if values[1:] else None, "values": values}
 
 
-def _variant(runs: list[RunFolder], out: Path) -> dict[str, Any]:
+def _variant(runs: list[RunFolder], out: Path, scorer: Scorer) -> dict[str, Any]:
     def metrics(name: str) -> dict[str, Any]:
-        found = [(run.evaluation(name) or {})["metrics"] for run in runs]
+        found = [scorer(run, name)[0]["metrics"] for run in runs]
         shared = [metric for metric in found[0] if all(metric in other for other in found)]
-        return {metric: _spread([own[metric]["value"] for own in found]) for metric in shared}
+        return {metric: _spread([seed[metric]["value"] for seed in found]) for metric in shared}
 
     def mean(read: Callable[[RunFolder], float]) -> float:
         return round(fmean(map(read, runs)), 1)
 
     return {
-        "runs": [str(run.path.relative_to(out)) for run in runs],
+        "runs": [os.path.relpath(run.path, out) for run in runs],
         "before": metrics("before"),
         "after": metrics("after"),
         "steps": runs[0].record()["last_step"],
@@ -81,35 +91,40 @@ def _variant(runs: list[RunFolder], out: Path) -> dict[str, Any]:
     }
 
 
+def _same_row(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Methods keep different fields of a row, so those that both kept decide."""
+    shared = first.keys() & second.keys() - {"id"}
+    return all(first[name] == second[name] for name in shared) if shared else first == second
+
+
 def _check_same_rows(runs: list[RunFolder]) -> None:
-    first, *others = ([line["id"] for line in read_jsonl(run.evals / "after.jsonl")] for run in runs)
-    for run, ids in zip(runs[1:], others, strict=True):
-        if ids != first:
+    first, *others = (read_jsonl(run.held_out) for run in runs)
+    for run, rows in zip(runs[1:], others, strict=True):
+        if len(rows) != len(first) or not all(map(_same_row, first, rows)):
             raise UserError(
-                f"{runs[0].path} and {run.path} were evaluated on different rows. "
-                "Give --eval-data, so that every variant gets the same ones."
+                f"{runs[0].path} and {run.path} were evaluated on different rows ({len(first):,} and {len(rows):,}). "
+                "Train them with the same --eval-data and eval.limit."
             )
 
 
-def _problem_differences(first: list[RunFolder], second: list[RunFolder]) -> list[float]:
-    """Empty unless both sides scored the problems one by one. Copies of a problem count once."""
-    sides = [[read_jsonl(run.evals / "after.jsonl") for run in runs] for runs in (first, second)]
-    if not all("score" in lines[0] for side in sides for lines in side):
-        return []
-    means = [[fmean(line["score"] for line in lines) for lines in zip(*side, strict=True)] for side in sides]
+def _problem_differences(first: list[RunFolder], second: list[RunFolder], scorer: Scorer) -> list[float]:
+    """Of the problems that every run has a score for. Copies of a problem count once."""
+    scores = ([line.get("score") for line in scorer(run, "after")[1]] for run in (*first, *second))
     copies: dict[str, list[float]] = {}
-    for row, a, b in zip(read_jsonl(first[0].held_out), *means, strict=True):
-        copies.setdefault(repr(row | {"id": None}), []).append(a - b)
-    return [fmean(own) for own in copies.values()]
+    for row, *by_run in zip(read_jsonl(first[0].held_out), *scores, strict=True):
+        if None not in by_run:
+            difference = fmean(by_run[: len(first)]) - fmean(by_run[len(first) :])
+            copies.setdefault(repr(row | {"id": None}), []).append(difference)
+    return list(map(fmean, copies.values()))
 
 
-def _sweep(tried: list[Trial], final: list[Trial], out: Path) -> dict[str, Any]:
+def summarise_sweep(tried: list[Trial], final: list[Trial], out: Path) -> dict[str, Any]:
     chosen = {(trial.variant, trial.point) for trial in final}
     trials: list[dict[str, Any]] = [
         {
             "variant": trial.variant,
             "set": list(trial.point),
-            "run": str(trial.run.path.relative_to(out)),
+            "run": str(trial.run.path.relative_to(out.expanduser().resolve())),
             "validation": trial.score(),
             "tokens": tokens_of(trial.run),
             "chosen": (trial.variant, trial.point) in chosen,
@@ -120,38 +135,35 @@ def _sweep(tried: list[Trial], final: list[Trial], out: Path) -> dict[str, Any]:
     return {"n": final[0].run.record()["validation_rows"], "trials": flagged}
 
 
-def summarise(final: list[Trial], tried: list[Trial], out: Path, match: str) -> dict[str, Any]:
-    """What `compare.json` holds. `tried` are the runs of a sweep."""
-    recipe, first, out = final[0].recipe, final[0].run, out.expanduser().resolve()
-    grouped: dict[str, list[RunFolder]] = {}
-    for trial in final:
-        grouped.setdefault(trial.variant, []).append(trial.run)
-    _check_same_rows([trial.run for trial in final])
-    results = {name: _variant(folders, out) for name, folders in grouped.items()}
-    headline = (first.evaluation("after") or {})["headline"]  # It may depend on the rows.
+def summarise(
+    arms: dict[str, list[RunFolder]], out: Path, scorer: Scorer, one_seed_counts: bool = False
+) -> dict[str, Any]:
+    """What `compare.json` holds: each arm's scores over its seeds, and the first arm's differences from the others."""
+    runs, (method, *others) = [run for arm in arms.values() for run in arm], arms
+    _check_same_rows(runs)
+    results = {name: _variant(arm, out.expanduser().resolve(), scorer) for name, arm in arms.items()}
+    record, headline = runs[0].record(), scorer(runs[0], "after")[0]["headline"]  # It may depend on the rows.
     if any(headline not in result["after"] for result in results.values()):
         raise UserError(f"The evaluation rows give no {headline} to compare. Give --eval-data with labels.")
     scores = {name: result["after"][headline]["values"] for name, result in results.items()}
-    method, *others = grouped
-    published = folder_of(type(recipe)) / "published.yaml"
+    by_problem = {name: _problem_differences(arms[method], arms[name], scorer) for name in others}
     return {
         "format_version": FORMAT_VERSION,
-        "method": recipe.name,
-        "title": recipe.title,
-        "preset": recipe.preset,
+        "method": record["method"],
+        "title": method,
+        "preset": record["preset"],
         "headline": headline,
-        "amounts": sorted({name for trial in final for name in (trial.run.evaluation("after") or {})["amounts"]}),
+        "amounts": sorted({name for run in runs for name in scorer(run, "after")[0]["amounts"]}),
         "checkpoint": "last",
-        "match": match,
-        "seeds": sorted({trial.recipe.settings.seed for trial in final}),
-        "n": first.record()["eval_rows"],
-        "hardware": first.record()["hardware"],
-        "versions": first.record()["versions"],
+        "match": None,
+        "seeds": [run.record()["seed"] for run in arms[method]],
+        "n": record["eval_rows"],
+        "hardware": record["hardware"],
+        "versions": record["versions"],
         "variants": results,
         "differences": {
-            name: paired_difference(scores[method], scores[name], _problem_differences(grouped[method], grouped[name]))
-            for name in others
+            name: paired_difference(scores[method], scores[name], by_problem[name], one_seed_counts) for name in others
         },
-        "published": read_yaml(published) if recipe.preset == "paper" and published.exists() else None,
-        "sweep": _sweep(tried, final, out) if tried else None,
+        "published": None,
+        "sweep": None,
     }

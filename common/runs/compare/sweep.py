@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from ...recipe import Recipe
-from ...resolving.parts import Selection
-from ...resolving.precedence import Choice, resolve, variants
-from ...resolving.yamltext import flatten
+from ...resolving.precedence import Choice, resolve
 from ...system.errors import UserError
 from ...system.files import digest
 from ..folder import RunFolder
+from .arms import Arm, top_level
 from .reach import Stages, reaching, reinforces, trained_alike, trains, unread
 
 Point = tuple[str, ...]
@@ -60,24 +58,23 @@ class Trial:
 
 
 class Contest:
-    """The first variant is the method. Every run's settings are checked here, before any is trained."""
+    """The first arm is compared with the others. Every run's settings are checked here, before any is trained."""
 
     def __init__(
         self,
-        method: Selection,
+        arms: dict[str, Arm],
         choice: Choice,
-        names: Sequence[str] | None,
         seeds: int,
         out: Path,
         stages: Stages,
         sweeps: dict[str, list[str]] | None = None,
         match: str = "steps",
     ) -> None:
-        self.method, self.choice, self.seeds, self.out = method, choice, seeds, out
+        self.arms, self.choice, self.seeds, self.out = arms, choice, seeds, out
         self.stages, self.match = stages, match
         self.steps: dict[str, int] = {}
         """Of the variants that take another number than the settings say, to match the method's tokens."""
-        self.names = _names(method, names)
+        self.names = list(arms)
         if seeds < 1:
             raise UserError("--seeds must be 1 or more.")
         if "seed" in choice.flags or any(text.startswith("seed=") for text in choice.assignments):
@@ -110,30 +107,28 @@ class Contest:
         if self.match == "steps":
             return []
         planned = {name: self.stages(self._recipe(name, points[0])) for name, points in self.points.items()}
-        for name, own in planned.items():
-            if not reinforces(own) and (trains(own) or name == self.names[0]):
+        for name, stages in planned.items():
+            if not reinforces(stages) and (trains(stages) or name == self.names[0]):
                 raise UserError(
                     f"--match tokens counts the tokens of RL, and {name} has no RL stage. Leave it out of --variants."
                 )
         return [name for name in self.names[1:] if reinforces(planned[name])]
 
-    def _own(self, variant: str) -> dict[str, Any]:
-        return flatten(variants(self.method).get(variant, {}).get("set", {}))
-
     def _recipe(self, variant: str, point: Point, seed: int = 0) -> Recipe:
-        flags, assignments = self.choice.flags | {"seed": seed}, [*self.choice.assignments, *point]
-        if self._own(variant).get("steps") == 0:  # `--steps` is for the variants that have RL.
+        arm = self.arms[variant]
+        flags, assignments = arm.choice.flags | {"seed": seed}, [*arm.choice.assignments, *point]
+        if arm.variant_settings.get("steps") == 0:  # `--steps` is for the variants that have RL.
             assignments.append("steps=0")
-        return resolve(self.method, replace(self.choice, variant=variant, flags=flags, assignments=assignments))
+        return resolve(arm.method, replace(arm.choice, flags=flags, assignments=assignments))
 
     def _alike(self, first: str, its_points: list[Point], second: str, other_points: list[Point]) -> bool:
-        """Whether neither has a run that the other lacks."""
+        """Whether both arms would train exactly the same runs."""
         sides = ((first, its_points), (second, other_points))
-        own, other = ({self._recipe(name, p).settings.model_dump_json() for p in points} for name, points in sides)
-        return own == other
+        ours, theirs = ({self._recipe(name, p).settings.model_dump_json() for p in points} for name, points in sides)
+        return self.arms[first].method is self.arms[second].method and ours == theirs
 
     def _points(self, variant: str, sweeps: dict[str, list[str]]) -> list[Point]:
-        """A baseline keeps its own value of a setting that is all that tells it from the method."""
+        """The grid that a variant tries. A baseline is not swept over the one setting that makes it a baseline."""
 
         def recipe_with(*point: str) -> Recipe:
             return self._recipe(variant, point)
@@ -141,9 +136,11 @@ class Contest:
         def grid(lists: dict[str, list[str]]) -> list[Point]:
             return list(product(*([f"{key}={value}" for value in values] for key, values in lists.items())))
 
-        lists = {key: values for key, values in sweeps.items() if ":" not in key}
-        if variant != self.names[0] and self._alike(variant, grid(lists), self.names[0], grid(lists)):
-            lists = {key: values for key, values in lists.items() if key not in self._own(variant)}
+        arm, first = self.arms[variant], self.names[0]
+        lists = {key: values for key, values in sweeps.items() if ":" not in key and top_level(key) not in arm.unswept}
+        baseline = variant != first and arm.method is self.arms[first].method
+        if baseline and self._alike(variant, grid(lists), first, grid(lists)):
+            lists = {key: values for key, values in lists.items() if key not in arm.variant_settings}
         lists |= {key.partition(":")[2]: values for key, values in sweeps.items() if key.startswith(f"{variant}:")}
         read = {}
         for key, values in lists.items():
@@ -170,7 +167,7 @@ class Contest:
 
     def sweep_trials(self) -> list[Trial]:
         """With the first seed only, so that more seeds later cannot change a choice."""
-        return [self._trial(name, point, 0) for name, own in self.points.items() if own[1:] for point in own]
+        return [self._trial(name, point, 0) for name, grid in self.points.items() if grid[1:] for point in grid]
 
     def final_trials(self, tried: list[Trial]) -> list[Trial]:
         """Seed by seed, so that an interrupted comparison has whole pairs. Of equal values, the first is chosen."""
@@ -190,21 +187,3 @@ def check_read(trials: list[Trial]) -> None:
             lines.setdefault(trial.point[:place] + trial.point[place + 1 :], []).append(trial.run)
         if len(finished) == len(trials) and all(map(trained_alike, lines.values())):
             raise unread(assignment.partition("=")[0], trials[0].variant, " (every value trained alike)")
-
-
-def _names(method: Selection, names: Sequence[str] | None) -> list[str]:
-    known, baselines = list(variants(method)), method.kind.baselines
-    if method.kind.changes_method():
-        baselines = ("grpo", *baselines)
-    elif not set(baselines) & set(known):
-        baselines = ("untrained",)
-    found = list(dict.fromkeys(names or [known[0], *(name for name in baselines if name in known)]))
-    if len(found) > 1:
-        return found
-    if len(known) < 2:
-        raise UserError(
-            f"{method.name} has no variants to set against it. Describe them in a variants.yaml beside its file, "
-            "or train the runs one by one and see them together with `report RUN RUN`."
-        )
-    lead = "--variants needs two names or more." if names else f"{method.name} has no baseline of its own."
-    raise UserError(f"{lead} Give --variants two or more of: {', '.join(known)}.")

@@ -34,8 +34,8 @@ def at_edge(trial: dict[str, Any], trials: list[dict[str, Any]]) -> list[str]:
     rivals, found = [other["set"] for other in trials if other["variant"] == trial["variant"]], []
     for place, assignment in enumerate(trial["set"] if trial["chosen"] else ()):
         with suppress(ValueError):  # Names have no order.
-            own, *tried = (float(point[place].partition("=")[2]) for point in (trial["set"], *rivals))
-            found += [assignment] * (own != 0 and own in (min(tried), max(tried)))
+            chosen, *tried = (float(point[place].partition("=")[2]) for point in (trial["set"], *rivals))
+            found += [assignment] * (chosen != 0 and chosen in (min(tried), max(tried)))
     return found
 
 
@@ -76,6 +76,8 @@ def comparison_tables(summary: dict[str, Any]) -> list[TextTable]:
     method, unit = next(iter(results)), "" if amount else " in percent"
     matched = summary.get("match") == "tokens"
     costs = [*["steps"] * matched, "tokens_sampled", "tokens_trained", "seconds"]
+    differences = summary["differences"]
+    by_problems_only = len(summary["seeds"]) == 1 and any(found["low"] is not None for found in differences.values())
     tables = [
         TextTable(
             f"{headline}{unit} at the last step, on {summary['n']:,} problems: mean ± standard deviation over "
@@ -94,12 +96,10 @@ def comparison_tables(summary: dict[str, Any]) -> list[TextTable]:
             ],
         ),
         TextTable(
-            f"Paired differences{' in points' * bool(unit)}, with 95% intervals.",
+            f"Paired differences{' in points' * bool(unit)}, with 95% intervals."
+            + " With one run each, they cover the choice of problems, and not the seed." * by_problems_only,
             ["comparison", "difference", "verdict"],
-            [
-                [f"{method} − {name}", paired(amount, own), own["verdict"]]
-                for name, own in summary["differences"].items()
-            ],
+            [[f"{method} − {name}", paired(amount, found), found["verdict"]] for name, found in differences.items()],
         ),
     ]
     if summary.get("sweep"):

@@ -181,8 +181,12 @@ def _tools(history: list[dict[str, Any]]) -> dict[str, list[float]]:
     }
 
 
-def _validation_by_tokens(run: RunFolder, headline: str) -> list[tuple[float, float]]:
-    points, spent, step = [], 0.0, 0
+def _headline(run: RunFolder) -> str:
+    return (run.evaluation("after") or {}).get("headline", "")
+
+
+def _validation_by_tokens(run: RunFolder) -> list[tuple[float, float]]:
+    points, spent, step, headline = [], 0.0, 0, _headline(run)
     for line in (line for line in run.history() if any(name in line for name in TOKENS)):
         spent, step = spent + sum(line.get(name, 0) for name in TOKENS) * (line["step"] - step), line["step"]
         if (score := line.get(f"validation/{headline}")) is not None:
@@ -190,9 +194,9 @@ def _validation_by_tokens(run: RunFolder, headline: str) -> list[tuple[float, fl
     return points
 
 
-def _test_by_tokens(run: RunFolder, headline: str) -> list[tuple[float, float]]:
+def _test_by_tokens(run: RunFolder) -> list[tuple[float, float]]:
     spent = {"before": 0, "after": sum(total(run.history(), name) for name in TOKENS)}
-    scores = {name: (run.evaluation(name) or {}).get("metrics", {}).get(headline) for name in spent}
+    scores = {name: (run.evaluation(name) or {}).get("metrics", {}).get(_headline(run)) for name in spent}
     return [(spent[name], score["value"]) for name, score in scores.items() if score]
 
 
@@ -210,7 +214,7 @@ def _token_charts(folder: Path, summary: dict[str, Any]) -> list[tuple[list[str]
     found = []
     for title, groups, points in wanted:
         runs = [(colour, RunFolder(folder / run)) for colour, own in enumerate(groups.values()) for run in own]
-        if drawn := chart(title, [(colour, points(run, headline)) for colour, run in runs], "{:,.0f} tokens"):
+        if drawn := chart(title, [(colour, points(run)) for colour, run in runs], "{:,.0f} tokens"):
             found.append((list(groups), drawn))
     return found
 

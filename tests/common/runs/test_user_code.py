@@ -12,6 +12,9 @@ import grpo_recipes
 import kit
 import pytest
 import yaml
+from grpo_recipes.cli import CATALOG
+from grpo_recipes.common.commands import comparing
+from grpo_recipes.common.resolving.precedence import Choice
 from grpo_recipes.common.runs import code, trust
 from grpo_recipes.common.runs.folder import RunFolder
 from grpo_recipes.common.settings import Settings, usercode
@@ -76,14 +79,16 @@ def test_an_outside_recipe_goes_by_its_own_name_and_the_next_commands_work(cli, 
         grpo_recipes.load("run").predict(contract.ROWS[:1])
 
 
-def test_compare_says_what_a_recipe_lacks(cli):
+def test_a_recipe_that_changes_no_method_is_compared_with_the_untrained_model(cli):
     Path("own.py").write_text(
         "from grpo_recipes import GRPO, Recipe\n"
         "class Alone(GRPO):\n    baselines = ()\n"
         "class Bare(Recipe):\n    fields, headline, read, conversation, score = {}, 'score', list, list, list\n"
     )
-    assert "alone has no baseline of its own. Give --variants" in cli("compare", "own.py:Alone", code=2).err
-    assert "bare has no variants" in cli("compare", "own.py:Bare", code=2).err
+    for name in ("Alone", "Bare"):
+        contest = comparing.contest(CATALOG, f"own.py:{name}", Choice(), None, 1, None)
+        assert contest.names == [name.lower(), "untrained"]
+    assert "two or more of: bare, untrained" in cli("compare", "own.py:Bare", "--variants", "bare", code=2).err
 
 
 def test_nothing_that_only_a_run_folder_names_is_run(cli, flags, monkeypatch):
