@@ -114,9 +114,22 @@ OutFile = Annotated[Path, typer.Option(help="The JSONL file to write.")]
 
 
 _FLAGS = {
-    "preset": Preset, "variant": Variant, "model": Model, "data": Data, "eval_data": EvalData,
-    "validation_data": ValidationData, "reward": Reward, "parts": With, "tools": Tools, "env": Env, "agent": Agent,
-    "demonstrations": Demonstrations, "seed": Seed, "steps": Steps, "config": Config, "assignments": Set,
+    "preset": Preset,
+    "variant": Variant,
+    "model": Model,
+    "data": Data,
+    "eval_data": EvalData,
+    "validation_data": ValidationData,
+    "reward": Reward,
+    "parts": With,
+    "tools": Tools,
+    "env": Env,
+    "agent": Agent,
+    "demonstrations": Demonstrations,
+    "seed": Seed,
+    "steps": Steps,
+    "config": Config,
+    "assignments": Set,
 }
 TASK = ("preset", "reward", "parts", "tools", "env", "agent", "config", "assignments")
 """The flags of every command that takes a method."""

@@ -14,7 +14,6 @@ from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from ..data.questions import Question
 from ..episodes.config import EpisodeSettings
 from ..episodes.server import application, listening
 from ..episodes.wire import MOST_PIXELS, Answer, Asked, Refusal, image_header, shown
@@ -232,13 +231,8 @@ class Service:
     def _worded(self, conversation: Conversation, columns: dict[str, Any]) -> Conversation:
         if self.episodes and self.episodes.settings.agent:
             return self.episodes.agent_wording(conversation, {name: str(cell) for name, cell in columns.items()})
-        users = [place for place, message in enumerate(conversation) if message.role == "user"]
-        if not users or not isinstance(self.recipe.task, QuestionTask):
-            return conversation
-        last = conversation[users[-1]]
-        text = self.recipe.task.conversation(Question(id="", question=last.text))[-1].text
-        worded = replace(last, parts=(*(part for part in last.parts if not isinstance(part, str)), text))
-        return [worded if message is last else message for message in conversation]
+        task = self.recipe.task
+        return task.apply_template(conversation, position=-1) if isinstance(task, QuestionTask) else conversation
 
     def _solved(self, batch: list[_Job]) -> list[Answer | Refusal]:
         """Tools act on the world, so an episode is played once, and never voted on or checked by a second one."""

@@ -103,7 +103,12 @@ def planned(methods, sweeps=None, **flags):
 
 @pytest.mark.parametrize(
     ("name", "baselines"),
-    [("Bold", ["grpo", "answer-only"]), ("Brief", ["grpo", "untrained"]), ("Varied", ["grpo"]), ("Listed", ["grpo", "untrained"])],
+    [
+        ("Bold", ["grpo", "answer-only"]),
+        ("Brief", ["grpo", "untrained"]),
+        ("Varied", ["grpo"]),
+        ("Listed", ["grpo", "untrained"]),
+    ],
 )
 def test_no_baseline_runs_the_methods_hooks_even_when_it_is_extended(cli, flags, name, baselines):
     method = f"mine.py:{name}"
