@@ -26,9 +26,9 @@ from .worker import MARK
 ROOT = Path(__file__).parents[1]
 GROUP_SIZES = (8, 24, 80)
 MOST_STEPS, ENOUGH_SECONDS = 5, 30
-"""A short step is timed several times, because one alone is at the mercy of the machine's other work."""
+"""A short step is timed several times, because a single timing is noisy."""
 START_SECONDS = 120
-"""What another sampler of stock's may take to start. After that it has twice the plain sampler's time."""
+"""The start-up time allowed to another of stock's samplers, on top of twice the default sampler's time."""
 PHASES = ("rollout", "update", "optimizer")
 SECTIONS = ("no-onednn", "bfloat16", "scaling", "drop-in", "recipes", "samplers", "llama.cpp")
 Result = dict[str, Any]
@@ -95,7 +95,7 @@ def side_by_side(stock: Result, ours: Result) -> Result:
 
 
 def compare(shape: Shape, flops: float, arguments: argparse.Namespace, trials: Result) -> Result:
-    """`trials` keeps stock's trials by their work. Ties change nothing in it, so `tied` takes those of `short`."""
+    """Time both trainers. `trials` caches stock's trials by workload, so `tied` reuses those of `short`."""
     shape = replace(shape, stock_rows=tuple(arguments.stock_micro_batch or shape.stock_rows))
     vision, checkpointing = not arguments.freeze_vision, arguments.stock_checkpointing
     work = repr(replace(shape, tied=False))
@@ -152,7 +152,7 @@ def try_sampler(mode: str, python: str, entries: dict[Shape, Result]) -> None:
 
 
 def other_samplers(vllm_python: Path) -> dict[str, str]:
-    """Each with the interpreter that has it. On a GPU, vLLM already samples for both trainers if it is installed."""
+    """Stock's other samplers, each with the Python that has it. On a GPU, both trainers already use vLLM."""
     found = {"continuous_batching": sys.executable}
     if not torch.cuda.is_available() and (find_spec("vllm") or vllm_python.exists()):
         found["vllm"] = sys.executable if find_spec("vllm") else str(vllm_python.absolute())
@@ -170,17 +170,17 @@ def growth(scaling: dict[int, Result]) -> Result:
 def parse(names: list[str], argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="shapes and sections")
-    parser.add_argument("--no-trials", action="store_true", help="of stock's other paddings and rows per pass")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="run only these shapes and sections")
+    parser.add_argument("--no-trials", action="store_true", help="do not try stock's other paddings and batch sizes")
     parser.add_argument("--model", help="a Hub id or folder for the text shapes")
-    parser.add_argument("--vision-model", help="one of the SmolVLM family for the image shape")
-    parser.add_argument("--random-weights", action="store_true", help="of the models' dimensions; needs no download")
-    parser.add_argument("--steps", type=int, choices=range(2, 100), metavar="N", help="exactly N, the first untimed")
-    parser.add_argument("--freeze-vision", action="store_true", help="for both trainers")
+    parser.add_argument("--vision-model", help="a SmolVLM model for the image shape")
+    parser.add_argument("--random-weights", action="store_true", help="use random weights, which need no download")
+    parser.add_argument("--steps", type=int, choices=range(2, 100), metavar="N", help="run N steps, the first untimed")
+    parser.add_argument("--freeze-vision", action="store_true", help="freeze the vision tower in both trainers")
     parser.add_argument("--stock-micro-batch", type=int, nargs="+", help="rows per pass; the fastest counts")
     parser.add_argument("--stock-checkpointing", action="store_true")
-    parser.add_argument("--vllm-python", type=Path, default=ROOT / ".venv-vllm/bin/python", help="has vLLM's CPU build")
-    parser.add_argument("--llama-cpp", default=shutil.which("llama-batched-bench"), help="that program's path")
+    parser.add_argument("--vllm-python", type=Path, default=ROOT / ".venv-vllm/bin/python", help="a Python with CPU vLLM")
+    parser.add_argument("--llama-cpp", default=shutil.which("llama-batched-bench"), help="path of llama-batched-bench")
     return parser.parse_args(argv)
 
 

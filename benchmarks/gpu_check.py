@@ -20,10 +20,10 @@ from grpo_recipes.common.runs.provenance import hardware, versions
 from grpo_recipes.common.system.files import read_json, write_json
 
 from . import bench
+from .bench import ROOT, Result
 from .shapes import LORA_RANK, RECURRENT, SLIDING, Shape, shapes
 from .weights import random_model
 
-ROOT = Path(__file__).parents[1]
 GRACE_SECONDS = 10
 SECONDS = 550
 CHECKS = {
@@ -33,17 +33,16 @@ CHECKS = {
 }
 """Draws, scores and gradients against the plain path and stock TRL. `families` has windows, sinks and recurrence."""
 CHECK_SHARE = 1 / 5
-"""Of the time, the most that one of them may take."""
+"""The largest share of the time limit that one check may take."""
 SHAPES = ("reasoning", "reasoning-lora", "agent", "long", "agent-lora", "long-lora", "sliding", "recurrent")
 OURS, STOCK = ("graphs", "local"), ("generate", "continuous_batching")
 """The samplers. Each is timed in whole steps of its trainer."""
 SMALL_MODEL, LARGE_GB = "HuggingFaceTB/SmolLM2-135M-Instruct", 70
-"""Whose dimensions are timed on a card that is too small for stock to train the benchmark's own model."""
-Result = dict[str, Any]
+"""On a GPU with less memory than this, stock cannot train the default model, so this one's size is timed."""
 
 
 def run(arguments: list[str], limit: float) -> str | None:
-    """Why Python with these arguments failed, if it did."""
+    """Run Python with these arguments. Returns why it failed, or None."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments], cwd=ROOT, stdout=log, stderr=log, start_new_session=True
@@ -93,14 +92,14 @@ def timed(shape: Shape, sampler: str, steps: int, limit: float) -> Result:
 
 
 def speedups(entry: Result) -> Result:
-    """Of each of our samplers over stock at its faster one, once both of stock's have been tried."""
+    """Each of our samplers' speed-up over stock's faster one, once both of stock's have been tried."""
     seconds = {name: entry[name]["step"] for name in (*OURS, *STOCK) if name in entry and not entry[name]["failure"]}
     stock = [seconds[name] for name in STOCK if name in seconds] if entry.keys() >= set(STOCK) else []
     return {name: round(min(stock) / seconds[name], 2) for name in OURS if stock and name in seconds}
 
 
 def located(name: str, model: str | None, memory: float) -> Shape:
-    """The shape on its model's folder. Random weights are built here, once."""
+    """The shape, with its model as a local folder. Random weights are built here, once."""
     small = SMALL_MODEL if memory < LARGE_GB else None
     shape = shapes(bool(memory), small)[name.removesuffix("-lora")]
     given = model and shape.model not in (SLIDING, RECURRENT)
@@ -115,10 +114,10 @@ def _private(text: str) -> str:
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser, parts = argparse.ArgumentParser(description=__doc__), [*CHECKS, *SHAPES]
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="checks and shapes")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="run only these checks and shapes")
     parser.add_argument("--samplers", nargs="+", choices=OURS + STOCK, default=OURS + STOCK)
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all but building the random models")
-    parser.add_argument("--steps", type=int, default=1, help="that are timed")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="time limit, not counting model building")
+    parser.add_argument("--steps", type=int, default=1, help="number of timed steps")
     parser.add_argument("--resume", action="store_true", help="keep what --out holds, and run only the rest")
     parser.add_argument("--model", help="a folder to time in place of random weights; then it also runs without a GPU")
     return parser.parse_args(argv)

@@ -74,18 +74,18 @@ def time_steps(
             return shape.written
 
         def rollout(self, problems: Sequence[Problem], sampler: Sampler, step: Step[Problem]) -> list[Group]:
-            own = shape if step.number or whole_warm_up else shape.reduced()
-            words, prompts = words_for(own, chat.tokenizer), []
-            for number in (int(problem.id) for problem in problems[: own.problems]):
-                *system, asked = messages_of(own, number, words)
-                images = [Picture(str(number), partial(image_of, number))] * own.image
+            timed = shape if step.number or whole_warm_up else shape.reduced()
+            words, prompts = words_for(timed, chat.tokenizer), []
+            for number in (int(problem.id) for problem in problems[: timed.problems]):
+                *system, asked = messages_of(timed, number, words)
+                images = [Picture(str(number), partial(image_of, number))] * timed.image
                 said = [Message("system", (message["content"],)) for message in system]
                 prompts.append(chat.prompt([*said, user(*images, asked["content"])]))
-            drawn = sampler.sample(prompts, own.group_size, max_new_tokens=own.completion_tokens)
-            samples, size = _episodes(own, list(itertools.chain(*drawn)), sampler, chat.tokenizer), own.group_size
+            drawn = sampler.sample(prompts, timed.group_size, max_new_tokens=timed.completion_tokens)
+            samples, size = _episodes(timed, list(itertools.chain(*drawn)), sampler, chat.tokenizer), timed.group_size
             for position, sample in enumerate(samples):
-                sample.reward = reward_of(own, position)
-            return [Group(problems[i].id, samples[i * size : (i + 1) * size]) for i in range(own.problems)]
+                sample.reward = reward_of(timed, position)
+            return [Group(problems[i].id, samples[i * size : (i + 1) * size]) for i in range(timed.problems)]
 
     recipe, clock = Fixed(settings), Clock(1, enough)
     policies = Policies.load(shape.model, chat, settings, recipe.method.policies(), training=True)
@@ -107,7 +107,7 @@ def time_steps(
 
 
 def estimate(loop: Loop) -> dict[str, float]:
-    """What a dry run says of the tensors' peak."""
+    """The dry run's estimate of the peak tensor memory."""
     network, settings = loop.policies.first, loop.settings
     if not (shape := shape_of(network.base.config.to_dict())):
         return {}
@@ -118,7 +118,7 @@ def estimate(loop: Loop) -> dict[str, float]:
 
 
 def decoding_step(loop: Loop, prompts: list[Prompt]) -> dict[str, Any]:
-    """One token for every row, beside the least time in which this device can read the weights once."""
+    """The time of one decoding step, and the least time in which this device can read the weights once."""
     network, tokens, seconds = loop.policies.first, min(65, loop.settings.max_new_tokens), []
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
     with loop.engine.session():
@@ -141,12 +141,12 @@ def decoding_step(loop: Loop, prompts: list[Prompt]) -> dict[str, Any]:
 
 
 def arithmetic(shape: Shape, model: Any, train_vision: bool) -> float:
-    """The weight products that a step needs with each prefix computed once: 2 per weight and token, 6 to train."""
+    """A step's matmul FLOPs with each prefix computed once: 2 per weight and token, and 6 more to train."""
     head = model.get_output_embeddings().weight.numel()
     body = sum(p.numel() for p in model.get_decoder().parameters()) - head
     trained = 0.5 if shape.tied else 1.0
-    own = shape.prompt_tokens - shape.system_tokens
-    group = own * body + shape.group_size * (shape.written * body + shape.turns * shape.completion_tokens * head)
+    unshared = shape.prompt_tokens - shape.system_tokens
+    group = unshared * body + shape.group_size * (shape.written * body + shape.turns * shape.completion_tokens * head)
     flop = group * (2 + 6 * trained)
     if shape.image:
         vision = model.config.vision_config

@@ -18,9 +18,9 @@ LORA_RANK = 16
 class Shape:
     model: str
     prompt_tokens: int
-    """With an image or a system message: of the problem's own text alone."""
+    """With an image or a system message, this counts only the problem's text."""
     completion_tokens: int
-    """Of each turn."""
+    """The tokens generated in each turn."""
     problems: int = 2
     group_size: int = 8
     tied: bool = False
@@ -30,7 +30,7 @@ class Shape:
     """A system message that all problems have in common."""
     turns: int = 1
     result_tokens: int = 0
-    """What a tool puts between two turns."""
+    """The tokens of the tool result between two turns."""
     dtype: Literal["auto", "bfloat16"] = "auto"
     stock_rows: tuple[int, ...] = (2, 8)
     """Stock's rows per forward pass. The best differs between machines, so each is timed and the fastest counts."""
@@ -47,7 +47,7 @@ class Shape:
         return self.turns * self.completion_tokens + (self.turns - 1) * self.result_tokens
 
     def token_ratio(self, prompt_tokens: int) -> float:
-        """The tokens of stock's rows over the distinct ones, given the length of a whole prompt."""
+        """The ratio of the tokens in stock's rows to the distinct tokens, given the length of a whole prompt."""
         prompts = self.system_tokens + self.problems * (prompt_tokens - self.system_tokens)
         return self.samples * (prompt_tokens + self.written) / (prompts + self.samples * self.written)
 
@@ -102,7 +102,7 @@ def text_of(number: int, tokens: int) -> str:
 
 
 def result_of(shape: Shape, tokenizer: Any, row: int, turn: int) -> list[int]:
-    """Another for each episode and turn."""
+    """A tool result, different for each episode and turn."""
     text = text_of(2**20 + row * shape.turns + turn, shape.result_tokens)
     return tokenizer(text, add_special_tokens=False)["input_ids"][: shape.result_tokens]
 

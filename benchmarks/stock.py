@@ -93,7 +93,7 @@ class Stock:
             for number in itertools.islice(self.numbers, count)
         ]
 
-    def take_on(self, shape: Shape) -> None:
+    def use_shape(self, shape: Shape) -> None:
         self.shape, trainer = shape, self.trainer
         trainer.num_generations = shape.group_size
         if trainer.use_vllm:
@@ -106,7 +106,7 @@ class Stock:
         """The seconds of one rollout phase with no padding, and its batch."""
         trainer, padding = self.trainer, self.trainer.pad_to_multiple_of
         rows = [dict(row) for row in self.rows(shape, shape.problems) for _ in range(shape.group_size)]
-        self.take_on(shape)
+        self.use_shape(shape)
         trainer.model.train()
         trainer.pad_to_multiple_of, start = None, now()
         batch = type(trainer)._generate_and_score_completions(trainer, rows)
@@ -133,7 +133,7 @@ class Stock:
         trainer, shape, clock = self.trainer, self.shape, Clock(whole_warm_up, enough)
         if not whole_warm_up:
             self.update(self.rollout(shape.reduced())[1], 2)
-            self.take_on(shape)
+            self.use_shape(shape)
             trainer.create_optimizer().step()  # Allocates its state.
             trainer.model.zero_grad()
             trainer._metrics["train"].clear()

@@ -1,4 +1,4 @@
-"""One RL step of each recipe: its seconds, and the tokens that it forwards over those that it must.
+"""One RL step of each recipe: its seconds, and the ratio of tokens forwarded to distinct tokens.
 
 The count uses nothing of the token tree: a hook on the decoder, and a plain trie over what was sampled and trained.
 `python -m benchmarks.tokens [METHOD ...]` prints it.
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from grpo_recipes import recipes
 from grpo_recipes.common.data.problems import load
+from grpo_recipes.common.method import Method
 from grpo_recipes.common.recipe import Recipe
 from grpo_recipes.common.resolving.precedence import Choice, resolve
 from grpo_recipes.common.resolving.yamltext import merge
@@ -82,16 +83,13 @@ def _small_model(recipe: Recipe, problems: list[Any], folder: Path, hidden: int,
     return str(folder)
 
 
-def _untie(recipe: Recipe) -> None:
-    """A random model earns no reward, which would leave nothing to train."""
-    credit = recipe.method.credit
+class _Untied(Method):
+    """Gives alternating advantages, since a random model earns no reward and would leave nothing to train."""
 
-    def alternating(group: Group) -> None:
-        credit(group)
+    def credit(self, group: Group) -> None:
+        super().credit(group)
         for number, sample in enumerate(group.members):
             sample.advantages = np.full(sample.length, (-1.0) ** number)
-
-    recipe.method.credit = alternating  # type: ignore[method-assign]
 
 
 def count_step(method: str, folder: str, hidden: int = 128, layers: int = 4) -> dict[str, Any]:
@@ -102,7 +100,7 @@ def count_step(method: str, folder: str, hidden: int = 128, layers: int = 4) -> 
     chat = load_chat(_small_model(recipe, problems, model, hidden, layers), settings)
     policies = Policies.load(str(model), chat, settings, recipe.method.policies(), training=True)
     chat.stop_ids = {*chat.stop_ids, *range(TURN, len(chat.tokenizer), TURN)}
-    _untie(recipe)
+    recipe.add(_Untied)
 
     sampled: list[Route] = []
     engine, forwarded = open_engine(policies, recipe.workload()), []

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import kit
 import pytest
@@ -127,8 +129,31 @@ def test_every_section_runs_on_small_models(models, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("llama-batched-bench"), reason="needs llama.cpp")
-def test_llama_cpp_runs_a_model_of_the_shapes_size(models):
+def test_llama_cpp_runs_a_model_of_the_shapes_size(models, monkeypatch):
     from benchmarks import llama_cpp
 
-    seconds = llama_cpp.time_rollout("llama-batched-bench", llama_cpp.Shape(models(), 8, 4, group_size=2))
-    assert list(seconds) == list(llama_cpp.FLAGS) and min(seconds.values()) >= 0
+    reports, run = [], subprocess.run
+
+    def recorded(*command, **options):
+        done = run(*command, **options)
+        reports.append(json.loads(done.stdout[done.stdout.index("{") :]))
+        return done
+
+    shape = llama_cpp.Shape(models(), 8, 4, group_size=2)
+    monkeypatch.setattr(llama_cpp, "subprocess", SimpleNamespace(run=recorded))
+    seconds = llama_cpp.time_rollout("llama-batched-bench", shape)
+    assert [(report["pp"], report["tg"], report["pl"]) for report in reports] == [(8, 4, 2)] * len(llama_cpp.FLAGS)
+    assert all(report["t"] > 0 for report in reports)
+    assert seconds == {flags: round(report["t"], 2) for flags, report in zip(llama_cpp.FLAGS, reports, strict=True)}
+
+
+def test_llama_cpp_is_given_the_shapes_work_and_its_total_time_is_read(models, monkeypatch, tmp_path):
+    llama_cpp = pytest.importorskip("benchmarks.llama_cpp")
+    program = tmp_path / "llama-batched-bench"
+    program.write_text("""#!/bin/sh\necho "$@" >>"$0.log"\necho 'loading {"t_pp": 0.5, "t": 1.234}'\n""")
+    program.chmod(0o755)
+    monkeypatch.setattr(llama_cpp, "write_model", lambda config, file: None)
+    seconds = llama_cpp.time_rollout(str(program), llama_cpp.Shape(models(), 8, 4, group_size=2))
+    assert seconds == dict.fromkeys(llama_cpp.FLAGS, 1.23)
+    for flags, call in zip(llama_cpp.FLAGS, Path(f"{program}.log").read_text().splitlines(), strict=True):
+        assert f"-npp 8 -ntg 4 -npl 2 -pps -c 24 {flags} " in call

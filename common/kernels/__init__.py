@@ -1,1 +1,1 @@
-"""Arithmetic written for speed or memory, which gives what the plain layers give."""
+"""Faster or leaner kernels that give the same results as the stock layers."""

@@ -1,7 +1,7 @@
-"""Keeping less for the backward pass, by working out cheap results again from what autograd keeps anyway.
+"""Saving activation memory by recomputing cheap results from tensors that autograd saves anyway.
 
-A decoder layer keeps its norms' products, its activation and the gated product, although their operands are kept
-too. They are nearly half of its activations, and a CPU recomputes them faster than it maps fresh memory.
+A decoder layer saves the outputs of its norms, its activation function and its gate, as well as their inputs.
+Those are nearly half of its activations, and a CPU recomputes them faster than it maps fresh memory.
 """
 
 import ctypes
@@ -47,7 +47,7 @@ def lean_activations(device: torch.device) -> AbstractContextManager:
     handled = 0
 
     def counted(tensor: Tensor) -> Tensor:
-        """glibc seldom reuses the gaps between kept tensors, so now and then they go back to the system."""
+        """glibc seldom reuses the gaps between saved tensors, so return them to the system now and then."""
         nonlocal handled
         if (handled := handled + tensor.nbytes) > RELEASE_BYTES:
             handled = 0

@@ -13,7 +13,7 @@ from . import native
 SMALLEST = 2**16
 """For a smaller weight, oneDNN's call costs more than it saves."""
 FEWEST_ROWS = 512
-"""With fewer, so do the copies that its weight gradient makes."""
+"""With fewer rows, the copies for oneDNN's weight gradient cost more than it saves."""
 
 
 @cache
@@ -25,7 +25,7 @@ def _has_onednn(dtype: torch.dtype) -> bool:
 
 @cache
 def _blas_is_slower() -> bool:
-    """torch's is Intel's MKL, which is at its best on Intel's CPUs alone."""
+    """torch's BLAS is Intel's MKL, which is fast only on Intel's CPUs."""
     return not (hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities()["cpu_name"])
 
 
@@ -63,7 +63,7 @@ def gains_by_preparing(weight: Tensor, dtype: torch.dtype) -> bool:
 
 
 def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """A linear layer for a few rows at a time, whose product otherwise spends half its time rearranging the weight."""
+    """A linear layer with a prepacked weight. With few rows, packing would otherwise take half of each call."""
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.to(dtype)
     if native.takes_weight(weight, dtype):
         return native.Linear(weight, bias)

@@ -1,4 +1,4 @@
-"""A layer's norms, gates and rotations, on the native kernels where those run. A gradient is overwritten."""
+"""RMS norm, SwiGLU gate and rotary embedding, native where possible. Backward functions overwrite `gradient`."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
 
 
 def norm_backward(gradient: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """To x and to the gain. With n = x·scale: ∂x = scale · (∂n − n · mean(∂n · n))."""
+    """The gradients of x and of the gain. With n = x·scale: ∂x = scale · (∂n − n · mean(∂n · n))."""
     if native.takes(x):
         return native.norm_backward(gradient, x, gain, epsilon)
     scale = _inverse_rms(x, epsilon)
@@ -52,7 +52,7 @@ class _Rotation(torch.autograd.Function):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[tokens, heads, dim], by each token's angles."""
+    """Apply the rotary embedding to [tokens, heads, dim]."""
     if native.takes(x):
         return _Rotation.apply(x, cos, sin) if x.requires_grad else native.rotate(x, cos, sin)
     first, second = x.chunk(2, -1)

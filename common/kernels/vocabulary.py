@@ -17,15 +17,15 @@ KEPT_LOGITS = 2**26
 GPU_VOCABULARY_CHUNK = 32768
 
 
-class Finish(NamedTuple):
-    """What a model does to its head's output: scale it, then bound it to cap · tanh(logit / cap)."""
+class LogitTransform(NamedTuple):
+    """What a model does to its logits: scale them, then soft-cap them to cap · tanh(logit / cap)."""
 
     scale: float = 1.0
     cap: float | None = None
 
     @classmethod
-    def of(cls, config: Any) -> "Finish":
-        """From the fields that TRL reads. The probe finds a model that has yet another."""
+    def of(cls, config: Any) -> "LogitTransform":
+        """Read the config fields that TRL reads. The start-up probe catches a model that uses another."""
         scale = 1.0
         for name in ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling"):
             if (value := getattr(config, name, None)) is not None:
@@ -45,7 +45,7 @@ def project(
     targets: Tensor,
     temperature: float,
     entropy: bool,
-    finish: Finish = Finish(),  # noqa: B008
+    transform: LogitTransform = LogitTransform(),  # noqa: B008
     support: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Each target's log-probability, each position's entropy if asked, and whether the target is the likeliest.
@@ -53,13 +53,13 @@ def project(
     `support` has for each position the tokens, padded with -1, over which its log-probability is normalised.
     """
     width = GPU_VOCABULARY_CHUNK if hidden.is_cuda else min(len(weight), max(512, CPU_TILE // len(hidden)))
-    if hidden.is_cpu and bias is None and finish.cap is None and support is None:
+    if hidden.is_cpu and bias is None and transform.cap is None and support is None:
         keep = torch.is_grad_enabled() * KEPT_LOGITS // len(hidden)
-        temperature /= finish.scale
+        temperature /= transform.scale
         return _InPlace.apply(hidden.to(compute_type(weight)), weight, targets, temperature, width, entropy, keep)
     outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
     found = ChunkedLogProbFunction.apply(
-        hidden, weight, bias, targets, temperature, width, finish.cap, finish.scale, outputs, support
+        hidden, weight, bias, targets, temperature, width, transform.cap, transform.scale, outputs, support
     )
     return found[0], found[1], found[4]
 
@@ -92,8 +92,8 @@ class _InPlace(torch.autograd.Function):
         peak = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
         total, moment, chosen = torch.zeros_like(peak), torch.zeros_like(peak), torch.zeros_like(peak)
         for part, logits in _tiles(hidden, weight, temperature, width):
-            places = targets[:, None] - part.start
-            chosen = chosen.where(places < 0, logits.gather(1, places.clamp(0, logits.shape[1] - 1)))
+            columns = targets[:, None] - part.start
+            chosen = chosen.where(columns < 0, logits.gather(1, columns.clamp(0, logits.shape[1] - 1)))
             before, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
             keeps = part.stop <= keep
             decay, mass = (before - peak).exp(), (logits - peak if entropy or keeps else logits.sub_(peak)).exp_()

@@ -17,7 +17,7 @@ from ..text.chat import Chat
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that shapes a draw. A checkpoint's own generation defaults never apply."""
+    """Sampling parameters. A checkpoint's `generation_config` defaults never apply."""
 
     max_new_tokens: int
     temperature: float = 1.0
@@ -34,8 +34,8 @@ class Sampling:
 
     @classmethod
     def for_evaluation(cls, settings: Settings) -> "Sampling":
-        own = settings.eval
-        return cls(own.max_new_tokens or settings.max_new_tokens, own.temperature, own.top_p)
+        options = settings.eval
+        return cls(options.max_new_tokens or settings.max_new_tokens, options.temperature, options.top_p)
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class Request:
 @dataclass
 class Completion:
     ids: list[int]
-    """With the token that stopped it."""
+    """Including the stop token."""
     logprobs: list[float]
     truncated: bool = False
     entropies: list[float] = field(default_factory=list)
-    """Of the whole distribution at each draw. Only an exact engine gives them."""
+    """The entropy of the full distribution at each token. Only an exact engine gives them."""
 
 
 class Engine(ABC):
@@ -63,11 +63,11 @@ class Engine(ABC):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Holds the current weights ready. Every process enters it together, then samples on its own."""
+        """Make the current weights ready for sampling. All processes enter together, then sample independently."""
         yield
 
     def check_gap(self, gap: float) -> None:  # noqa: B027
-        """Told after each step how far its log-probabilities were from the trainer's, on average."""
+        """Called after each step with the mean difference between its log-probabilities and the trainer's."""
 
 
 class Sampler:

@@ -11,19 +11,20 @@ from torch import Tensor
 from ..samples import Prompt, Sample, user
 from ..scoring.network import Network
 from ..scoring.score import score
+from ..scoring.tree.switch import temporarily
 from ..system.errors import first_line, log
 from .decoding.eager import EagerDecoder
 from .decoding.engine import generate
 from .decoding.loop import Decoder
 from .generation import Request, Sampling
-from .probe import PICTURE, TEXTS, WINDOW, changed, logprob_reason, narrowed, state_gap, state_reason
+from .probe import PICTURE, TEXTS, WINDOW, logprob_reason, narrowed, state_gap, state_reason
 
 NOISE = 0.05
 """What the probe adds to trained weights, as a standard deviation."""
 
 
 def graph_decoder(network: Network) -> type[Decoder]:
-    """The decoder on CUDA graphs if their replays give this model's own numbers. Otherwise the eager one, and why."""
+    """`GraphDecoder` if its replays match the model's forward pass. Otherwise `EagerDecoder`, with a warning."""
     if reason := _missing(network) or _numeric_reason(network):
         log.warning(f"This model cannot decode under CUDA graphs ({reason}). Using engine=local, which is slower.")
         return EagerDecoder
@@ -50,10 +51,10 @@ def _numeric_reason(network: Network) -> str | None:
     rough = network.bfloat16 or any(weight.dtype != torch.float32 for weight in network.module.parameters())
     conversations = [[user(text)] for text in TEXTS]
     conversations += [[user(PICTURE, "What is it?")]] * (network.chat.sees_images and network.shares_images)
-    prompts = sorted(map(network.chat.prompt, conversations), key=lambda prompt: network.vision.path(prompt).spelling)
+    prompts = sorted(map(network.chat.prompt, conversations), key=lambda prompt: network.vision.path(prompt).key_bytes)
     try:
         with narrowed(network):
-            decoder = GraphDecoder(network, len(prompts) + 1, rehearse=True)
+            decoder = GraphDecoder(network, len(prompts) + 1, check_sync=True)
             samples, sampled, states = _replayed(network, decoder, prompts)
             logprobs, expected = _plain(network, samples)
             noise = state_gap(states, expected, rough)
@@ -83,10 +84,10 @@ def _replayed(network: Network, decoder: Any, prompts: list[Prompt]) -> tuple[li
 
 
 def _plain(network: Network, samples: list[Sample]) -> tuple[Tensor, Tensor]:
-    """The same from the model's own forward pass."""
+    """The log-probabilities and last hidden states from the model's stock forward pass."""
     states: list[Tensor] = []
     hook = network.decoder.register_forward_hook(lambda _, __, output: states.append(output[0][0, -1].float().cpu()))
-    with hook, changed(network, "shares", False):
+    with hook, temporarily(network, "shares", False):
         logprobs = torch.cat([score(network, [sample]).logprobs for sample in samples]).cpu()
     return logprobs, torch.stack(states)
 

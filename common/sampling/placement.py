@@ -13,7 +13,7 @@ GRAPHS_PASSED = False
 
 
 def local_placement(engine: str, gpu: bool) -> Placement:
-    """Which of our own samplers, where vLLM does not sample."""
+    """The built-in sampler to use when vLLM is not used."""
     return "graphs" if engine == "graphs" or (engine == "auto" and gpu and GRAPHS_PASSED) else "local"
 
 

@@ -31,11 +31,11 @@ class Policies:
         self.first = next(iter(networks.values()))
         self.adapters = isinstance(self.first.module, PeftModel)
         self.reference_network: Network | None = None
-        """The frozen start, when all weights are trained. With adapters it is the base model."""
+        """The frozen starting model, when all weights are trained. With adapters the base model serves."""
         self.load_reference: Callable[[], Any] | None = None
         for name in networks:
             if name not in trained:
-                for parameter in self._owned(name):
+                for parameter in self._parameters_of(name):
                     parameter.requires_grad_(False)
         self._unfreeze()
 
@@ -121,20 +121,20 @@ class Policies:
 
     def parameters(self, name: str) -> list[torch.nn.Parameter]:
         """What the optimiser changes for one policy."""
-        return [parameter for parameter in self._owned(name) if parameter.requires_grad]
+        return [parameter for parameter in self._parameters_of(name) if parameter.requires_grad]
 
-    def _owned(self, name: str) -> list[torch.nn.Parameter]:
+    def _parameters_of(self, name: str) -> list[torch.nn.Parameter]:
         named = self.networks[name].module.named_parameters()
         return [p for path, p in named if not self.adapters or ("lora_" in path and f".{name}." in path)]
 
     def _unfreeze(self) -> None:
         """PEFT makes the active adapter the only trainable one. Here that is decided by `trained`."""
         for name in self.networks if self.adapters else ():
-            for parameter in self._owned(name):
+            for parameter in self._parameters_of(name):
                 parameter.requires_grad_(name in self.trained)
 
     def save(self, folder: Path) -> None:
-        """Several policies, in a subfolder each."""
+        """Save each policy in a subfolder."""
         if self.adapters:
             self.first.module.save_pretrained(folder)
         else:
@@ -163,10 +163,10 @@ class Policies:
 
     @torch.no_grad()
     def copy_weights_from(self, source: "Policies") -> None:
-        for own, other in zip(self.distinct, source.distinct, strict=True):
-            for target, weight in zip(own.module.parameters(), other.module.parameters(), strict=True):
+        for network, other in zip(self.distinct, source.distinct, strict=True):
+            for target, weight in zip(network.module.parameters(), other.module.parameters(), strict=True):
                 target.copy_(weight.full_tensor() if isinstance(weight, DTensor) else weight)
-            own.weights_changed()
+            network.weights_changed()
 
 
 def probe_trained(network: Network) -> None:

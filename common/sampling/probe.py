@@ -1,4 +1,4 @@
-"""Deciding at start-up whether a model can share prompts: by what it is made of, then by its own numbers."""
+"""Deciding at start-up whether a model can run on the token tree: by its architecture, then by a numerical check."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,8 @@ from ..scoring.delta_kernel import check_delta_kernel
 from ..scoring.network import Network
 from ..scoring.score import score
 from ..scoring.tree.attention import TreeAttention
-from ..scoring.tree.layout import Tree
+from ..scoring.tree.layout import TokenTree
+from ..scoring.tree.switch import temporarily
 from ..system import world
 from ..system.errors import first_line, log
 from .decoding.eager import WORTH_PREPARING
@@ -23,13 +24,13 @@ from .generation import Request, Sampling
 TEXTS = ("Count to three, then add up those numbers.", "Count to three, then name the largest of those numbers.")
 PICTURE = Picture("probe", lambda: Image.linear_gradient("L").resize((84, 56)).convert("RGB"))
 WINDOW = 8
-"""What a sliding window is narrowed to, so that a short prompt reaches past it."""
+"""Sliding windows are narrowed to this, so that a short prompt exceeds them."""
 LARGE_LOGIT = 300
-"""What the head's output is stretched to, so that a cap shows."""
+"""The largest logit is scaled up to this, so that soft-capping has a visible effect."""
 
 
 def enable_sharing(network: Network, training: bool = False) -> None:
-    """Switch the fast path on if it gives this model's own numbers; otherwise say why not."""
+    """Turn prefix sharing on if it matches the model's stock forward pass. Otherwise warn, with the reason."""
     chat = network.chat
     check_delta_kernel(network, training)
     reason = _structural_reason(network) or _numeric_reason(network, [chat.prompt([user(text)]) for text in TEXTS])
@@ -39,58 +40,52 @@ def enable_sharing(network: Network, training: bool = False) -> None:
         reason = with_images if world.sharded() else None  # Sharded processes must all take one path.
     network.shares, network.shares_images = not reason, not with_images
     if reason:
-        log.warning(f"This model cannot share prompts ({reason}). Using the plain path, which is slower.")
+        log.warning(f"This model cannot share prompts ({reason}). Using padded batches, which are slower.")
     elif with_images:
-        log.info(f"Prompts with images take the plain path, which is slower ({with_images}).")
+        log.info(f"Prompts with images use padded batches, which are slower ({with_images}).")
 
 
 def _structural_reason(network: Network) -> str | None:
-    """What a short probe would not reach, or only within rounding."""
+    """An unsupported feature that a short numerical check would miss, if the model has one."""
     config = network.decoder.config
-    known = {"full_attention", "sliding_attention", *(("linear_attention", "conv") if network.mixers else ())}
+    known = {"full_attention", "sliding_attention", *(("linear_attention", "conv") if network.recurrent_layers else ())}
     if other := set(getattr(config, "layer_types", None) or ()) - known:
         return f"it has {', '.join(sorted(other))} layers"
-    if network.base._is_stateful and not network.mixers:
+    if network.base._is_stateful and not network.recurrent_layers:
         return "it has recurrent layers of an unknown kind"
     rope = getattr(config, "rope_parameters", None) or {}
-    for kind in (own.get("rope_type", "") for own in (rope, *rope.values()) if isinstance(own, dict)):
+    for kind in (entry.get("rope_type", "") for entry in (rope, *rope.values()) if isinstance(entry, dict)):
         if kind == "longrope" or "dynamic" in kind:
             return f"its {kind} positions depend on the longest row of a batch"
     return None
 
 
 def _image_reason(network: Network) -> str | None:
-    """Gemma lets an image's tokens see each other, or wants ids beside their features."""
-    return "Gemma reads them in a way of its own" if network.decoder.config.model_type.startswith("gemma") else None
-
-
-@contextmanager
-def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    usual = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, usual)
+    """Gemma attends bidirectionally within an image, or needs token ids as well as image features."""
+    return (
+        "Gemma's handling of images is not supported on the token tree"
+        if network.decoder.config.model_type.startswith("gemma")
+        else None
+    )
 
 
 @contextmanager
 def narrowed(network: Network) -> Iterator[None]:
-    """The model as a probe sees it: without dropout, with narrow windows, and with an attention that runs anywhere."""
+    """Set the model up for probing: no dropout, narrow windows, and an attention that runs on any device."""
     config = network.decoder.config
     with ExitStack() as stack:
         stack.callback(network.module.train, network.module.training)
         network.module.eval()
         for part in (config, *network.decoder.modules()):
             if getattr(part, "sliding_window", None):
-                stack.enter_context(changed(part, "sliding_window", WINDOW))
+                stack.enter_context(temporarily(part, "sliding_window", WINDOW))
         if config._attn_implementation != "sdpa":
-            stack.enter_context(changed(config, "_attn_implementation", "eager"))
+            stack.enter_context(temporarily(config, "_attn_implementation", "eager"))
         yield
 
 
 def state_gap(actual: Tensor, expected: Tensor, rough: bool) -> float:
-    """The typical relative distance of [tokens, hidden] states. `rough` says that they were rounded to 16 bits."""
+    """The average relative error of [tokens, hidden] states. `rough` says that they were rounded to 16 bits."""
     gaps = (actual - expected).norm(dim=1) / expected.norm(dim=1)
     return (gaps.median() if rough else gaps.mean()).item()
 
@@ -108,13 +103,15 @@ def logprob_reason(actual: Tensor, expected: Tensor, rough: bool) -> str | None:
 def _numeric_reason(network: Network, prompts: list[Prompt]) -> str | None:
     """Compare in the precision that runs will use, and also in float32 where the weights allow it."""
     exact = all(parameter.dtype == torch.float32 for parameter in network.module.parameters())
-    exact &= not (network.bfloat16 and network.mixers and network.device.type == "cuda")  # Their kernels refuse it.
+    exact &= not (
+        network.bfloat16 and network.recurrent_layers and network.device.type == "cuda"
+    )  # Their kernels refuse it.
     with narrowed(network):
         network.shares = network.shares_images = True
         try:
             reason = _window_reason(network, prompts[0])
             for bfloat16 in sorted({network.bfloat16, network.bfloat16 and not exact}):
-                with changed(network, "bfloat16", bfloat16):
+                with temporarily(network, "bfloat16", bfloat16):
                     reason = reason or _difference(network, prompts, rough=bfloat16 or not exact)
             return reason or _head_reason(network, prompts[0])
         except (TypeError, AttributeError, ValueError, IndexError, KeyError, RuntimeError) as error:
@@ -129,10 +126,10 @@ def _window_reason(network: Network, prompt: Prompt) -> str | None:
     kinds = getattr(config, "layer_types", None)
     if prompt.pictures or not ("sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)):
         return None
-    tree = Tree([network.vision.path(prompt.extended([prompt.ids[-1]] * WINDOW))])
+    tree = TokenTree([network.vision.path(prompt.extended([prompt.ids[-1]] * WINDOW))])
     attention = TreeAttention(tree)
-    network.run(lambda: network.read(tree, attention))
-    return None if attention.slid else "its attention is not told its sliding window"
+    network.run(lambda: network.forward_tree(tree, attention))
+    return None if attention.window_applied else "its attention is not told its sliding window"
 
 
 def _difference(network: Network, prompts: list[Prompt], rough: bool) -> str | None:
@@ -140,7 +137,7 @@ def _difference(network: Network, prompts: list[Prompt], rough: bool) -> str | N
 
     The decoder's output shows faults that log-probabilities hide, which are nearly flat in an untrained model.
     """
-    prompts = sorted(prompts, key=lambda prompt: network.vision.path(prompt).spelling)  # The order of the lanes.
+    prompts = sorted(prompts, key=lambda prompt: network.vision.path(prompt).key_bytes)  # The order of decoding.
     requests, length = [Request(prompt, seed) for seed, prompt in enumerate(prompts)], WORTH_PREPARING
     states: list[Tensor] = []
     with network.decoder.register_forward_hook(lambda _, __, output: states.append(output[0][0].float().cpu())):
@@ -148,15 +145,15 @@ def _difference(network: Network, prompts: list[Prompt], rough: bool) -> str | N
         decoded = torch.stack(states[1 - length :], 1).flatten(0, 1)
         pack = [Sample(prompt, c.ids, [True] * length) for prompt, c in zip(prompts, completions, strict=True)]
         fast, on_tree = score(network, pack).logprobs.cpu(), states[-1]
-        with changed(network, "shares", False):
+        with temporarily(network, "shares", False):
             plain = torch.cat([score(network, [sample]).logprobs for sample in pack]).cpu()
-    own = [x[:-1] for x in states[-len(pack) :]]
-    places = Tree(network.paths(pack)).places
-    pairs = {"decoded tokens": (decoded, torch.cat([x[1 - length :] for x in own]))}
-    pairs["scored tokens"] = torch.cat([on_tree[at] for at in places]), torch.cat(own)
+    stock = [x[:-1] for x in states[-len(pack) :]]
+    slots = TokenTree(network.paths(pack)).slots
+    pairs = {"decoded tokens": (decoded, torch.cat([x[1 - length :] for x in stock]))}
+    pairs["scored tokens"] = torch.cat([on_tree[at] for at in slots]), torch.cat(stock)
     if prompts[0].pictures:  # Features that miss a layer can leave the other tokens within rounding.
         visual = [i for i, token in enumerate(prompts[0].ids) if token == network.base.config.image_token_id]
-        pairs["an image's tokens"] = on_tree[places[0][visual]], own[0][visual]
+        pairs["an image's tokens"] = on_tree[slots[0][visual]], stock[0][visual]
     for name, (actual, expected) in pairs.items():
         if reason := state_reason(name, state_gap(actual, expected, rough), rough):
             return reason
@@ -165,7 +162,7 @@ def _difference(network: Network, prompts: list[Prompt], rough: bool) -> str | N
 
 
 def _head_reason(network: Network, prompt: Prompt) -> str | None:
-    """From the very same states, so that a scale or a cap stands out from rounding in any precision."""
+    """Compare logits from identical hidden states, so that a missed scale or cap shows in any precision."""
     head, states = network.base.get_output_embeddings(), []
 
     def stretch(_: Any, __: Any, output: Any) -> None:

@@ -13,8 +13,8 @@ from .tree.recurrent import CHUNK, DELTA_KERNEL
 
 
 def check_delta_kernel(network: Network, training: bool) -> None:
-    """Say when the slow kernel is in use, and take it where the fast one fails, before the first update would."""
-    layer = next((mixer for mixer in network.mixers if hasattr(mixer, "head_k_dim")), None)
+    """Warn if the slow kernel is in use. If the fast one fails, switch now and not in the first update."""
+    layer = next((layer for layer in network.recurrent_layers if hasattr(layer, "head_k_dim")), None)
     if layer is None or network.device.type != "cuda":
         return
     if not find_spec("fla"):

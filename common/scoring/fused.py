@@ -1,4 +1,4 @@
-"""The decoder layer of the Llama and Qwen families, with few calls, few copies, and little kept.
+"""A fused decoder layer for the Llama and Qwen families, with fewer calls, copies and saved activations.
 
 A CPU trains and decodes with it, and a GPU decodes with it under CUDA graphs. Any other layer, and one with
 activation checkpointing or an adapter other than plain LoRA, runs its own forward pass.
@@ -15,17 +15,18 @@ from torch import Tensor
 
 from ..kernels import native, rowwise
 from ..kernels.matmul import compute_type, prepared, product, suits_onednn, weight_gradient
-from .reuse import Recall, Reuse
-from .tree.attention import Rule, attention_type
+from .projection_cache import CachedProjections, ProjectionCache
+from .tree.attention import attention_type
+from .tree.interface import AttentionOptions, SharedPrefix
 from .tree.switch import Forwards
 
 LAYERS = {"LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "Qwen3VLTextDecoderLayer"}
 PRODUCTS = (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))
-"""The projections of a layer that read the same input."""
+"""A layer's projections grouped by their input: query, key and value; output; gate and up; down."""
 Frozen = dict[int, native.Linear]
-"""Repacked weights that adapters sit on. No step changes them, so they outlive a rollout."""
-Known = Callable[[Callable[[], Tensor]], list[Tensor]] | None
-"""From an input, products that need not be computed, with their biases and adapters."""
+"""Repacked base weights under LoRA. They are frozen, so they are kept between rollouts."""
+Lookup = Callable[[Callable[[], Tensor]], list[Tensor]] | None
+"""Returns the projections' cached outputs, bias and adapter included. It gets the input lazily, for cache misses."""
 
 
 class Projection(NamedTuple):
@@ -65,25 +66,29 @@ def _projection(module: Any) -> Projection | None:
 
 
 def standard_layers(decoder: Any) -> dict[Any, list[Projection]]:
-    """Each with its projections: query, key, value, output, gate, up and down."""
+    """The layers that can be fused, each with its projections: query, key, value, output, gate, up and down."""
     layers = {}
     for layer in getattr(decoder, "layers", ()):
         if type(layer).__name__ not in LAYERS or decoder.config.hidden_act != "silu":
             continue
         modules = [getattr(layer.self_attn, f"{name}_proj") for name in "qkvo"]
         modules += [layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj]
-        own = [projection for projection in map(_projection, modules) if projection]
+        found = [projection for projection in map(_projection, modules) if projection]
         checkpointed = layer.gradient_checkpointing and layer.training
-        if len(own) == len(modules) and all(projection.bias is None for projection in own[3:]) and not checkpointed:
-            layers[layer] = own
+        if (
+            len(found) == len(modules)
+            and all(projection.bias is None for projection in found[3:])
+            and not checkpointed
+        ):
+            layers[layer] = found
     return layers
 
 
-def fused_layers(decoder: Any, recall: Recall | None = None) -> Forwards:
+def fused_layers(decoder: Any, cached: CachedProjections | None = None) -> Forwards:
     layers = standard_layers(decoder) if decoder.device.type == "cpu" else {}
-    if recall and len(layers) < len(decoder.layers):  # Another layer may have dropout, which sampling had not.
-        recall = None
-    return {layer: partial(_layer, layer, own, recall) for layer, own in layers.items()}
+    if cached and len(layers) < len(decoder.layers):  # An unfused layer may apply dropout, unlike in sampling.
+        cached = None
+    return {layer: partial(_layer, layer, projections, cached) for layer, projections in layers.items()}
 
 
 def _to_input(gradients: tuple[Tensor, ...], weights: tuple[Tensor, ...]) -> Tensor:
@@ -98,26 +103,26 @@ def _to_input(gradients: tuple[Tensor, ...], weights: tuple[Tensor, ...]) -> Ten
 
 def _to_weights(gradients: tuple[Tensor, ...], weights: tuple[Tensor, ...], x: Tensor) -> list[Tensor | None]:
     pairs = zip(gradients, weights, strict=True)
-    return [weight_gradient(own, x, weight) if weight.requires_grad else None for own, weight in pairs]
+    return [weight_gradient(gradient, x, weight) if weight.requires_grad else None for gradient, weight in pairs]
 
 
-def _products(x: Callable[[], Tensor], weights: tuple[Tensor, ...], known: Known) -> tuple[Tensor, ...]:
-    """The input is worked out only if some product needs it."""
+def _products(x: Callable[[], Tensor], weights: tuple[Tensor, ...], lookup: Lookup) -> tuple[Tensor, ...]:
+    """x times each weight. x is computed only if some result is not cached."""
     x = cache(x)
-    first = known(x) if known else []
+    first = lookup(x) if lookup else []
     return (*first, *(product(x(), weight) for weight in weights[len(first) :]))
 
 
 class _Normed(torch.autograd.Function):
-    """The products of an RMS norm with several weights. The norm is not kept."""
+    """RMS norm followed by several matmuls. The backward pass recomputes the norm."""
 
     @staticmethod
     def forward(
-        ctx: Any, known: Known, x: Tensor, epsilon: float, gain: Tensor, *weights: Tensor
+        ctx: Any, lookup: Lookup, x: Tensor, epsilon: float, gain: Tensor, *weights: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x)
         ctx.norm, ctx.weights = (gain, epsilon), weights
-        return _products(lambda: rowwise.norm(x, gain, epsilon).to(compute_type(gain)), weights, known)
+        return _products(lambda: rowwise.norm(x, gain, epsilon).to(compute_type(gain)), weights, lookup)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -128,13 +133,13 @@ class _Normed(torch.autograd.Function):
 
 
 class _Gated(torch.autograd.Function):
-    """The products of x, or of silu(gate) · x, with several weights. The gated product is not kept."""
+    """Several matmuls of x, or of silu(gate) · x, which the backward pass recomputes."""
 
     @staticmethod
-    def forward(ctx: Any, known: Known, gate: Tensor | None, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, lookup: Lookup, gate: Tensor | None, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(gate, x)
         ctx.weights = weights
-        return _products(lambda: x if gate is None else rowwise.gate(gate, x), weights, known)
+        return _products(lambda: x if gate is None else rowwise.gate(gate, x), weights, lookup)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -146,72 +151,72 @@ class _Gated(torch.autograd.Function):
         return None, *rowwise.gate_backward(to_gated, gate, x), *to_weights
 
 
-class _Included(torch.autograd.Function):
-    """y, which already includes a bias and an adapter's scale · narrow·Bᵀ. They only need their gradients."""
+class _Cached(torch.autograd.Function):
+    """Attach gradients for the bias and the adapter's scale · low_rank·Bᵀ to a cached y that includes both."""
 
     @staticmethod
     def forward(
-        ctx: Any, y: Tensor, bias: Tensor | None, narrow: Tensor | None, b: Tensor | None, scale: float
+        ctx: Any, y: Tensor, bias: Tensor | None, low_rank: Tensor | None, b: Tensor | None, scale: float
     ) -> Tensor:
-        ctx.save_for_backward(narrow)
+        ctx.save_for_backward(low_rank)
         ctx.mark_dirty(y)
         ctx.b, ctx.scale = b, scale
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (narrow,), (_, on_bias, on_narrow, on_b, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (low_rank,), (_, on_bias, on_low_rank, on_b, _) = ctx.saved_tensors, ctx.needs_input_grad
         return (
             gradient,
             gradient.sum(0) if on_bias else None,
-            (gradient @ ctx.b.to(gradient.dtype)).mul_(ctx.scale) if on_narrow else None,
-            (gradient.T @ narrow).mul_(ctx.scale) if on_b else None,
+            (gradient @ ctx.b.to(gradient.dtype)).mul_(ctx.scale) if on_low_rank else None,
+            (gradient.T @ low_rank).mul_(ctx.scale) if on_b else None,
             None,
         )
 
 
-def _project(function: Any, operands: tuple, projections: list[Projection], known: Known) -> Iterator[Tensor]:
-    """An adapter's A is one more weight that reads the same input."""
-    weights = [own.weight for own in projections] + [own.adapter[0] for own in projections if own.adapter]
-    products = function.apply(known, *operands, *weights)
-    narrow = iter(products[len(projections) :])
-    for y, own in zip(products, projections, strict=False):
-        if known:
-            yield _Included.apply(y, own.bias, *((next(narrow), *own.adapter[1:]) if own.adapter else (None, None, 0)))
+def _project(function: Any, operands: tuple, projections: list[Projection], lookup: Lookup) -> Iterator[Tensor]:
+    """Each projection's output. LoRA's A is treated as one more weight on the same input."""
+    weights = [p.weight for p in projections] + [p.adapter[0] for p in projections if p.adapter]
+    products = function.apply(lookup, *operands, *weights)
+    low_rank = iter(products[len(projections) :])
+    for y, p in zip(products, projections, strict=False):
+        if lookup:
+            yield _Cached.apply(y, p.bias, *((next(low_rank), *p.adapter[1:]) if p.adapter else (None, None, 0)))
             continue
-        if own.adapter:
-            y = y.addmm_(next(narrow), own.adapter[1].T.to(y.dtype), alpha=own.adapter[2])
-        yield y if own.bias is None else y.add_(own.bias)
+        if p.adapter:
+            y = y.addmm_(next(low_rank), p.adapter[1].T.to(y.dtype), alpha=p.adapter[2])
+        yield y if p.bias is None else y.add_(p.bias)
 
 
 def _attend(
-    attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: tuple, shared_prefix: Any, kernels: ModuleType
+    attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: tuple, shared_prefix: SharedPrefix, kernels: ModuleType
 ) -> Tensor:
     """From [tokens, heads, dim] to [tokens, heads × dim]."""
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
     dtype = attention_type(value)
     query, key = kernels.rotate(query.to(dtype), *angles), kernels.rotate(key.to(dtype), *angles)
-    rule = Rule(attention.scaling, vars(attention).get("sliding_window"))
+    options = AttentionOptions(attention.scaling, vars(attention).get("sliding_window"))
     with torch.autocast(value.device.type, enabled=False):
-        return shared_prefix.attend(attention, query, key, value.to(dtype), rule).flatten(1).to(value.dtype)
+        return shared_prefix.attend(attention, query, key, value.to(dtype), options).flatten(1).to(value.dtype)
 
 
 def _layer(
     layer: Any,
     projections: list[Projection],
-    recall: Recall | None,
+    cached: CachedProjections | None,
     x: Tensor,
     *,
     position_embeddings: tuple,
-    shared_prefix: Any,
+    shared_prefix: SharedPrefix,
     **_: Any,
 ) -> Tensor:
     def project(number: int, function: Any, *operands: Any) -> Iterator[Tensor]:
-        own, known = projections[PRODUCTS[number]], None
-        if recall and (store := recall.take((layer, number))) is not None:
-            known = partial(recall.products, store, layers=own, dtype=compute_type(own[0].weight))
-        return _project(function, operands, own, known)
+        group, lookup = projections[PRODUCTS[number]], None
+        if cached and (store := cached.take((layer, number))) is not None:
+            lookup = partial(cached.products, store, layers=group, dtype=compute_type(group[0].weight))
+        return _project(function, operands, group, lookup)
 
     x, first, second = x.squeeze(0).float(), layer.input_layernorm, layer.post_attention_layernorm
     inputs = project(0, _Normed, x, first.variance_epsilon, first.weight)
@@ -223,7 +228,7 @@ def _layer(
 
 
 def can_pack(projections: list[Projection], dtype: torch.dtype) -> bool:
-    """Merged into bfloat16, an adapter would be rounded away. Only the native product keeps it apart."""
+    """Merging an adapter into bfloat16 would round it away, and only the native matmul keeps it separate."""
     return dtype == torch.float32 or all(native.takes_weight(p.weight, dtype) for p in projections if p.adapter)
 
 
@@ -239,18 +244,18 @@ def stacked_b(projections: list[Projection]) -> Tensor:
 
 
 def packed(projections: list[Projection], dtype: torch.dtype, frozen: Frozen) -> Callable[[Tensor], Tensor]:
-    """One product on a CPU for projections that share an input."""
-    biases = [own.bias for own in projections if own.bias is not None]
+    """One CPU matmul for all the projections that share an input."""
+    biases = [p.bias for p in projections if p.bias is not None]
     bias = torch.cat(biases) if biases else None
     if dtype == torch.float32 or not any(projection.adapter for projection in projections):
-        return prepared(torch.cat([own.merged() for own in projections]), bias, dtype)
+        return prepared(torch.cat([p.merged() for p in projections]), bias, dtype)
     if (key := id(projections[0].weight)) not in frozen:
-        frozen[key] = native.Linear(torch.cat([own.weight for own in projections]).to(dtype), bias)
+        frozen[key] = native.Linear(torch.cat([p.weight for p in projections]).to(dtype), bias)
     return frozen[key].adapted(stacked_a(projections), stacked_b(projections))
 
 
 class PackedLayer:
-    """The same layer for weights that stay fixed during a rollout."""
+    """The fused layer for decoding, when the weights are fixed and can be repacked."""
 
     def __init__(
         self,
@@ -258,38 +263,38 @@ class PackedLayer:
         projections: list[Projection],
         products: list[Callable[[Tensor], Tensor]],
         kernels: ModuleType = rowwise,
-        reuse: Reuse | None = None,
+        proj_cache: ProjectionCache | None = None,
     ) -> None:
-        """`products` has one for each of `PRODUCTS`, and `kernels` a device's `norm`, `gate` and `rotate`."""
+        """`products` has a matmul for each of `PRODUCTS`. `kernels` has a device's `norm`, `gate` and `rotate`."""
         self.products, self.kernels = products, kernels
-        self.layer, self.attention, self.reuse = layer, layer.self_attn, reuse
+        self.layer, self.attention, self.proj_cache = layer, layer.self_attn, proj_cache
         self.norms = [
             (norm.weight, norm.variance_epsilon) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
-        self.heads = [len(own.weight) // self.attention.head_dim for own in projections[:3]]
-        linears = [own for own in self.products if isinstance(own, native.Linear)]
+        self.heads = [len(p.weight) // self.attention.head_dim for p in projections[:3]]
+        linears = [linear for linear in products if isinstance(linear, native.Linear)]
         gains = [gain for gain, _ in self.norms]
         gains += (
             [self.attention.q_norm.weight, self.attention.k_norm.weight] if hasattr(self.attention, "q_norm") else []
         )
-        self.whole = (
+        self.native_layer = (
             native.Layer(linears, gains, self.norms[0][1], self.heads, self.attention.scaling)
             if len(linears) == len(PRODUCTS)
             else None
         )
 
-    def _at_once(self, x: Tensor, angles: tuple, lanes: Any) -> Tensor | None:
-        """A decoding step in one call, unless `reuse` has room for only some of its products."""
-        kept = self.reuse.count if self.reuse else 0
-        if not (self.whole and hasattr(lanes, "stores") and kept in (0, x.shape[1])):
+    def _native_step(self, x: Tensor, angles: tuple, shared_prefix: SharedPrefix) -> Tensor | None:
+        """A decoding step as one native call, or None where it cannot be, as when the cache fits only some rows."""
+        layer, cache, stores_of = self.native_layer, self.proj_cache, getattr(shared_prefix, "stores", None)
+        if not (layer and stores_of and (cache.count if cache else 0) in (0, x.shape[1])):
             return None
-        stores, products = lanes.stores(self.attention, vars(self.attention).get("sliding_window")), None
-        if self.reuse and kept:
-            products = [self.reuse.place((self.layer, i), width) for i, width in enumerate(self.whole.widths)]
-        return self.whole(x, angles[0], angles[1], stores, products) if stores else None
+        stores, buffers = stores_of(self.attention, vars(self.attention).get("sliding_window")), None
+        if cache and cache.count:
+            buffers = [cache.buffer((self.layer, i), width) for i, width in enumerate(layer.widths)]
+        return layer(x, angles[0], angles[1], stores, buffers) if stores else None
 
-    def __call__(self, x: Tensor, *, position_embeddings: tuple, shared_prefix: Any, **_: Any) -> Tensor:
-        if (y := self._at_once(x, position_embeddings, shared_prefix)) is not None:
+    def __call__(self, x: Tensor, *, position_embeddings: tuple, shared_prefix: SharedPrefix, **_: Any) -> Tensor:
+        if (y := self._native_step(x, position_embeddings, shared_prefix)) is not None:
             return y
         x = x.float()
         inputs = self._product(0, self._normed(0, x))
@@ -300,7 +305,7 @@ class PackedLayer:
 
     def _product(self, number: int, x: Tensor) -> Tensor:
         y = self.products[number](x)
-        return self.reuse.write((self.layer, number), y) if self.reuse else y
+        return self.proj_cache.write((self.layer, number), y) if self.proj_cache else y
 
     def _normed(self, number: int, x: Tensor) -> Tensor:
         return self.kernels.norm(x, *self.norms[number])

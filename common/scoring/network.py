@@ -13,25 +13,26 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from ..kernels import matmul
-from ..kernels.vocabulary import Finish
+from ..kernels.vocabulary import LogitTransform
 from ..samples import Prompt, Sample
 from ..text.chat import Chat
 from .fused import Frozen, fused_layers, standard_layers
-from .reuse import Recall, Reuse
-from .tree.layout import Path, Tree
-from .tree.recurrent import mixers_of
-from .tree.switch import cover_recomputation, on_tree, replaced
+from .projection_cache import CachedProjections, ProjectionCache
+from .tree.interface import SharedPrefix
+from .tree.layout import TokenPath, TokenTree
+from .tree.recurrent import find_recurrent_layers
+from .tree.switch import on_tree, replaced, temporarily, support_checkpointing
 from .vision import Vision, patches
 
 T = TypeVar("T")
-REUSED_BYTES, REUSED_SHARE = 2**31, 1 / 8
-"""The most that a CPU keeps of a rollout's products for the update, and the most as a share of its memory."""
+CACHE_BYTES, CACHE_SHARE = 2**31, 1 / 8
+"""Limits on the `ProjectionCache`: in bytes, and as a share of the machine's memory."""
 
 
 def padded_inputs(
     model: Any, chat: Chat, rows: Sequence[tuple[Prompt, list[int]]], left: bool = False
 ) -> dict[str, Any]:
-    """An ordinary batch for the model's own `forward`: each row a prompt and what follows it."""
+    """A padded batch for the model's stock `forward`. Each row is a prompt and the ids that follow it."""
     sequences = [[*prompt.ids, *as_input(chat, ids)] for prompt, ids in rows]
     ids = torch.full((len(rows), max(map(len, sequences))), chat.pad_id)
     mask = torch.zeros_like(ids)
@@ -47,7 +48,7 @@ def padded_inputs(
 
 
 def as_input(chat: Chat, ids: list[int]) -> list[int]:
-    """Generated ids as the model reads them back. A placeholder with no image behind it reads as padding."""
+    """Generated ids as model input. An image placeholder that has no image is replaced by padding."""
     return [chat.pad_id if token in chat.visual_ids else token for token in ids] if chat.visual_ids else ids
 
 
@@ -57,16 +58,16 @@ class Network:
         self.base = module.get_base_model() if hasattr(module, "get_base_model") else module
         self.decoder = self.base.get_decoder()
         self.shares = False
-        """Whether it runs on the token tree. `probe.enable_sharing` decides."""
+        """Whether it shares prefixes by running on the token tree. `probe.enable_sharing` decides."""
         self.shares_images = True
         """Whether prompts with images do too."""
         self.suppressed: set[int] = set()
-        """Tokens that are never drawn, besides the visual ones."""
-        self.finish = Finish.of(self.base.config.get_text_config())
-        self.reuse: Reuse | None = None
+        """Tokens that are never sampled, besides the image tokens."""
+        self.logit_transform = LogitTransform.of(self.base.config.get_text_config())
+        self.proj_cache: ProjectionCache | None = None
         self.frozen_products: Frozen = {}
-        self.mixers = mixers_of(self.decoder)
-        cover_recomputation(self.decoder)
+        self.recurrent_layers = find_recurrent_layers(self.decoder)
+        support_checkpointing(self.decoder)
         for part in self.base.modules():
             # Outside training, bitsandbytes would repack a 4-bit weight into a form that has no backward pass.
             if hasattr(part, "support_avx512bf16_for_cpu"):
@@ -74,16 +75,16 @@ class Network:
         self.vision = Vision(self.base, chat)
         self.trains_vision = self.vision.trained
         self.image_cost = patches(self.base.config) if self.trains_vision else 0
-        """What an image adds to a pack, in tokens: a trained tower keeps activations for every patch."""
+        """An image's cost in a pack, in tokens: a trained vision tower saves activations for every patch."""
 
     def twin(self, module: Any) -> "Network":
-        """A network for another model of the same kind, on the path that this one takes."""
+        """Wrap another model of the same architecture, with this one's prefix-sharing flags."""
         twin = Network(module, self.chat, self.bfloat16)
         twin.shares, twin.shares_images = self.shares, self.shares_images
         return twin
 
-    def takes(self, prompts: Iterable[Prompt]) -> bool:
-        """Whether these run on the token tree."""
+    def uses_tree(self, prompts: Iterable[Prompt]) -> bool:
+        """Whether these prompts run on the token tree."""
         return self.shares and (self.shares_images or not any(prompt.pictures for prompt in prompts))
 
     @property
@@ -112,10 +113,10 @@ class Network:
                     module.reshard()
         return result
 
-    def on_tree(self, shared_prefix: Any) -> AbstractContextManager:
-        return on_tree(self.decoder.config, self.mixers, shared_prefix)
+    def on_tree(self, shared_prefix: SharedPrefix) -> AbstractContextManager:
+        return on_tree(self.decoder.config, self.recurrent_layers, shared_prefix)
 
-    def decode(self, positions: Tensor, shared_prefix: Any, **inputs: Any) -> Any:
+    def decode(self, positions: Tensor, shared_prefix: SharedPrefix, **inputs: Any) -> Any:
         """The decoder's output for one unpadded row of tokens. Runs inside `on_tree`."""
         return self.decoder(
             position_ids=positions[..., None, :],
@@ -126,15 +127,15 @@ class Network:
         )
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.finish(self.base.get_output_embeddings()(hidden).float())
+        return self.logit_transform(self.base.get_output_embeddings()(hidden).float())
 
-    def paths(self, samples: Sequence[Sample], last: bool = False) -> list[Path]:
-        """What the decoder reads to predict each sample: all but its last token, unless `last`."""
+    def paths(self, samples: Sequence[Sample], last: bool = False) -> list[TokenPath]:
+        """The decoder's input for each sample: all but its last token, unless `last`."""
         prompts = {prompt: self.vision.path(prompt) for prompt in {sample.prompt for sample in samples}}
         return [prompts[s.prompt].extended(as_input(self.chat, s.ids if last else s.ids[:-1])) for s in samples]
 
-    def read(self, tree: Tree, attention: Any, **options: Any) -> Any:
-        """The decoder's output for the new places of the tree."""
+    def forward_tree(self, tree: TokenTree, attention: SharedPrefix, **options: Any) -> Any:
+        """The decoder's output for the tree's new tokens."""
         keys = np.concatenate([run.path.keys[run.start :] for run in tree.runs])
         positions = np.concatenate([run.path.positions[..., run.start :] for run in tree.runs], axis=-1)
         visual = keys < 0
@@ -143,19 +144,19 @@ class Network:
         if visual.any():
             embeddings = self.base.get_input_embeddings()(ids)
             features, *deeper = self._features(tree).to(embeddings.dtype).unbind(1)
-            places = torch.from_numpy(np.flatnonzero(visual)).to(self.device)
-            inputs = {"inputs_embeds": embeddings.index_copy(0, places, features)[None]}
+            indices = torch.from_numpy(np.flatnonzero(visual)).to(self.device)
+            inputs = {"inputs_embeds": embeddings.index_copy(0, indices, features)[None]}
             if deeper:
                 inputs |= {"visual_pos_masks": torch.from_numpy(visual)[None], "deepstack_visual_embeds": deeper}
-        reuse = self.reuse if torch.is_grad_enabled() else None
-        recall = Recall(reuse, tree) if reuse and reuse.owner == self.weights_mark() else None
-        with self.on_tree(attention), replaced({} if self.sharded else fused_layers(self.decoder, recall)):
+        cache = self.proj_cache if torch.is_grad_enabled() else None
+        cached = CachedProjections(cache, tree) if cache and cache.weights == self.weights_version() else None
+        with self.on_tree(attention), replaced({} if self.sharded else fused_layers(self.decoder, cached)):
             return self.decode(torch.from_numpy(positions).to(self.device), attention, **inputs, **options)
 
-    def weights_mark(self) -> Hashable:
-        """Differs under another adapter, and after an optimiser's step, even one that `weights_changed` missed."""
+    def weights_version(self) -> Hashable:
+        """A cheap fingerprint, which changes with the active adapter and with any optimiser step."""
         adapters = tuple(
-            id(own.adapter[0]) for layer in standard_layers(self.decoder).values() for own in layer if own.adapter
+            id(p.adapter[0]) for layer in standard_layers(self.decoder).values() for p in layer if p.adapter
         )
         return adapters, torch.cat(
             [p.detach().flatten()[:16].float() for p in self.module.parameters()]
@@ -164,32 +165,33 @@ class Network:
     def weights_changed(self) -> None:
         self.vision.features.clear()
         self.vision.graphs.clear()
-        self.reuse = None
+        self.proj_cache = None
 
     @contextmanager
     def before_update(self, pack_tokens: int) -> Iterator[None]:
-        """Wraps a rollout. A CPU keeps of its forward pass what the update would compute again.
+        """Wrap a rollout, so that a CPU caches the results that the update's forward pass would recompute.
 
-        That is the decoder's products, and in float32 a trained tower's activations for as many images as a pack holds.
+        Those are the projections' outputs and, in float32, a trained vision tower's activations for one pack's images.
         """
         spares_memory = self.sharded or self.base.is_gradient_checkpointing
         keeps = self.device.type == "cpu" and not spares_memory
-        weights = [own.weight for layer in standard_layers(self.decoder).values() for own in layer] if keeps else []
+        weights = [p.weight for layer in standard_layers(self.decoder).values() for p in layer] if keeps else []
         if weights and weights[-1].numel() >= matmul.SMALLEST:
-            room = min(REUSED_BYTES, psutil.virtual_memory().total * REUSED_SHARE)
-            self.reuse = Reuse(int(room / sum(len(weight) * weight.itemsize for weight in weights)))
-        with self.vision.keeping(
-            pack_tokens // self.image_cost if keeps and self.trains_vision and not self.bfloat16 else 0
-        ):
+            room = min(CACHE_BYTES, psutil.virtual_memory().total * CACHE_SHARE)
+            self.proj_cache = ProjectionCache(
+                int(room / sum(len(weight) * weight.itemsize for weight in weights))
+            )
+        images = pack_tokens // self.image_cost if keeps and self.trains_vision and not self.bfloat16 else 0
+        with temporarily(self.vision, "graphs_wanted", images):
             yield
 
-    def _features(self, tree: Tree) -> Tensor:
-        """Those of the tree's new image tokens, in order."""
+    def _features(self, tree: TokenTree) -> Tensor:
+        """The vision features of the tree's new image tokens, in order."""
         wanted = [
-            (picture, len(places), slice(*np.searchsorted(places, (run.start, len(run.path)))))
+            (picture, len(indices), slice(*np.searchsorted(indices, (run.start, len(run.path)))))
             for run in tree.runs
-            for picture, places in run.path.images
-            if places[-1] >= run.start
+            for picture, indices in run.path.images
+            if indices[-1] >= run.start
         ]
         encoded = self.vision.encode({picture: tokens for picture, tokens, _ in wanted})
         return torch.cat([encoded[picture][part] for picture, _, part in wanted])

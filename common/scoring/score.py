@@ -1,4 +1,4 @@
-"""Log-probabilities and entropies of a pack's generated tokens: on the token tree, and its plain reference."""
+"""Log-probabilities and entropies of a pack's generated tokens, on the token tree or in a padded batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from ..samples import Prompt, Sample
 from ..weights.loading import vision_parameters
 from .network import Network, padded_inputs
 from .packing import Pack
-from .tree.attention import Past, TreeAttention
+from .tree.attention import PastStates, TreeAttention
 
 
 class Scored(NamedTuple):
@@ -48,30 +48,30 @@ def score(
     routing: bool = False,
     support: Mapping[Sample, Tensor] | None = None,
 ) -> Scored:
-    """Score samples of one temperature in one pass.
+    """Score samples of one temperature in one forward pass.
 
-    `keep` asks for `distribution`. `whole` scores every token but the first and the visual ones, prompts included.
-    `role` tells apart the models that go over the same trunks. Only the tree takes `routing` and `support`, which
-    has for each trained token the ids, padded with -1, that it was drawn from.
+    `keep` asks for `distribution`. `whole` scores the prompts too, except the first token and image tokens.
+    `role` separates the prefix states of models that score the same packs. `routing` and `support` need the token
+    tree. `support` has, for each trained token, the ids that it was sampled from, padded with -1.
     """
-    own = pack if isinstance(pack, Pack) else Pack(list(pack))
+    batch = pack if isinstance(pack, Pack) else Pack(list(pack))
 
     def forward() -> tuple:
-        if network.takes(sample.prompt for sample in own.samples):
-            scored = _score_tree(network, own, entropy, against, whole, role, routing, support)
+        if network.uses_tree(sample.prompt for sample in batch.samples):
+            scored = _score_tree(network, batch, entropy, against, whole, role, routing, support)
         else:
-            scored = _score_plain(network, own.samples or [_filler(network)], entropy, against, whole)
+            scored = _score_plain(network, batch.samples or [_filler(network)], entropy, against, whole)
         logprobs = scored.logprobs
         if network.sharded and network.trains_vision:
             # Processes must reduce the same gradients, whether or not their pack has an image.
             logprobs = logprobs + 0 * sum(p.flatten()[0] for p in vision_parameters(network.base))
-        if scored.routing is not None:  # The backward pass must reach a trunk's, which no loss of its own reads.
+        if scored.routing is not None:  # The backward pass must reach a prefix pack's routing, which has no loss.
             logprobs = logprobs + 0 * scored.routing.sum()
         kept = tuple(x if x is None else x.detach().clone() for x in scored.distribution) if keep else ()
         return logprobs, scored.entropy, scored.divergence, kept, scored.likeliest, scored.routing
 
     scored = Scored(*network.run(forward))
-    return scored if own.samples else scored._replace(logprobs=scored.logprobs[:0])
+    return scored if batch.samples else scored._replace(logprobs=scored.logprobs[:0])
 
 
 def _filler(network: Network) -> Sample:
@@ -84,40 +84,41 @@ def trained_tokens(network: Network, sample: Sample, whole: bool = False) -> tup
         following = np.array([*sample.prompt.ids[1:], *sample.ids])
         positions = np.flatnonzero(~np.isin(following, list(network.chat.visual_ids)))
         return positions, following[positions]
-    own = np.flatnonzero(sample.mask)
-    return own + len(sample.prompt.ids) - 1, np.array(sample.ids, dtype=np.int64)[own]
+    trained = np.flatnonzero(sample.mask)
+    return trained + len(sample.prompt.ids) - 1, np.array(sample.ids, dtype=np.int64)[trained]
 
 
-class _Trunks(Past):
-    """A pack starts from the states of the trunk above. A trunk lends its own on, and takes back their gradient."""
+class _PrefixStates(PastStates):
+    """Share a prefix pack's KV cache with its child packs, and accumulate their gradients into it."""
 
     def __init__(self, pack: Pack, role: str) -> None:
         self.pack, self.role, self.training = pack, role, torch.is_grad_enabled()
 
     def continued(self, name: Any, new: Tensor) -> Tensor:
-        """From something that each new place has, that of all places."""
-        pack = self.pack
-        return self._lend(name, torch.cat([pack.borrowed[self.role, name][: pack.held], new]) if pack.held else new)
+        """Prepend the parent pack's values to those of the new tokens, and share the result with the children."""
+        if length := self.pack.prefix_length:
+            new = torch.cat([self.pack.parent_states[self.role, name][:length], new])
+        return self._share(name, new)
 
-    def _lend(self, name: Any, states: Tensor) -> Tensor:
+    def _share(self, name: Any, states: Tensor) -> Tensor:
         if self.pack.children:
-            # With activation checkpointing this runs again in the backward pass, and must find the same loan.
-            loan = self.pack.lent.setdefault((self.role, name), states.detach().requires_grad_(self.training))
+            # With activation checkpointing this runs again in the backward pass, and must find the same leaf.
+            leaf = self.pack.shared_states.setdefault((self.role, name), states.detach().requires_grad_(self.training))
             if states.requires_grad:
-                states.register_hook(lambda gradient: gradient if loan.grad is None else gradient + loan.grad)
+                states.register_hook(lambda gradient: gradient if leaf.grad is None else gradient + leaf.grad)
         return states
 
-    def join(self, module: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, module: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.continued((module, 0), key), self.continued((module, 1), value)
 
-    def state(self, module: Any, place: int) -> Tensor:
-        return self.pack.borrowed[self.role, module]
+    def state(self, module: Any, slot: int) -> Tensor:
+        return self.pack.parent_states[self.role, module]
 
-    def keep(self, module: Any, states: dict[int, Tensor], output: Tensor) -> Tensor:
-        """Nothing in a trunk reads its last state, so the backward pass is led there."""
+    def save_states(self, module: Any, states: dict[int, Tensor], output: Tensor) -> Tensor:
+        """Share the final state. The prefix's output does not depend on it, so it is added with weight zero."""
         if not self.pack.children:
             return output
-        return output + 0 * self._lend(module, states[max(states)]).sum().to(output.dtype)
+        return output + 0 * self._share(module, states[max(states)]).sum().to(output.dtype)
 
 
 def _routes(network: Network, router_logits: Sequence[Tensor]) -> Tensor:
@@ -147,16 +148,17 @@ def _score_tree(
     routing: bool,
     support: Mapping[Sample, Tensor] | None,
 ) -> Scored:
-    """Each distinct token once; the vocabulary once for each distinct token that is trained."""
+    """Run the decoder once for each distinct token, and the output head once for each distinct trained one."""
     pack.paths = pack.paths or network.paths(pack.samples or [_filler(network)], last=routing)
-    tree, device, past = pack.tree(), network.device, _Trunks(pack, role)
+    tree, device, past = pack.tree(), network.device, _PrefixStates(pack, role)
+    options = {"output_router_logits": True} if routing else {}
     with lean_activations(device):
-        output = network.read(tree, TreeAttention(tree, past), **({"output_router_logits": True} if routing else {}))
+        output = network.forward_tree(tree, TreeAttention(tree, past), **options)
         hidden = past.continued("hidden", output.last_hidden_state[0])
     routes = None
     if routing:
         routes = past.continued("routes", _routes(network, output.router_logits))
-        routes = torch.stack([routes[torch.from_numpy(places).to(device)].sum(0) for places in tree.places])
+        routes = torch.stack([routes[torch.from_numpy(slots).to(device)].sum(0) for slots in tree.slots])
     if not pack.samples and not network.sharded:  # Under FSDP, every pass must reach the head.
         return Scored(hidden[:1, 0].float(), routing=routes)
 
@@ -164,32 +166,34 @@ def _score_tree(
     weight, bias = (x.full_tensor() if isinstance(x, DTensor) else x for x in (head.weight, head.bias))
     samples = pack.samples or [_filler(network)]
     trained = [trained_tokens(network, sample, whole) for sample in samples]
-    pairs = np.concatenate([at[own] * len(weight) + ids for at, (own, ids) in zip(tree.places, trained, strict=True)])
+    pairs = np.concatenate([at[i] * len(weight) + ids for at, (i, ids) in zip(tree.slots, trained, strict=True)])
     if not len(pairs):
         return Scored(hidden[:0, 0].float(), hidden[:0, 0].float(), routing=routes)
     # Equal tokens need not have been drawn from equal sets.
     rows = (pairs, np.arange(len(pairs))) if support else np.unique(pairs, return_inverse=True)
     distinct, back = (torch.from_numpy(x).to(device) for x in rows)
     hidden, temperature = hidden.index_select(0, distinct // len(weight)), samples[0].temperature
-    targets, finish = distinct % len(weight), network.finish
+    targets, transform = distinct % len(weight), network.logit_transform
     allowed = torch.cat([support[sample] for sample in samples]) if support else None
-    logprobs, entropies, likeliest = project(hidden, weight, bias, targets, temperature, entropy, finish, allowed)
+    logprobs, entropies, likeliest = project(hidden, weight, bias, targets, temperature, entropy, transform, allowed)
     divergence = None
     if against is not None:
         both = (hidden, weight, bias, *against.distribution)
-        divergence, _ = ChunkedDivergenceFunction.apply(*both, 1.0, temperature, *finish, *finish)
+        divergence, _ = ChunkedDivergenceFunction.apply(*both, 1.0, temperature, *transform, *transform)
     entropies, divergence = (x if x is None else x.index_select(0, back) for x in (entropies, divergence))
     distribution = hidden, weight, bias
     return Scored(logprobs.index_select(0, back), entropies, divergence, distribution, likeliest[back], routes)
 
 
-def _score_plain(network: Network, samples: list[Sample], entropy: bool, against: Scored | None, whole: bool) -> Scored:
+def _score_plain(
+    network: Network, samples: list[Sample], entropy: bool, against: Scored | None, whole: bool
+) -> Scored:
     """One padded row per sample, through the model's own forward pass."""
     inputs = padded_inputs(network.base, network.chat, [(sample.prompt, sample.ids) for sample in samples])
     logits = network.base(**{k: v.to(network.device) for k, v in inputs.items()}, use_cache=False).logits
     positions, ids = zip(*(trained_tokens(network, sample, whole) for sample in samples), strict=True)
-    places = np.concatenate([row * logits.shape[1] + own for row, own in enumerate(positions)])
-    chosen, targets = (torch.from_numpy(x).to(logits.device) for x in (places, np.concatenate(ids)))
+    indices = np.concatenate([row * logits.shape[1] + at for row, at in enumerate(positions)])
+    chosen, targets = (torch.from_numpy(x).to(logits.device) for x in (indices, np.concatenate(ids)))
     every = (logits.flatten(0, 1)[chosen].float() / samples[0].temperature).log_softmax(-1)
     return Scored(
         every.gather(1, targets[:, None])[:, 0],

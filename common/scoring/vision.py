@@ -1,4 +1,4 @@
-"""Images as the decoder reads them: where their tokens stand, and their features."""
+"""Images as decoder input: the positions of their tokens, and their features."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,12 @@ from ..kernels.matmul import linear_forwards
 from ..samples import Picture, Prompt, user
 from ..text.chat import Chat
 from ..weights.loading import vision_parameters
-from .tree.layout import Path, picture_key
+from .tree.layout import TokenPath, picture_key
 from .tree.switch import replaced
 
 FEATURE_CACHE_VALUES = 2**28
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 4096
-"""The image tokens that one pass of the tower makes, when it keeps nothing for a backward pass."""
+"""The most image tokens in one no-grad pass of the vision tower."""
 
 
 def patches(config: Any) -> int:
@@ -35,20 +35,21 @@ class Vision:
         self.on_grid = hasattr(model.base_model, "get_rope_index")
         """Whether a position has three coordinates, by which image tokens are placed on a grid."""
         self.features: dict[Picture, Tensor] = {}
-        """Kept within a step only: rounding depends on an image's batch, and a resumed run must round alike."""
+        """Cached within a step only: rounding depends on an image's batch, and a resumed run must match."""
         self.graphs: dict[Picture, Tensor] = {}
-        """Features from sampling that a backward pass can still go through, once."""
-        self._room = 0
+        """Features computed during sampling with their autograd graph, each good for one backward pass."""
+        self.graphs_wanted = 0
+        """How many more images to encode as training would, so that the update need not encode them again."""
         self._pixels = lru_cache(maxsize=2)(lambda pictures: chat.pixels([pictures]))
         self._grid = lru_cache(maxsize=4096)(lambda picture: chat.pixels([[picture]])["image_grid_thw"])
         self._tokens = lru_cache(maxsize=4096)(
             lambda picture: chat.prompt([user(picture)]).ids.count(model.config.image_token_id)
         )
 
-    def path(self, prompt: Prompt) -> Path:
+    def path(self, prompt: Prompt) -> TokenPath:
         keys, positions = np.array(prompt.ids, dtype=np.int64), np.arange(len(prompt.ids))
         if not prompt.pictures:
-            return Path(keys, np.tile(positions, (3, 1)) if self.on_grid else positions)
+            return TokenPath(keys, np.tile(positions, (3, 1)) if self.on_grid else positions)
         visual = keys == self.model.config.image_token_id
         if self.on_grid:
             ids, kinds = torch.tensor(keys)[None], torch.tensor(visual)[None].int()
@@ -56,21 +57,12 @@ class Vision:
             positions = self.model.base_model.get_rope_index(ids, kinds, image_grid_thw=grids)[0][:, 0].numpy()
         ends = np.cumsum([self._tokens(picture) for picture in prompt.pictures[:-1]], dtype=np.int64)
         images = tuple(zip(prompt.pictures, np.split(np.flatnonzero(visual), ends), strict=True))
-        for picture, places in images:
-            keys[places] = picture_key(picture)
-        return Path(keys, positions, images)
-
-    @contextmanager
-    def keeping(self, images: int) -> Iterator[None]:
-        """Encode the first `images` as training would, so that the update need not encode them again."""
-        self._room = images
-        try:
-            yield
-        finally:
-            self._room = 0
+        for picture, indices in images:
+            keys[indices] = picture_key(picture)
+        return TokenPath(keys, positions, images)
 
     def encode(self, tokens: dict[Picture, int]) -> dict[Picture, Tensor]:
-        """For images with these numbers of tokens, [tokens, depths, hidden].
+        """Each image's features as [tokens, depths, hidden], given its number of tokens.
 
         Depth 0 replaces the placeholders. A model such as Qwen3-VL adds the others after its first layers.
         """
@@ -79,8 +71,8 @@ class Vision:
             found = {picture: self.graphs.pop(picture) for picture in pictures if picture in self.graphs}
             rest = [picture for picture in pictures if picture not in found]
             return found | (self._run(rest, tokens) if rest else {})
-        for picture in [picture for picture in pictures if picture not in self.features][: self._room]:
-            self._room -= 1
+        for picture in [picture for picture in pictures if picture not in self.features][: self.graphs_wanted]:
+            self.graphs_wanted -= 1
             with torch.inference_mode(False), torch.enable_grad(), lean_activations(self.model.device):
                 self.graphs |= self._run([picture], tokens)
                 self.features[picture] = self.graphs[picture].detach()

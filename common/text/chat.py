@@ -18,11 +18,11 @@ from . import tool_format
 from .channels import channels_of
 
 EXPANSIONS_KEPT = 1024
-_PIECE, _SEAM = 8192, 8
+_PIECE, _CUT_TOKENS = 8192, 8
 """Characters that are tokenised at once when counting, and the tokens allowed for each cut between two pieces."""
 _BREAK = "\u200b"
 _SENTINEL = "7f3a9c51"
-_WRITTEN = re.compile(r"(?i)</?(think|thinking|thought|reasoning|answer)>|\[/?THINK\]")
+_TEXT_TAGS = re.compile(r"(?i)</?(think|thinking|thought|reasoning|answer)>|\[/?THINK\]")
 """Tags that are part of a reply's text, also where the tokenizer holds them as special tokens."""
 _VISUAL = re.compile(r"image|img|vision|video|row_\d+_col_\d+")
 
@@ -31,7 +31,7 @@ def _any_of(texts: Iterable[str]) -> re.Pattern:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _broken(pattern: re.Pattern, text: str) -> str:
+def _escaped(pattern: re.Pattern, text: str) -> str:
     return pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
 
@@ -59,7 +59,7 @@ class Chat:
         self.pad_id: int = self.tokenizer.pad_token_id
 
         special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        special = {i: text for i, text in special.items() if not _WRITTEN.fullmatch(text)}
+        special = {i: text for i, text in special.items() if not _TEXT_TAGS.fullmatch(text)}
         self._special, self._control = special, _any_of(special.values())
         self.visual_ids = {i for i, text in special.items() if self.sees_images and _VISUAL.search(text)}
         """Image placeholders and their delimiters: never sampled, and never given a loss."""
@@ -74,8 +74,8 @@ class Chat:
         """One token's own text."""
 
     def inert(self, text: str) -> str:
-        """Break control tokens with a zero-width space, so that text can never end a turn."""
-        return _broken(self._control, text)
+        """Escape control tokens with a zero-width space, so that text can never end a turn."""
+        return _escaped(self._control, text)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -123,7 +123,7 @@ class Chat:
             return True
         text, count = self._render(conversation, open_turn=False), 0
         for start in range(0, len(text), _PIECE):
-            count += max(1, len(self.encode(text[start : start + _PIECE])) - _SEAM)
+            count += max(1, len(self.encode(text[start : start + _PIECE])) - _CUT_TOKENS)
             if count > limit:
                 return True
         for picture in (part for message in conversation for part in message.parts if isinstance(part, Picture)):
@@ -146,7 +146,9 @@ class Chat:
             ids = self.encode(self._after_reply(list(messages)))
             return ids[ids.index(self.end_id) + 1 :] if sample.ids[-1] == self.end_id and self.end_id in ids else ids
         calls = [
-            ToolCall(own.name or "unknown", json.dumps({"a": _SENTINEL})) for own in messages if own.role == "tool"
+            ToolCall(result.name or "unknown", json.dumps({"a": _SENTINEL}))
+            for result in messages
+            if result.role == "tool"
         ]
         called = [user("a"), Message("assistant", ("",), tuple(calls))]
         closed = self._render(called, open_turn=False).rstrip()
@@ -162,15 +164,17 @@ class Chat:
         if not closed or not thought.removeprefix("<think>").strip():
             return True
         marked = replace(reply, parts=(f"<think>{_SENTINEL}</think>{rest}",))
-        return _SENTINEL in self._render([marked if own is reply else own for own in conversation], open_turn=True)
+        return _SENTINEL in self._render(
+            [marked if message is reply else message for message in conversation], open_turn=True
+        )
 
     # Tools
 
     def use_tools(self) -> None:
-        """Settle how calls are written. A template that has no format for them is given our plain one."""
+        """Choose the tool-call format. A chat template that has none is extended with our plain one."""
         if self._reader:
             return
-        readers = [tool_format.own_reader(self.processor), self._read_plain]
+        readers = [tool_format.template_reader(self.processor), self._read_plain]
         for reader in () if tool_format.is_plain(self.processor.chat_template) else filter(None, readers):
             self._reader = reader
             with suppress(TemplateError, TypeError):
@@ -187,7 +191,7 @@ class Chat:
             self.processor.chat_template = self.tokenizer.chat_template = template
 
     def message(self, sample: Sample, tools: Sequence[str] = ()) -> Message:
-        """A turn that was drawn with these tools on offer, with its calls. One that does not parse has no name."""
+        """Parse a sampled turn into a message with its tool calls. A call that does not parse has no name."""
         self.use_tools()
         assert self._reader
         read = self._reader(sample.ids, sample.prompt.ids, [json.loads(tool) for tool in tools])
@@ -203,7 +207,7 @@ class Chat:
 
     @cached_property
     def _opener(self) -> str:
-        """What every call begins with."""
+        """The text that every tool call begins with."""
         text = self.decode(self._call_ids(Message("assistant", ("",), (tool_format.TRIAL,))), control=True)
         before = text.partition(tool_format.TRIAL.name)[0].rpartition("</think>")[2].strip()
         return tag[0] if (tag := tool_format.TAG.match(before)) and not self._channels else before or tool_format.OPEN
@@ -212,16 +216,18 @@ class Chat:
         """A turn with calls as the model would generate it."""
         opened, whole = self._render([user("a")], open_turn=True), self._render([user("a"), message], open_turn=False)
         start = len(os.path.commonprefix([opened, whole]))  # noqa: RUF071
-        return self.encode(whole[start:].rstrip() if start == len(opened) else self._own_turn(opened, whole, start))
+        return self.encode(
+            whole[start:].rstrip() if start == len(opened) else self._close_thinking(opened, whole, start)
+        )
 
-    def _own_turn(self, opened: str, whole: str, start: int) -> str:
+    def _close_thinking(self, opened: str, whole: str, start: int) -> str:
         """Where only the prompt opens a block of thinking, the reply must close it."""
         begun = max(opened.rfind("<", 0, start + 1), 0) if opened[start - 1] == "<" else start
         return "</think>\n\n" * self._opens_thinking + whole[begun:].rstrip()
 
     @cached_property
     def _markup(self) -> re.Pattern:
-        """All that gives a conversation its structure, whether or not it is a special token."""
+        """Matches every tag that structures a conversation, whether or not it is a special token."""
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
         tags = {*tool_format.TAG.findall(str(self.processor.chat_template)), *filter(tool_format.TAG.fullmatch, added)}
         return _any_of(tags)
@@ -278,7 +284,7 @@ class Chat:
 
     def _content(self, message: Message) -> Any:
         if message.role == "tool":  # What a tool returns can neither close its own block nor open another.
-            message = replace(message, parts=(_broken(self._markup, message.text),))
+            message = replace(message, parts=(_escaped(self._markup, message.text),))
         if self.sees_images:
             return [
                 {"type": "text", "text": self.inert(part)} if isinstance(part, str) else {"type": "image"}

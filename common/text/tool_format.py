@@ -26,7 +26,7 @@ TRIAL_SCHEMA = {
 }
 
 Reader = Callable[[Sequence[int], Sequence[int], list[Any]], Message]
-"""From a reply's ids, its prompt's, and the schemas of the tools on offer."""
+"""A parser of tool calls. It takes a reply's ids, its prompt's ids, and the schemas of the available tools."""
 
 
 def is_plain(template: object) -> bool:
@@ -35,18 +35,18 @@ def is_plain(template: object) -> bool:
 
 def read_plain(text: str) -> Message:
     """Each call is a JSON object after `<tool_call>`."""
-    said, calls, place = text.partition(OPEN)[0], [], text.find(OPEN)
-    while place >= 0:
+    said, calls, start = text.partition(OPEN)[0], [], text.find(OPEN)
+    while start >= 0:
         try:
-            call, end = json.JSONDecoder().raw_decode(text, re.compile(r"\s*").match(text, place + len(OPEN)).end())  # type: ignore[union-attr]
+            call, end = json.JSONDecoder().raw_decode(text, re.compile(r"\s*").match(text, start + len(OPEN)).end())  # type: ignore[union-attr]
             calls.append(ToolCall.of(call))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return Message("assistant", (text,), (UNREADABLE,))
-        place = text.find(OPEN, end)
+        start = text.find(OPEN, end)
     return Message("assistant", (said.rstrip() if calls else said,), tuple(calls))
 
 
-def own_reader(processor: Any) -> Reader | None:
+def template_reader(processor: Any) -> Reader | None:
     """The parser that the tokenizer brings, or that TRL has for its template."""
     from trl.chat_template_utils import add_response_schema, parse_response
 

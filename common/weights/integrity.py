@@ -1,4 +1,4 @@
-"""Weights are whole, or refused: every tensor is there, in its shape, and finite.
+"""Reject missing, misshapen or non-finite tensors when loading weights.
 
 Left alone, transformers and PEFT fill in what a file lacks with random numbers.
 """
@@ -28,7 +28,7 @@ _RESTORE = "Restore it from a copy, or use another."
 
 
 def load_whole(loader: Any, source: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
-    """`loader.from_pretrained`. Tensors whose names begin as in `unused` may be absent."""
+    """`loader.from_pretrained`, with every tensor checked. Those whose names start as in `unused` may be absent."""
     name, revision = name_and_revision(source)
     try:
         with LOADING:
@@ -47,14 +47,14 @@ def load_whole(loader: Any, source: str, unused: tuple[str, ...] = (), **options
     except RuntimeError as error:
         if "conversion of the weights" not in str(error):  # As when some of a layer's experts are missing.
             raise
-        raise _not_whole(source, "has tensors that do not add up to its layers") from error
+        raise _damaged(source, "has tensors that do not add up to its layers") from error
     extra = sorted(report["unexpected_keys"])
     _check_present(source, [key for key in report["missing_keys"] if not key.startswith(unused)], extra)
     mismatched = _misshapen(model) if is_quantized(model) else sorted(report["mismatched_keys"])
-    if shapes := [f"{key} is {list(held)}, not {list(due)}" for key, held, due in mismatched]:
-        raise _not_whole(source, f"has tensors in other shapes than its config.json gives: {some(shapes, 3)}")
+    if shapes := [f"{key} is {list(held)}, not {list(expected)}" for key, held, expected in mismatched]:
+        raise _damaged(source, f"has tensors in other shapes than its config.json gives: {some(shapes, 3)}")
     if dropped := [key for key in extra if _is_dropped(model, key)]:
-        raise _not_whole(source, f"has tensors that its config.json has no place for: {some(dropped)}")
+        raise _damaged(source, f"has tensors that its config.json has no place for: {some(dropped)}")
     check_finite(model, f"The model '{source}'")
     if "quantization_config" in options:  # Rounding may turn what is not finite into a number.
         check_finite(_stored(local_folder(source)), f"The model '{source}'")
@@ -63,14 +63,14 @@ def load_whole(loader: Any, source: str, unused: tuple[str, ...] = (), **options
 
 
 def check_loaded(model: Any, source: str, unused: tuple[str, ...] = ENCODER_UNUSED) -> None:
-    """For a model that another library had transformers load, which leaves a mark on each weight that it read."""
+    """Check a model that another library loaded through transformers, which marks each weight that it read."""
     unread = [name for name, weight in model.named_parameters() if not getattr(weight, "_is_hf_initialized", False)]
     _check_present(source, [name for name in unread if not name.startswith(unused)], [])
     check_finite(model, f"The model '{source}'")
 
 
 def load_adapter(model: Any, folder: str | Path, name: str = "default", trainable: bool = False) -> Any:
-    """`model` with the adapter in `folder` under `name`, which it may have already."""
+    """Load the adapter in `folder` into `model` as `name`, replacing any of that name."""
     if not any(Path(folder).glob("adapter_model.*")):
         raise UserError(f"The adapter {folder} has no adapter_model.safetensors. {_RESTORE}")
     check_files(Path(folder))
@@ -84,10 +84,10 @@ def load_adapter(model: Any, folder: str | Path, name: str = "default", trainabl
     except (RuntimeError, ValueError, KeyError) as error:
         reason = " ".join(str(error).split()).rpartition("Error(s) in loading ")[2][:400]
         raise UserError(
-            f"The adapter {folder} is not whole, or not made for its base ({reason}). {_RESTORE}"
+            f"The adapter {folder} is incomplete, or not made for its base ({reason}). {_RESTORE}"
         ) from error
-    own = [(path, weight) for path, weight in model.named_parameters() if name in path.split(".")]
-    check_finite(own, f"The adapter {folder}")
+    weights = [(path, weight) for path, weight in model.named_parameters() if name in path.split(".")]
+    check_finite(weights, f"The adapter {folder}")
     return model
 
 
@@ -98,9 +98,9 @@ def not_finite(weights: torch.nn.Module | Iterable[tuple[str, Tensor]]) -> list[
         return [*not_finite(weights.named_parameters()), *buffers]
     ends = {}
     for name, weight in weights:
-        own = (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
-        if own.is_floating_point() and own.numel():  # The extremes show both, and need no copy.
-            ends[name] = torch.stack((own if own.itemsize > 1 else own.float()).aminmax()).isfinite().all()
+        local = (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
+        if local.is_floating_point() and local.numel():  # The extremes show both, and need no copy.
+            ends[name] = torch.stack((local if local.itemsize > 1 else local.float()).aminmax()).isfinite().all()
     return [name for name, finite in ends.items() if not finite]
 
 
@@ -118,9 +118,13 @@ def _stored(folder: Path | None) -> Iterator[tuple[str, Tensor]]:
 def _misshapen(model: Any) -> list[tuple[str, torch.Size, torch.Size]]:
     """transformers compares no shapes when it quantises."""
     with LOADING, torch.device("meta"):
-        due = {name: weight.shape for name, weight in type(model)(copy.deepcopy(model.config)).named_parameters()}
+        expected = {name: weight.shape for name, weight in type(model)(copy.deepcopy(model.config)).named_parameters()}
     held = {name: (getattr(weight, "quant_state", None) or weight).shape for name, weight in model.named_parameters()}
-    return [(name, own, due[name]) for name, own in held.items() if name in due and sorted(own) != sorted(due[name])]
+    return [
+        (name, shape, expected[name])
+        for name, shape in held.items()
+        if name in expected and sorted(shape) != sorted(expected[name])
+    ]
 
 
 def _check_present(source: str, missing: list[str], extra: list[str]) -> None:
@@ -128,7 +132,7 @@ def _check_present(source: str, missing: list[str], extra: list[str]) -> None:
         instead = f". It holds others in their place, such as {extra[0]}" if extra else ""
         compiled = any("_orig_mod." in key for key in extra)
         advice = ", because it was saved from torch.compile: save its `_orig_mod`" if compiled else ""
-        raise _not_whole(source, f"lacks {len(missing):,} of its tensors: {some(sorted(missing))}{instead}{advice}")
+        raise _damaged(source, f"lacks {len(missing):,} of its tensors: {some(sorted(missing))}{instead}{advice}")
 
 
 def _is_dropped(model: Any, key: str) -> bool:
@@ -142,5 +146,5 @@ def _is_dropped(model: Any, key: str) -> bool:
     return layer is not None and layer[1] in modules and f"{layer[1]}.{layer[2]}" not in modules
 
 
-def _not_whole(source: str, fault: str) -> UserError:
+def _damaged(source: str, fault: str) -> UserError:
     return UserError(f"The model '{source}' {fault}. {_RESTORE}")

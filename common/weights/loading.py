@@ -40,7 +40,7 @@ from .quantizing import (
     is_quantized,
     restore_four_bits,
     save_four_bits,
-    settle,
+    set_compute_dtype,
     with_adapter,
 )
 
@@ -71,13 +71,13 @@ def _read(loader: Any, source: str, trust_remote_code: bool) -> Any:
         raise unknown_model(source, first_line(error)) from error
 
 
-def _faithful(tokenizer: Any, source: str) -> Any:
-    """transformers rebuilds a tokenizer as the class that it names. Where that garbles text, its own file decides."""
+def _checked_tokenizer(tokenizer: Any, source: str) -> Any:
+    """transformers rebuilds a tokenizer from its class name. If that garbles text, load tokenizer.json as it is."""
 
-    def garbled(own: Any) -> str | None:
-        ids = own.encode(_ROUND_TRIP, add_special_tokens=False)
-        text = own.decode(ids)
-        return None if text.split() == _ROUND_TRIP.split() or own.unk_token_id in ids else text
+    def garbled(candidate: Any) -> str | None:
+        ids = candidate.encode(_ROUND_TRIP, add_special_tokens=False)
+        text = candidate.decode(ids)
+        return None if text.split() == _ROUND_TRIP.split() or candidate.unk_token_id in ids else text
 
     if garbled(tokenizer) is not None:
         tokenizer = _read(PreTrainedTokenizerFast, source, False)
@@ -95,9 +95,9 @@ def load_chat(source: str, settings: Settings) -> Chat:
     config = _read(AutoConfig, source, trusted)
     processor = _read(AutoProcessor if hasattr(config, "vision_config") else AutoTokenizer, source, trusted)
     if hasattr(processor, "tokenizer"):
-        processor.tokenizer = _faithful(processor.tokenizer, source)
+        processor.tokenizer = _checked_tokenizer(processor.tokenizer, source)
     else:
-        processor = _faithful(processor, source)
+        processor = _checked_tokenizer(processor, source)
     if not processor.chat_template:
         raise UserError(f"'{source}' has no chat template. Give --model an instruction-tuned model.")
     images = getattr(processor, "image_processor", None)
@@ -141,7 +141,7 @@ def load_model(source: str, settings: Settings, frozen: bool = False, host: bool
         options = four_bits(device()) if frozen and settings.quantize else {"dtype": dtype}
         model = load_whole(loader, source, trust_remote_code=trusted, **options)
         if is_quantized(model):
-            settle(model, dtype)
+            set_compute_dtype(model, dtype)
             if (Path(source) / FOUR_BITS).is_file():
                 restore_four_bits(model, Path(source) / FOUR_BITS)
         model = model if frozen else dequantized(model)  # One that was published in 4 bits.
@@ -154,7 +154,7 @@ def load_model(source: str, settings: Settings, frozen: bool = False, host: bool
 
 
 def load_base(adapter: str | Path, settings: Settings, frozen: bool = True) -> Any:
-    """What a saved adapter goes on: in 4 bits if it was trained on those, whatever the settings say."""
+    """The base model of a saved adapter: in 4 bits if it was trained on those, whatever the settings say."""
     if quantize := base_mark(adapter).get("quantize"):
         exact = {} if frozen else {"dtype": "float32"}
         settings, frozen = settings.model_copy(update={"quantize": quantize, **exact}), True
@@ -174,7 +174,7 @@ def load_reference(source: str, settings: Settings) -> Any:
 def load_reward_model(source: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
     """A frozen sequence classifier on the device, and its tokenizer."""
     base = trained_base(source) if is_adapter(source) else source
-    tokenizer = _faithful(_read(AutoTokenizer, base, trust_remote_code), base)
+    tokenizer = _checked_tokenizer(_read(AutoTokenizer, base, trust_remote_code), base)
     dtype = torch.bfloat16 if uses_bfloat16(Settings()) else torch.float32
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     if is_adapter(source):  # As TRL's `RewardTrainer` saves it: one score, from a head that the adapter holds.
@@ -252,7 +252,7 @@ def save_for_next_stage(source: str, settings: Settings, chat: Chat, folder: Pat
 
 
 def save_merged(model: Any, chat: Chat, folder: Path) -> None:
-    """What `load_model` gave, for transformers and vLLM to load without PEFT."""
+    """Save a model from `load_model`, so that transformers and vLLM load it without PEFT."""
     model.config.get_text_config().use_cache = True
     model.save_pretrained(folder)
     chat.processor.save_pretrained(folder)

@@ -15,7 +15,7 @@ from ..system.files import file_digest, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_MARK = "adapter_base.json"
-"""Beside an adapter: what PEFT's configuration cannot say of its base."""
+"""A file beside an adapter, with facts about its base model that PEFT's configuration has no field for."""
 _MARKED_FILES = ("*.safetensors", "config.json", "tokenizer.json", "chat_template.*")
 _TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 
@@ -42,7 +42,7 @@ def base_mark(adapter: str | Path) -> dict[str, Any]:
 
 
 def base_of(adapter: str | Path) -> str:
-    """A base that was exported with the adapter comes first, wherever the two have moved."""
+    """The adapter's base model. One exported with the adapter is preferred, even if both have moved."""
     folder = Path(adapter)
     if (within := base_mark(folder).get("folder")) and (folder / within).is_dir():
         return str((folder / within).resolve())
@@ -52,7 +52,7 @@ def base_of(adapter: str | Path) -> str:
 
 
 def trained_base(adapter: str | Path) -> str:
-    """The very weights that the adapter was trained on: a revision on the Hub, or a folder that has not changed."""
+    """The exact base that the adapter was trained on: a Hub revision, or a folder that is checked for changes."""
     base = base_of(adapter)
     if not Path(base).is_dir():
         revision = read_json(Path(adapter) / ADAPTER_CONFIG).get("revision")
@@ -68,9 +68,9 @@ def trained_base(adapter: str | Path) -> str:
 
 
 def content_of(model: Path) -> dict[str, str]:
-    """A hash of each file that decides what the model answers."""
+    """A hash of each file that affects the model's outputs."""
     files = {file: file.stat() for pattern in _MARKED_FILES for file in sorted(model.glob(pattern))}
-    return {file.name: _hash(file, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for file, own in files.items()}
+    return {file.name: _hash(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in files.items()}
 
 
 @lru_cache(maxsize=1024)
@@ -124,7 +124,7 @@ def is_packed(source: str) -> bool:
 
 
 def check_files(folder: Path | None, state: bool = False) -> None:
-    """Refuse weights, and if asked an optimiser's state, in a file that was cut short. Reads only their headers."""
+    """Reject truncated weight files, and with `state` optimiser files too. Only their headers are read."""
     for file in sorted(folder.iterdir()) if folder else ():
         fault = "it is not a whole archive" if state and file.suffix == ".pt" and not zipfile.is_zipfile(file) else ""
         try:
@@ -190,7 +190,7 @@ def _from_hub(source: str) -> Path | None:
 
 
 def prompt_limit(settings: Settings, generated: int, positions: int | None) -> tuple[int, str]:
-    """The most tokens that a prompt may have on a model that reads so many, and how to make room for more."""
+    """The longest prompt that leaves room for `generated` tokens in the context, and advice on allowing more."""
     if not positions or positions - generated >= settings.max_prompt_tokens:
         return settings.max_prompt_tokens, "Raise max_prompt_tokens"
     lower = "eval.max_new_tokens" if (settings.eval.max_new_tokens or 0) > settings.max_new_tokens else "max_new_tokens"
@@ -201,7 +201,7 @@ def prompt_limit(settings: Settings, generated: int, positions: int | None) -> t
 
 
 def token_counter(folder: Path) -> tuple[Callable[[list[str]], list[int]], int] | None:
-    """Counts the tokens of plain texts. With it comes the most that the chat template can add of its own text."""
+    """A function that counts the tokens of texts, and an upper bound on the tokens that the chat template adds."""
     from tokenizers import Tokenizer
 
     tokenizer, config, *templates = (folder / name for name in _TEXT_FILES)

@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig
 from ..system.errors import require
 
 _LEFT_ALONE = [r"(?!.*\.\d+\.)", r".*(vision|visual|audio|projector|connector)"]
-"""Whatever is not in a numbered layer, such as the head, and the towers."""
+"""Not quantised: modules outside the numbered layers, such as the head, and the vision and audio towers."""
 Updates = dict[str, tuple[Tensor, Tensor]]
 """A layer's name → the factors A (rank × in) and B (out × rank) of an update B·A."""
 
@@ -35,7 +35,7 @@ def _layers(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if type(module).__name__ == "Linear4bit"}
 
 
-def settle(model: Any, dtype: torch.dtype) -> None:
+def set_compute_dtype(model: Any, dtype: torch.dtype) -> None:
     """Make a model that was loaded in 4 bits compute in `dtype`."""
     for weight in model.parameters():
         if weight.is_floating_point():
@@ -46,7 +46,7 @@ def settle(model: Any, dtype: torch.dtype) -> None:
 
 
 def dequantized(model: Any) -> Any:
-    """The numbers that the 4 bits stand for, in float32 on the host."""
+    """The model with its 4-bit weights converted to float32, on the host."""
     if not is_quantized(model):
         return model
     updates = frozen_updates(model)

@@ -49,7 +49,7 @@ def random_samples(chat, seed, count=9):
     return samples
 
 
-def numbers(network, samples, budget, trunks=True):
+def numbers(network, samples, budget, prefix_packs=True):
     """Log-probabilities, entropies, and the gradient of a loss that ties each sample's tokens together."""
     found = {}
 
@@ -62,14 +62,14 @@ def numbers(network, samples, budget, trunks=True):
             loss = loss + (samples.index(sample) - 2.5) * logprobs.mean() ** 2 + entropy.sum()
         return loss
 
-    each_pack(make_packs(network, samples, budget, trunks), forward)
+    each_pack(make_packs(network, samples, budget, prefix_packs), forward)
     gradient = torch.cat([p.grad.flatten() for p in network.module.parameters() if p.grad is not None])
     network.module.zero_grad()
     return *torch.cat([found[sample] for sample in samples], dim=1), gradient
 
 
-def assert_equals_the_padded_path(network, samples, budget, trunks=True, tolerance=1e-4):
-    fast = numbers(network, samples, budget, trunks)
+def assert_equals_the_padded_path(network, samples, budget, prefix_packs=True, tolerance=1e-4):
+    fast = numbers(network, samples, budget, prefix_packs)
     network.shares = False
     try:
         for actual, expected in zip(fast, numbers(network, samples, 10**6), strict=True):
@@ -88,14 +88,14 @@ def two_turns(network, engine, keeping=None):
     sampler = Sampler(engine, chat, Sampling(12, temperature=0.5, top_k=3, stop=LETTERS))
     rulebook = "Step by step. " * 8
     images = [[kit.noise(0)], [kit.noise(0)], [kit.noise(1)]] if chat.sees_images else [[], [], []]
-    prompts = [chat.prompt([user(rulebook, *own, "The sum " * i)]) for i, own in enumerate(images)]
+    prompts = [chat.prompt([user(rulebook, *shown, "The sum " * i)]) for i, shown in enumerate(images)]
     with engine.session(), keeping or nullcontext():
-        first = [sample for own in sampler.sample(prompts, 5) for sample in own]
+        first = [sample for group in sampler.sample(prompts, 5) for sample in group]
         second = sampler.sample([sample.context(chat.encode("then give")) for sample in first], 2)
-    return first + [sample for own in second for sample in own]
+    return first + [sample for group in second for sample in group]
 
 
 def assert_same_draws(actual, expected):
     assert [sample.ids for sample in actual] == [sample.ids for sample in expected]
-    for own, other in zip(actual, expected, strict=True):
-        assert own.sampler_logprobs == pytest.approx(other.sampler_logprobs, abs=2e-4)
+    for sample, other in zip(actual, expected, strict=True):
+        assert sample.sampler_logprobs == pytest.approx(other.sampler_logprobs, abs=2e-4)

@@ -90,7 +90,7 @@ if __name__ == "__main__":
     results["timeout"] = torch.distributed.group.WORLD._get_backend(
         torch.device("cpu")
     ).options._timeout.total_seconds()
-    results["shares"] = world.split_work(range(5), lambda own: [(item, world.rank()) for item in own])
-    results["uneven"] = world.split_work(range(5), lambda own: [item for item in own if item != 1])
+    results["shares"] = world.split_work(range(5), lambda items: [(item, world.rank()) for item in items])
+    results["uneven"] = world.split_work(range(5), lambda items: [item for item in items if item != 1])
     results["reference first"] = reference_first(folders["llama"])
     torch.save(results, f"{sys.argv[1]}/{world.rank()}.pt")

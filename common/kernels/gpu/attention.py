@@ -14,7 +14,7 @@ from . import INTERPRETED
 PROGRAMS, MOST_SPLITS = (8, 2) if INTERPRETED else (512, 16)
 """Keys are split until there are about this many programs, a few for each multiprocessor."""
 TILE_BYTES = 2**14
-"""Of the keys that a program reads at once."""
+"""The bytes of keys that a program reads at once."""
 LOWEST = tl.constexpr(-1e30)
 """Stands for the score of no key. With −∞, a part without keys would give NaN."""
 
@@ -25,7 +25,7 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
-    places: tl.tensor,
+    table_rows: tl.tensor,
     lengths: tl.tensor,
     outputs: tl.tensor,
     log_sums: tl.tensor,
@@ -51,7 +51,7 @@ def _attend(
     share = tl.cdiv(length - first, splits * BLOCK_TOKENS) * BLOCK_TOKENS
     start = first + split * share
     end = tl.minimum(start + share, length)
-    table += tl.load(places + row) * table_stride
+    table += tl.load(table_rows + row) * table_stride
 
     members, key_dims, value_dims = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_KEY), tl.arange(0, BLOCK_VALUE)
     heads, is_head = key_head * GROUP + members, members < GROUP
@@ -119,7 +119,7 @@ def paged_attention(
     keys: Tensor,
     values: Tensor,
     table: Tensor,
-    places: Tensor,
+    table_rows: Tensor,
     lengths: Tensor,
     scale: float,
     window: int | None = None,
@@ -128,7 +128,7 @@ def paged_attention(
 ) -> Tensor:
     """`query` is [rows, heads, dim], and the contiguous pools are [slots, key heads, dim].
 
-    Row i attends to the slots `table[places[i], :lengths[i]]`, or to the last `window` of them.
+    Row i attends to the slots `table[table_rows[i], :lengths[i]]`, or to the last `window` of them.
     """
     (rows, heads, key_size), (_, key_heads, value_size) = query.shape, values.shape
     query = query if query.stride(2) == 1 else query.contiguous()
@@ -139,7 +139,7 @@ def paged_attention(
     outputs = query.new_empty(rows * heads, splits, value_size, dtype=torch.float32)
     log_sums = query.new_empty(rows * heads, splits, dtype=torch.float32)
     _attend[rows, key_heads, splits](
-        *(query, keys, values, table, places, lengths, outputs, log_sums),
+        *(query, keys, values, table, table_rows, lengths, outputs, log_sums),
         *(query.stride(0), query.stride(1), table.stride(0), scale, window or 2**30),
         CAP=cap or 0.0,
         GROUP=heads // key_heads,

@@ -1,4 +1,4 @@
-"""A layer's norms, gates and rotations, each as one kernel with float32 arithmetic. They have no backward pass."""
+"""RMS norm, SwiGLU gate and rotary embedding, each as one kernel in float32. They have no backward pass."""
 
 import torch
 import triton
@@ -113,7 +113,7 @@ def gate(gates: Tensor, x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[tokens, heads, dim], by each token's angles."""
+    """Apply the rotary embedding to [tokens, heads, dim]."""
     if not cos.numel() == sin.numel() == len(x) * x.shape[2]:
         raise ValueError(f"Angles of shape {cos.shape} do not fit {x.shape}.")
     return _launch(_rotate, x, x.dtype, cos.contiguous(), sin.contiguous())

@@ -1,6 +1,6 @@
-"""A CPU's kernels, which GCC builds once in a process. Without it, torch does their work.
+"""CPU kernels in C, which GCC builds once per process. Without GCC, torch is used.
 
-They take bare addresses, so whatever they assume about a tensor is settled here.
+They take raw pointers, so these wrappers ensure the dtype and layout that they assume.
 """
 
 import copy
@@ -134,7 +134,7 @@ def _fields(*values: Tensor | int) -> Tensor:
 
 
 def _panels(weight: Tensor) -> Tensor:
-    """A copy, in the order in which `product` reads it."""
+    """A copy of the weight, laid out in the order in which `product` reads it."""
     panel = TILE if weight.dtype == torch.bfloat16 else library().panel()
     weight = F.pad(weight, (0, 0, 0, -len(weight) % panel)) if len(weight) % panel else weight
     if weight.dtype == torch.bfloat16:  # A tile has 16 columns of 16 pairs, which move as one number each.
@@ -167,26 +167,26 @@ class Linear:
         return _run("product", _empty(*rows, self.outputs), _dense(x), x.numel() // inputs, self.fields)
 
 
-class Store(NamedTuple):
+class KVStore(NamedTuple):
     keys: Tensor
     """Contiguous, in float32, as [parts, kv heads, room, dim]."""
     values: Tensor
     spans: np.ndarray
-    """For each lane: its part, the first key that it sees, and the end. In int64."""
+    """For each sequence, in int64: the part that it attends to, and the start and end of its keys there."""
 
 
-def _table(stores: list[Store]) -> np.ndarray:
+def _table(stores: list[KVStore]) -> np.ndarray:
     if not all(store.keys.is_contiguous() and store.values.is_contiguous() for store in stores):
         raise ValueError("Stored keys and values must be contiguous.")
     rows = [(keys.data_ptr(), values.data_ptr(), keys.shape[2], spans.ctypes.data) for keys, values, spans in stores]
     return np.array(rows, dtype=np.int64)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, stores: list[Store], scale: float) -> Tensor:
-    """One token for each lane, as [lanes, heads, dim]. Writes its key and value where the last store's span ends."""
-    (lanes, heads, size), value = key.shape, _by_token(value)
+def attend(query: Tensor, key: Tensor, value: Tensor, stores: list[KVStore], scale: float) -> Tensor:
+    """Attention for one token per sequence, [sequences, heads, dim]. Its key and value go to the last store."""
+    (sequences, heads, size), value = key.shape, _by_token(value)
     table, y = _table(stores), _empty(*query.shape)
-    sizes = (value.stride(0), lanes, heads, query.shape[1] // heads, size)
+    sizes = (value.stride(0), sequences, heads, query.shape[1] // heads, size)
     return _run("attend", y, _dense(query), _dense(key), value, *sizes, table.ctypes.data, len(stores), scale)
 
 
@@ -203,32 +203,32 @@ class Layer:
         self.fields = _fields(*arrays, *sizes)
 
     def __call__(
-        self, x: Tensor, cos: Tensor, sin: Tensor, stores: list[Store], products: list[Tensor] | None
+        self, x: Tensor, cos: Tensor, sin: Tensor, stores: list[KVStore], products: list[Tensor] | None
     ) -> Tensor:
-        """`products` has a contiguous [lanes, width] for each of `widths`, to be filled."""
-        lanes = len(stores[-1].spans)
-        if x.numel() != lanes * self.widths[-1] or not cos.numel() == sin.numel() == lanes * self.size:
-            raise ValueError(f"States of shape {x.shape} and angles of {cos.shape} do not fit {lanes} lanes.")
-        products = products or [_empty(lanes, width) for width in self.widths]
-        places, table = np.array([own.data_ptr() for own in products], dtype=np.int64), _table(stores)
-        given = (self.fields, places.ctypes.data, _dense(cos), _dense(sin), table.ctypes.data, len(stores))
-        return _run("layer", _empty(*x.shape), _dense(x), lanes, *given, *self.reals)
+        """`products` has output buffers for the projections: a contiguous [sequences, width] for each of `widths`."""
+        sequences = len(stores[-1].spans)
+        if x.numel() != sequences * self.widths[-1] or not cos.numel() == sin.numel() == sequences * self.size:
+            raise ValueError(f"States of shape {x.shape} and angles of {cos.shape} do not fit {sequences} sequences.")
+        products = products or [_empty(sequences, width) for width in self.widths]
+        addresses, table = np.array([out.data_ptr() for out in products], dtype=np.int64), _table(stores)
+        given = (self.fields, addresses.ctypes.data, _dense(cos), _dense(sin), table.ctypes.data, len(stores))
+        return _run("layer", _empty(*x.shape), _dense(x), sequences, *given, *self.reals)
 
 
 class OnTree(torch.autograd.Function):
-    """Attention in which a token sees its last `window` ancestors. The queries are those of the last places."""
+    """Attention in which a token sees its last `window` ancestors. The queries are those of the last slots."""
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, lineage: np.ndarray, window: int | None, scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, ancestry: np.ndarray, window: int | None, scale: float
     ) -> Tensor:
-        """`lineage` has each place's parent, or −1, and in a second row its depth. In int64."""
-        places, (_, heads, size) = lineage.shape[1], key.shape
-        if len(key) < places:
-            raise ValueError(f"A tree of {places} places was given {len(key)} keys.")
-        sizes = (len(query), places, heads, query.shape[1] // heads, size, window or places)
-        ctx.tree = np.array([*sizes, lineage[0].ctypes.data, lineage[1].ctypes.data], dtype=np.int64)
-        ctx.lineage, ctx.scale = lineage, scale
+        """`ancestry` has each slot's parent, or −1, and in a second row its depth. In int64."""
+        slots, (_, heads, size) = ancestry.shape[1], key.shape
+        if len(key) < slots:
+            raise ValueError(f"A tree of {slots} slots was given {len(key)} keys.")
+        sizes = (len(query), slots, heads, query.shape[1] // heads, size, window or slots)
+        ctx.tree = np.array([*sizes, ancestry[0].ctypes.data, ancestry[1].ctypes.data], dtype=np.int64)
+        ctx.ancestry, ctx.scale = ancestry, scale
         given = (_empty(*query.shape[:2]), _dense(query), _dense(key), _dense(value))
         y = _run("tree_forward", _empty(*query.shape), *given, ctx.tree.ctypes.data, scale)
         ctx.save_for_backward(y, *given)
@@ -237,7 +237,7 @@ class OnTree(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = [_dense(x) for x in ctx.saved_tensors]
-        sums = _empty(torch.get_num_threads(), 2, ctx.lineage.shape[1], *saved[-1].shape[1:]).zero_()
+        sums = _empty(torch.get_num_threads(), 2, ctx.ancestry.shape[1], *saved[-1].shape[1:]).zero_()
         to_query = _empty(*gradient.shape)
         _run("tree_backward", to_query, sums, _dense(gradient), *saved, ctx.tree.ctypes.data, ctx.scale)
         return to_query, *sums.sum(0), None, None, None

@@ -8,13 +8,13 @@ word panel(void) { return PANEL; }
 
 INLINE void tile(const int rows, const int wide, float *sums, Matrix x, const float *w, word depth, word columns,
                  const float *ahead, word pace) {
-    vec own[ROWS][3];
-    UNROLLED(row, rows) UNROLLED(j, wide) own[row][j] = VEC(sums + row * columns + j * LANES);
+    vec local[ROWS][3];
+    UNROLLED(row, rows) UNROLLED(j, wide) local[row][j] = VEC(sums + row * columns + j * LANES);
     for (word i = 0; i < depth; i++, w += columns, x.at += x.across, ahead += pace) {
         UNROLLED(line, (wide * LANES + 15) / 16) __builtin_prefetch(ahead + 16 * line, 0, 2);
-        UNROLLED(row, rows) UNROLLED(j, wide) own[row][j] += x.at[row * x.down] * VEC(w + j * LANES);
+        UNROLLED(row, rows) UNROLLED(j, wide) local[row][j] += x.at[row * x.down] * VEC(w + j * LANES);
     }
-    UNROLLED(row, rows) UNROLLED(j, wide) VEC(sums + row * columns + j * LANES) = own[row][j];
+    UNROLLED(row, rows) UNROLLED(j, wide) VEC(sums + row * columns + j * LANES) = local[row][j];
 }
 
 void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word columns, const float *ahead) {
@@ -33,10 +33,10 @@ void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word
 }
 
 /* y = x * W + bias, with W as [panels, inputs, PANEL]. A row's result does not depend on the other rows. */
-void product(word threads, float *y, const float *x, word rows, const Linear *own) {
-    if (own->tiles) return tile_product(threads, y, x, rows, own);
-    const float *weights = own->weights, *bias = own->bias;
-    word inputs = own->inputs, outputs = own->outputs;
+void product(word threads, float *y, const float *x, word rows, const Linear *linear) {
+    if (linear->tiles) return tile_product(threads, y, x, rows, linear);
+    const float *weights = linear->weights, *bias = linear->bias;
+    word inputs = linear->inputs, outputs = linear->outputs;
 #pragma omp parallel for collapse(2) num_threads(threads)
     for (word first = 0; first < rows; first += CHUNK)
         for (word column = 0; column < outputs; column += PANEL) {

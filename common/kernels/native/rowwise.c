@@ -1,4 +1,4 @@
-/* Norms, gates and rotations, each in one pass over memory. ../kernels/rowwise.py has the same in torch. */
+/* RMS norm, SwiGLU gate and rotary embedding, each in one pass over memory. ../rowwise.py has the same in torch. */
 #include "vectors.h"
 
 #define EACH_ROW _Pragma("omp parallel for num_threads(threads) if (rows > 32)") EACH(row, rows)
@@ -17,8 +17,8 @@ INLINE float sigmoid(float x) {
 
 void norm(word threads, float *y, const float *x, word rows, word size, const float *gain, double epsilon) {
     EACH_ROW {
-        const float *own = x + row * size, scale = inverse_rms(own, size, epsilon);
-        VECTORISED(i, size) y[row * size + i] = own[i] * scale * gain[i];
+        const float *in = x + row * size, scale = inverse_rms(in, size, epsilon);
+        VECTORISED(i, size) y[row * size + i] = in[i] * scale * gain[i];
     }
 }
 
@@ -26,19 +26,19 @@ void norm(word threads, float *y, const float *x, word rows, word size, const fl
 void norm_backward(word threads, float *gradient, float *to_gain, const float *x, word rows, word size,
                    const float *gain, double epsilon) {
     EACH_ROW {
-        const float *own = x + row * size, scale = inverse_rms(own, size, epsilon);
+        const float *in = x + row * size, scale = inverse_rms(in, size, epsilon);
         float *g = gradient + row * size, *sums = to_gain + omp_get_thread_num() * size, along = 0;
 #pragma omp simd reduction(+ : along)
-        EACH(i, size) sums[i] += g[i] * own[i] * scale, along += g[i] * own[i] * scale * gain[i];
+        EACH(i, size) sums[i] += g[i] * in[i] * scale, along += g[i] * in[i] * scale * gain[i];
         along *= scale / size;
-        VECTORISED(i, size) g[i] = (g[i] * gain[i] - own[i] * along) * scale;
+        VECTORISED(i, size) g[i] = (g[i] * gain[i] - in[i] * along) * scale;
     }
 }
 
 void gate(word threads, float *y, const float *gates, const float *x, word rows, word stride, word size) {
     EACH_ROW {
-        const float *own = gates + row * stride;
-        VECTORISED(i, size) y[row * size + i] = own[i] * sigmoid(own[i]) * x[row * stride + i];
+        const float *in = gates + row * stride;
+        VECTORISED(i, size) y[row * size + i] = in[i] * sigmoid(in[i]) * x[row * stride + i];
     }
 }
 
@@ -57,12 +57,12 @@ void gate_backward(word threads, float *gradient, float *to_gates, const float *
 void rotate(word threads, float *y, const float *x, word rows, word stride, word heads, word size, const float *cosines,
             const float *sines) {
     EACH_ROW EACH(head, heads) {
-        const float *own = x + row * stride + head * size, *c = cosines + row * size, *s = sines + row * size;
+        const float *in = x + row * stride + head * size, *c = cosines + row * size, *s = sines + row * size;
         float *out = y + (row * heads + head) * size;
         word half = size / 2;
         VECTORISED(i, half) {
-            out[i] = own[i] * c[i] - own[half + i] * s[i];
-            out[half + i] = own[half + i] * c[half + i] + own[i] * s[half + i];
+            out[i] = in[i] * c[i] - in[half + i] * s[i];
+            out[half + i] = in[half + i] * c[half + i] + in[i] * s[half + i];
         }
     }
 }

@@ -46,18 +46,18 @@ INLINE void multiply_blocks(float sums[SIDE][SIDE], const Term terms[2], word ro
     const uint16_t *ahead = terms[0].w + fetch * terms[0].blocks * BLOCK;
     word pace = fetch * 2 * SIDE / ((rows + ROWS - 1) / ROWS);
     for (word first = 0; first < rows; first += ROWS) {
-        __m512 own[ROWS][2] = {0};
+        __m512 local[ROWS][2] = {0};
         EACH(term, 2) EACH(block, terms[term].blocks) {
             const pair *x = (const pair *)(terms[term].x + block * BLOCK + first * SIDE);
             const uint16_t *w = terms[term].w + block * BLOCK;
             for (word i = 0; i < SIDE / 2; i++, ahead += pace) {
                 UNROLLED(line, 2) __builtin_prefetch(ahead + line * SIDE, 0, 2);
                 UNROLLED(row, ROWS) UNROLLED(j, 2)
-                    own[row][j] = _mm512_dpbf16_ps(own[row][j], (__m512bh)_mm512_set1_epi32(x[row * SIDE / 2 + i]),
+                    local[row][j] = _mm512_dpbf16_ps(local[row][j], (__m512bh)_mm512_set1_epi32(x[row * SIDE / 2 + i]),
                                                    (__m512bh)_mm512_loadu_si512(w + j * HALF + i * SIDE));
             }
         }
-        UNROLLED(row, ROWS) UNROLLED(j, 2) VEC(sums[first + row] + 16 * j) = own[row][j];
+        UNROLLED(row, ROWS) UNROLLED(j, 2) VEC(sums[first + row] + 16 * j) = local[row][j];
     }
 }
 #endif
@@ -71,9 +71,9 @@ static void round_rows(uint16_t *to, const float *x, word rows, word width) {
     }
 }
 
-/* The adapter's narrow product is appended to x, so that both of the layer's terms fall into one sum. */
-void tile_product(word threads, float *y, const float *x, word rows, const Linear *own) {
-    word inputs = own->inputs, outputs = own->outputs, rank = own->rank, depth = inputs + rank;
+/* The adapter's low-rank product is appended to x, so that both of the layer's terms fall into one sum. */
+void tile_product(word threads, float *y, const float *x, word rows, const Linear *linear) {
+    word inputs = linear->inputs, outputs = linear->outputs, rank = linear->rank, depth = inputs + rank;
     uint16_t *rounded = aligned_alloc(64, 2 * STRIP * depth);
 #pragma omp parallel num_threads(threads)
     {
@@ -87,7 +87,7 @@ void tile_product(word threads, float *y, const float *x, word rows, const Linea
                 uint16_t *part = rounded + row * depth;
                 round_rows(part, x + (first + row) * inputs, height, inputs);
                 for (word column = 0; column < rank; column += SIDE) {
-                    multiply_blocks(sums, (Term[2]){{part, own->a + column * inputs, inputs / SIDE}}, height, !row);
+                    multiply_blocks(sums, (Term[2]){{part, linear->a + column * inputs, inputs / SIDE}}, height, !row);
                     round_rows(part + (inputs + column) * SIDE, *sums, height, SIDE);
                 }
             }
@@ -97,12 +97,12 @@ void tile_product(word threads, float *y, const float *x, word rows, const Linea
                     word height = least(count - row, SIDE), width = least(outputs - column, SIDE);
                     float *to = y + (first + row) * outputs + column;
                     const uint16_t *part = rounded + row * depth;
-                    Term terms[2] = {{part, (const uint16_t *)own->weights + column * inputs, inputs / SIDE},
-                                     {part + inputs * SIDE, own->b + column * rank, rank / SIDE}};
+                    Term terms[2] = {{part, (const uint16_t *)linear->weights + column * inputs, inputs / SIDE},
+                                     {part + inputs * SIDE, linear->b + column * rank, rank / SIDE}};
                     multiply_blocks(sums, terms, height, !row);
                     if (width == SIDE) EACH(i, height) UNROLLED(j, 2) VEC(to + i * outputs + 16 * j) = VEC(sums[i] + 16 * j);
                     else EACH(i, height) EACH(j, width) to[i * outputs + j] = sums[i][j];
-                    if (own->bias) EACH(i, height) VECTORISED(j, width) to[i * outputs + j] += own->bias[column + j];
+                    if (linear->bias) EACH(i, height) VECTORISED(j, width) to[i * outputs + j] += linear->bias[column + j];
                 }
         }
         end();
@@ -111,5 +111,5 @@ void tile_product(word threads, float *y, const float *x, word rows, const Linea
 }
 #else
 word has_tiles(void) { return 0; }
-void tile_product(word threads, float *y, const float *x, word rows, const Linear *own) { abort(); }
+void tile_product(word threads, float *y, const float *x, word rows, const Linear *linear) { abort(); }
 #endif

@@ -6,33 +6,33 @@
 
 enum { BLOCK = 64 };
 
-/* Queries are [tokens, heads, group, size], and belong to the last places. Keys are [places, heads, size]. */
-typedef struct { word tokens, places, heads, group, size, window; const word *parents, *depths; } Tree;
-typedef struct { word place; uint64_t queries; } Seen;
+/* Queries are [tokens, heads, group, size], and belong to the last slots. Keys are [slots, heads, size]. */
+typedef struct { word tokens, slots, heads, group, size, window; const word *parents, *depths; } Tree;
+typedef struct { word slot; uint64_t queries; } Seen;
 
-/* The places that the queries from `first` on see, and which of them does. `slots` is zero before and after. */
-static word ancestors(const Tree *tree, word first, word count, Seen *seen, word *slots) {
+/* The slots that the queries from `first` on attend to, with a mask of those queries. `found_at` is zeroed scratch. */
+static word ancestors(const Tree *tree, word first, word count, Seen *seen, word *found_at) {
     word found = 0, kept = 0, depths[PANEL], deepest = 0;
     EACH(i, count) {
-        word own = tree->places - tree->tokens + (first + i) / tree->group, place = own, more = 0;
-        for (; place >= 0 && !slots[place]; place = tree->parents[place]) more++;
-        place = own, found += more;
-        EACH(j, more) seen[(slots[place] = found - j) - 1] = (Seen){place, 0}, place = tree->parents[place];
-        seen[slots[own] - 1].queries |= 1ull << i;
-        depths[i] = tree->depths[own], deepest = depths[i] > deepest ? depths[i] : deepest;
+        word node = tree->slots - tree->tokens + (first + i) / tree->group, slot = node, more = 0;
+        for (; slot >= 0 && !found_at[slot]; slot = tree->parents[slot]) more++;
+        slot = node, found += more;
+        EACH(j, more) seen[(found_at[slot] = found - j) - 1] = (Seen){slot, 0}, slot = tree->parents[slot];
+        seen[found_at[node] - 1].queries |= 1ull << i;
+        depths[i] = tree->depths[node], deepest = depths[i] > deepest ? depths[i] : deepest;
     }
     for (word j = found - 1, parent; j >= 0; j--) /* Parents come first. */
-        if ((parent = tree->parents[seen[j].place]) >= 0) seen[slots[parent] - 1].queries |= seen[j].queries;
+        if ((parent = tree->parents[seen[j].slot]) >= 0) seen[found_at[parent] - 1].queries |= seen[j].queries;
     EACH(j, found) {
-        word limit = tree->depths[seen[j].place] + tree->window;
-        slots[seen[j].place] = 0;
+        word limit = tree->depths[seen[j].slot] + tree->window;
+        found_at[seen[j].slot] = 0;
         if (deepest >= limit) EACH(i, count) seen[j].queries &= ~((uint64_t)(depths[i] >= limit) << i);
         if (seen[j].queries) seen[kept++] = seen[j];
     }
     return kept;
 }
 
-/* Where a query stands among all heads. */
+/* A query's index among all heads. */
 INLINE word row_of(const Tree *tree, word query, word head) {
     return (query / tree->group * tree->heads + head) * tree->group + query % tree->group;
 }
@@ -43,20 +43,20 @@ static void take_panel(float *rows, float *columns, const Tree *tree, const floa
     word size = tree->size;
     memset(rows, 0, 4 * size * PANEL);
     EACH(i, count) {
-        const float *own = x + row_of(tree, first + i, head) * size;
-        VECTORISED(d, size) rows[i * size + d] = scale * own[d];
+        const float *from = x + row_of(tree, first + i, head) * size;
+        VECTORISED(d, size) rows[i * size + d] = scale * from[d];
     }
     EACH(d, size) EACH(i, PANEL) columns[d * PANEL + i] = rows[i * size + d];
 }
 
 static void take_block(float *block, const Tree *tree, const float *x, const Seen *seen, word length, word head) {
     EACH(j, length) for (word d = 0; d < tree->size; d += LANES)
-        VEC(block + j * tree->size + d) = VEC(x + (seen[j].place * tree->heads + head) * tree->size + d);
+        VEC(block + j * tree->size + d) = VEC(x + (seen[j].slot * tree->heads + head) * tree->size + d);
 }
 
 static void add_block(float *x, const Tree *tree, const float *block, const Seen *seen, word length, word head) {
     EACH(j, length) for (word d = 0; d < tree->size; d += LANES)
-        VEC(x + (seen[j].place * tree->heads + head) * tree->size + d) += VEC(block + j * tree->size + d);
+        VEC(x + (seen[j].slot * tree->heads + head) * tree->size + d) += VEC(block + j * tree->size + d);
 }
 
 static void times(float *y, const float *x, const float *w, word rows, word depth, word columns) {
@@ -70,13 +70,13 @@ static void hide(float (*scores)[PANEL], const Seen *seen, word length) {
 
 #define EACH_PANEL(...) \
     _Pragma("omp parallel num_threads(threads)") { \
-        word *slots = calloc(tree->places, sizeof *slots), queries = tree->tokens * tree->group; \
-        Seen *seen = malloc(tree->places * sizeof *seen); \
+        word *found_at = calloc(tree->slots, sizeof *found_at), queries = tree->tokens * tree->group; \
+        Seen *seen = malloc(tree->slots * sizeof *seen); \
         _Pragma("omp for schedule(static, 1)") for (word first = 0; first < queries; first += PANEL) { \
-            word count = least(queries - first, PANEL), found = ancestors(tree, first, count, seen, slots); \
+            word count = least(queries - first, PANEL), found = ancestors(tree, first, count, seen, found_at); \
             EACH(head, tree->heads) __VA_ARGS__; \
         } \
-        free(slots), free(seen); \
+        free(found_at), free(seen); \
     }
 
 static void forward(float *y, float *log_totals, const float *query, const float *key, const float *value,
@@ -144,16 +144,16 @@ static void backward(float *to_query, float *to_key, float *to_value, const floa
         add_block(to_value, tree, block, seen, length, head);
     }
     EACH(i, count) {
-        float *own = to_query + row_of(tree, first + i, head) * size;
-        EACH(d, size) own[d] = scale * out[d * PANEL + i];
+        float *to = to_query + row_of(tree, first + i, head) * size;
+        EACH(d, size) to[d] = scale * out[d * PANEL + i];
     }
 }
 
-/* Each thread adds to its own part of `sums`, which is [threads, key or value, places, heads, size]. */
+/* Each thread adds to its own part of `sums`, which is [threads, key or value, slots, heads, size]. */
 void tree_backward(word threads, float *to_query, float *sums, const float *gradient, const float *y,
                    const float *log_totals, const float *query, const float *key, const float *value, const Tree *tree,
                    double scale) {
-    word whole = tree->places * tree->heads * tree->size;
+    word whole = tree->slots * tree->heads * tree->size;
     EACH_PANEL(backward(to_query, sums + 2 * omp_get_thread_num() * whole, sums + (2 * omp_get_thread_num() + 1) * whole,
                         gradient, y, log_totals, query, key, value, tree, scale, first, count, head, seen, found))
 }

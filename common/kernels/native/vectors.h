@@ -42,17 +42,17 @@ typedef struct { const float *at; word down, across; } Matrix;
    from `ahead` as many numbers as w has. */
 void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word columns, const float *ahead);
 
-/* Keys and values as [parts, kv heads, room, size]. `spans` has for each lane its part, first key and end. */
+/* Keys and values as [parts, kv heads, room, size]. `spans` has for each sequence its part, first key and end. */
 typedef struct { float *keys, *values; word room; const word *spans; } Store;
 
 /* With `tiles` the weights are bfloat16, and so are those of an adapter of `rank`, a multiple of 32. */
 typedef struct { const void *weights; const float *bias; const uint16_t *a, *b; word inputs, outputs, rank, tiles; } Linear;
 
-void product(word threads, float *y, const float *x, word rows, const Linear *own);
-void tile_product(word threads, float *y, const float *x, word rows, const Linear *own);
+void product(word threads, float *y, const float *x, word rows, const Linear *linear);
+void tile_product(word threads, float *y, const float *x, word rows, const Linear *linear);
 void norm(word threads, float *y, const float *x, word rows, word size, const float *gain, double epsilon);
 void gate(word threads, float *y, const float *gates, const float *x, word rows, word stride, word size);
 void rotate(word threads, float *y, const float *x, word rows, word stride, word heads, word size, const float *cosines,
             const float *sines);
 void attend(word threads, float *y, const float *query, const float *key, const float *value, word value_stride,
-            word lanes, word heads, word group, word size, const Store *stores, word count, double scale);
+            word sequences, word heads, word group, word size, const Store *stores, word count, double scale);

@@ -23,10 +23,10 @@ class _Graph:
         return self.output
 
 
-def capture(step: Callable[[], Tensor], others: list[Replay], rehearse: bool) -> Replay:
-    """`step` runs once first, which compiles its kernels. The graph shares its working memory with `others`.
+def capture(step: Callable[[], Tensor], others: list[Replay], check_sync: bool) -> Replay:
+    """`step` runs once first, which compiles its kernels. The graph shares a memory pool with `others`.
 
-    `rehearse` raises beforehand if the step waits for the GPU, since a capture that fails can spoil the process.
+    `check_sync` raises beforehand if the step synchronises with the GPU, since a failed capture can break the process.
     """
     if INTERPRETED:  # Triton's interpreter works on the host, so the step stays as it is.
         return step
@@ -36,7 +36,7 @@ def capture(step: Callable[[], Tensor], others: list[Replay], rehearse: bool) ->
     stream.wait_stream(current)
     with torch.cuda.stream(stream):
         step()
-        if rehearse:
+        if check_sync:
             usual = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("error")
             try:

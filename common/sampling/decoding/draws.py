@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Sampling tokens from logits."""
 
 from itertools import count
 from typing import NamedTuple
@@ -27,7 +27,7 @@ def draw(
     top_p: Tensor | float | None,
     allowed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From [rows, vocabulary] logits, a token for each of [rows, draws] `uniforms` in (0, 1]. Without, the likeliest.
+    """Sample from [rows, vocabulary] logits, once for each of [rows, draws] `uniforms` in (0, 1]. None is greedy.
 
     Returns the tokens, their log-probabilities and each row's entropy. It reads nothing back from the device.
     """
@@ -50,7 +50,7 @@ def draw(
 
 
 class Draws:
-    """The completions of a list of requests, a row for each: what a row may draw next, and when it is finished.
+    """The sampling state of a list of requests, one row each: its tokens, its random generator, and whether it ended.
 
     A row's randomness comes from its request's seed alone, so batching does not change what is sampled.
     """
@@ -59,35 +59,35 @@ class Draws:
         self.requests, self.sampling, self.chat = requests, sampling, chat
         self.completions = [Completion([], []) for _ in requests]
         self.finished = [False] * len(requests)
-        self._barred = frozenset(chat.visual_ids | suppressed)
-        self._barred_early = self._barred | chat.stop_ids
+        self._banned = frozenset(chat.visual_ids | suppressed)
+        self._banned_early = self._banned | chat.stop_ids
         self._generators = [np.random.default_rng(request.seed) for request in requests]
         self._tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1
 
-    def barred(self, row: int) -> frozenset[int]:
-        """The tokens that the row may not draw next."""
-        return self._barred_early if len(self.completions[row].ids) < self.sampling.min_new_tokens else self._barred
+    def banned(self, row: int) -> frozenset[int]:
+        """The tokens that the row may not sample next."""
+        return self._banned_early if len(self.completions[row].ids) < self.sampling.min_new_tokens else self._banned
 
     def uniforms(self, rows: list[int]) -> list[float]:
         """Each row's next random number, in (0, 1]."""
         return [1 - self._generators[row].random() for row in rows]
 
-    def from_logits(self, logits: Tensor, rows: list[int], lanes: list[int]) -> list[Drawn]:
-        """For rows of equal length. `lanes` has each one's row of `logits`, which several may share."""
+    def from_logits(self, logits: Tensor, rows: list[int], logit_rows: list[int]) -> list[Drawn]:
+        """Sample for rows of equal length. `logit_rows` maps each to a row of `logits`, which several may share."""
         sampling, uniforms, allowed, columns = self.sampling, None, None, [0] * len(rows)
         if sampling.temperature:
             counters = [count() for _ in range(len(logits))]
-            columns = [next(counters[lane]) for lane in lanes]
+            columns = [next(counters[index]) for index in logit_rows]
             grid = np.zeros((len(logits), max(columns) + 1))
-            grid[lanes, columns] = self.uniforms(rows)
+            grid[logit_rows, columns] = self.uniforms(rows)
             uniforms = logits.new_tensor(grid, dtype=torch.float32)
-        if barred := self.barred(rows[0]):
+        if banned := self.banned(rows[0]):
             allowed = logits.new_ones(logits.shape[1], dtype=torch.bool)
-            allowed[list(barred)] = False
+            allowed[list(banned)] = False
         top_p = sampling.top_p if sampling.top_p < 1 else None
         found = draw(logits, uniforms, sampling.temperature or 1.0, sampling.top_k, top_p, allowed)
         tokens, logprobs, entropies = (part.tolist() for part in found)
-        return [Drawn(tokens[i][j], logprobs[i][j], entropies[i]) for i, j in zip(lanes, columns, strict=True)]
+        return [Drawn(tokens[i][j], logprobs[i][j], entropies[i]) for i, j in zip(logit_rows, columns, strict=True)]
 
     def append(self, rows: list[int], drawn: list[Drawn]) -> None:
         for row, (token, logprob, entropy) in zip(rows, drawn, strict=True):

@@ -1,4 +1,4 @@
-"""The decoder that launches each step's kernels itself: rows that have drawn the same tokens are decoded as one."""
+"""Eager decoding, without CUDA graphs. Rows with the same tokens so far are decoded as one sequence."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -6,11 +6,11 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from ...scoring.network import Network
-from ...scoring.reuse import Reuse
+from ...scoring.projection_cache import ProjectionCache
 from ...scoring.tree.switch import replaced
+from .cascade import CascadeAttention, padded_tokens
 from .draws import Drawn, Draws
-from .lanes import Lanes, tier_tokens
-from .linear_layers import Products
+from .linear_layers import PackedWeights
 from .loop import Waiting, take
 from .prefix_cache import PrefixCache
 
@@ -19,63 +19,70 @@ WORTH_PREPARING = 8
 
 
 class EagerDecoder:
-    def __init__(self, network: Network, rows: int, sharers: int = 1) -> None:
-        self.network, self.rows, self.sharers = network, rows, sharers
+    def __init__(self, network: Network, rows: int, policy_count: int = 1) -> None:
+        self.network, self.rows, self.policy_count = network, rows, policy_count
         self.reset()
 
     def reset(self) -> None:
-        self.cache, self.products = PrefixCache(self.rows, self.sharers), Products(self.network, self.sharers)
+        self.cache = PrefixCache(self.rows, self.policy_count)
+        self.weights = PackedWeights(self.network, self.policy_count)
 
     @contextmanager
     def batch(self, draws: Draws) -> Iterator["_Batch"]:
         network = self.network
         with network.autocast():
-            forwards = self.products.forwards if draws.sampling.max_new_tokens >= WORTH_PREPARING else {}
+            forwards = self.weights.forwards if draws.sampling.max_new_tokens >= WORTH_PREPARING else {}
             # Inference mode makes small calls cheaper, but autocast keeps no cast weights in it.
             with replaced(forwards), nullcontext() if network.bfloat16 else torch.inference_mode():
-                yield _Batch(network, self.cache, draws, self.products.reuse if forwards else None)
+                yield _Batch(network, self.cache, draws, self.weights.proj_cache if forwards else None)
 
 
 class _Batch:
-    """Its rows start together, and the next ones wait until the last has finished."""
+    """A static batch: its rows start together, and waiting rows start when all have finished."""
 
-    lanes: Lanes
+    cascade: CascadeAttention
 
-    def __init__(self, network: Network, cache: PrefixCache, draws: Draws, reuse: Reuse | None) -> None:
-        self.network, self.cache, self.draws, self.reuse = network, cache, draws, reuse
-        self.lane_of: dict[int, int] = {}
+    def __init__(
+        self, network: Network, cache: PrefixCache, draws: Draws, proj_cache: ProjectionCache | None
+    ) -> None:
+        self.network, self.cache, self.draws, self.proj_cache = network, cache, draws, proj_cache
+        self.sequence_of: dict[int, int] = {}
 
     def admit(self, waiting: Waiting) -> list[int]:
-        if self.lane_of:
+        if self.sequence_of:
             return []
         cache = self.cache
-        taken = take(waiting, cache.rows, lambda paths: tier_tokens(paths) > cache.batch_tokens)
+        taken = take(waiting, cache.rows, lambda paths: padded_tokens(paths) > cache.batch_tokens)
         prompts = [path for path, _ in taken]
-        if self.reuse and not self.reuse.takes(self.network.weights_mark()):
-            self.reuse = None
+        if self.proj_cache and not self.proj_cache.accepts(self.network.weights_version()):
+            self.proj_cache = None
         cache.make_room(prompts)
-        self.hidden, places, carried = cache.read(self.network, prompts, self.reuse)
-        self.lanes = Lanes(cache, prompts, places, carried, self.draws.sampling.max_new_tokens)
-        self.lane_of = {row: lane for lane, (_, rows) in enumerate(taken) for row in rows}
-        self.kept = [self.reuse.find(prompt)[-1] for prompt in prompts] if self.reuse else []
-        return list(self.lane_of)
+        self.hidden, slots, recurrent = cache.prefill(self.network, prompts, self.proj_cache)
+        self.cascade = CascadeAttention(cache, prompts, slots, recurrent, self.draws.sampling.max_new_tokens)
+        self.sequence_of = {row: seq for seq, (_, rows) in enumerate(taken) for row in rows}
+        self.cache_rows = (
+            [self.proj_cache.find(prompt)[-1] for prompt in prompts] if self.proj_cache else []
+        )
+        return list(self.sequence_of)
 
     def step(self, rows: list[int]) -> list[Drawn]:
         if self.draws.completions[rows[0]].ids:
-            self._read_last_tokens()
-        return self.draws.from_logits(self.network.logits(self.hidden), rows, [self.lane_of[row] for row in rows])
+            self._forward_last_tokens()
+        return self.draws.from_logits(self.network.logits(self.hidden), rows, [self.sequence_of[row] for row in rows])
 
-    def _read_last_tokens(self) -> None:
-        lanes, reuse = self.lanes, self.reuse
-        going = [(lane, self.draws.completions[row].ids[-1]) for row, lane in self.lane_of.items()]
-        self.lane_of = dict(zip(self.lane_of, lanes.advance(going), strict=True))
-        if reuse:
-            branches = [branch for _, branch in sorted(set(zip(self.lane_of.values(), going, strict=True)))]
-            self.kept = reuse.expect([self.kept[lane] for lane, _ in branches], [token for _, token in branches])
-        with self.network.on_tree(lanes):
-            self.hidden = self.network.decode(lanes.positions, lanes, input_ids=lanes.tokens[None]).last_hidden_state[0]
+    def _forward_last_tokens(self) -> None:
+        cascade, proj_cache = self.cascade, self.proj_cache
+        next_tokens = [(seq, self.draws.completions[row].ids[-1]) for row, seq in self.sequence_of.items()]
+        self.sequence_of = dict(zip(self.sequence_of, cascade.advance(next_tokens), strict=True))
+        if proj_cache:
+            branches = [branch for _, branch in sorted(set(zip(self.sequence_of.values(), next_tokens, strict=True)))]
+            parents = [self.cache_rows[seq] for seq, _ in branches]
+            self.cache_rows = proj_cache.allocate(parents, [token for _, token in branches])
+        with self.network.on_tree(cascade):
+            output = self.network.decode(cascade.positions, cascade, input_ids=cascade.tokens[None])
+        self.hidden = output.last_hidden_state[0]
 
     def retire(self, rows: list[int]) -> None:
-        self.lanes.finish({self.lane_of.pop(row): self.draws.completions[row].ids[:-1] for row in rows})
-        if not self.lane_of:
-            del self.lanes  # Before the next prompts are read.
+        self.cascade.finish({self.sequence_of.pop(row): self.draws.completions[row].ids[:-1] for row in rows})
+        if not self.sequence_of:
+            del self.cascade  # Before the next prompts are prefilled.

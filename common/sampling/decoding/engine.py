@@ -1,4 +1,4 @@
-"""The local engine: read each distinct token once, and drop rows as they finish."""
+"""The local engine: compute each distinct token once, and drop rows as they finish."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,7 +12,8 @@ from transformers import GenerationConfig
 
 from ...samples import Prompt
 from ...scoring.network import Network, padded_inputs
-from ...scoring.tree.layout import Path
+from ...scoring.tree.layout import TokenPath
+from ...scoring.tree.switch import temporarily
 from ...system.errors import log
 from ..generation import Completion, Engine, Request, Sampling
 from .draws import Draws
@@ -29,28 +30,21 @@ def decode_plain(network: Network, rows: list[int], draws: Draws) -> None:
     inputs = padded_inputs(network.base, network.chat, [(draws.requests[row].prompt, []) for row in rows], left=True)
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        lanes = [lane for lane, row in enumerate(rows) if not draws.finished[row]]
-        running = [rows[lane] for lane in lanes]
-        draws.append(running, draws.from_logits(logits, running, lanes))
+        logit_rows = [index for index, row in enumerate(rows) if not draws.finished[row]]
+        running = [rows[index] for index in logit_rows]
+        draws.append(running, draws.from_logits(logits, running, logit_rows))
         tokens = torch.tensor([draws.completions[row].ids[-1] for row in rows], device=logits.device)
         return torch.full_like(logits, -torch.inf).scatter(1, tokens[:, None], 0.0)
 
     def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.full((len(ids),), all(draws.finished[row] for row in rows)).to(ids.device)
 
-    defaults = network.base.generation_config
-    network.base.generation_config = GenerationConfig(
+    config = GenerationConfig(
         max_new_tokens=draws.sampling.max_new_tokens, pad_token_id=network.chat.pad_id, use_cache=True
     )
-    try:
-        with network.autocast():
-            network.base.generate(
-                **{name: value.to(network.device) for name, value in inputs.items()},
-                logits_processor=[choose],
-                stopping_criteria=[finished],
-            )
-    finally:
-        network.base.generation_config = defaults
+    inputs = {name: value.to(network.device) for name, value in inputs.items()}
+    with temporarily(network.base, "generation_config", config), network.autocast():
+        network.base.generate(**inputs, logits_processor=[choose], stopping_criteria=[finished])
 
 
 @torch.no_grad()
@@ -65,13 +59,13 @@ def generate(
         rows_of.setdefault(request.prompt, []).append(row)
     draws = Draws(requests, sampling, network.chat, network.suppressed)
     try:
-        if network.takes(rows_of):
+        if network.uses_tree(rows_of):
             paths = [(network.vision.path(prompt), members) for prompt, members in rows_of.items()]
             decoder = decoder or EagerDecoder(network, rows)
             with decoder.batch(draws) as batch:
-                decode(batch, _queue(paths, decoder.rows, lambda path: path.spelling), draws)
+                decode(batch, _queue(paths, decoder.rows, lambda path: path.key_bytes), draws)
         else:
-            paths = [(Path(np.array(p.ids), np.arange(len(p.ids))), members) for p, members in rows_of.items()]
+            paths = [(TokenPath(np.array(p.ids), np.arange(len(p.ids))), members) for p, members in rows_of.items()]
             waiting = _queue(paths, rows, len)
             while waiting:
                 taken = take(waiting, rows, lambda batch: 2 * sum(map(len, batch)) > rows * PREFILL_TOKENS_PER_ROW)
@@ -81,15 +75,15 @@ def generate(
     return draws.completions
 
 
-def _queue(paths: list[tuple[Path, list[int]]], rows: int, order: Callable[[Path], Any]) -> Waiting:
+def _queue(paths: list[tuple[TokenPath, list[int]]], rows: int, order: Callable[[TokenPath], Any]) -> Waiting:
     paths = sorted(paths, key=lambda entry: order(entry[0]))
     return deque((path, members[i : i + rows]) for path, members in paths for i in range(0, len(members), rows))
 
 
 class LocalEngine(Engine):
-    """Samples from the weights being trained, or under FSDP from a whole copy that each session refreshes.
+    """Samples from the weights being trained, or under FSDP from an unsharded copy that each session refreshes.
 
-    Within a session it remembers what it has read, so a later turn reads only its new tokens.
+    The prefix cache lasts for a session, so a later turn prefills only its new tokens.
     """
 
     def __init__(
@@ -102,10 +96,13 @@ class LocalEngine(Engine):
         """`policies` is a `Policies`, which is built on this module. `choose` gives each network's kind of decoder."""
         self.trained, self.rows = policies, rows
         self.policies = policies.copy() if copy else policies
+        self._in_session = False
+        self._open_decoders(choose)
+
+    def _open_decoders(self, choose: Callable[[Network], type[Decoder]] | None = None) -> None:
         kinds = {network: choose(network) if choose else EagerDecoder for network in self.policies.distinct}
         networks = self.policies.networks
-        self.decoders = {name: kinds[network](network, rows, len(networks)) for name, network in networks.items()}
-        self._in_session = False
+        self.decoders = {name: kinds[network](network, self.rows, len(networks)) for name, network in networks.items()}
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -113,11 +110,11 @@ class LocalEngine(Engine):
             self.policies.copy_weights_from(self.trained)
         for network in self.policies.distinct:
             network.weights_changed()
-        with self._remembering():
+        with self._caching():
             yield
 
     @contextmanager
-    def _remembering(self) -> Iterator[None]:
+    def _caching(self) -> Iterator[None]:
         self._in_session = True
         try:
             yield
@@ -129,11 +126,8 @@ class LocalEngine(Engine):
     def check_gap(self, gap: float) -> None:
         if gap > LARGEST_GAP and not all(isinstance(decoder, EagerDecoder) for decoder in self.decoders.values()):
             log.warning(f"sampler_gap is {gap:.2f} under CUDA graphs. Going on with engine=local, which is slower.")
-            networks = self.policies.networks
-            self.decoders = {
-                name: EagerDecoder(network, self.rows, len(networks)) for name, network in networks.items()
-            }
+            self._open_decoders()
 
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
-        with nullcontext() if self._in_session else self._remembering():
+        with nullcontext() if self._in_session else self._caching():
             return generate(self.policies.use(policy), requests, sampling, self.rows, self.decoders[policy])

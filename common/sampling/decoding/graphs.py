@@ -1,8 +1,8 @@
 """`engine=graphs`: a decoding step with fixed shapes and addresses, captured once as a CUDA graph and then replayed.
 
-All keys and values lie in one pool, the prefix cache. A sequence is a row of a table of slots in it, so sequences
-share a prefix without copying it, a later turn finds its history, and a finished sequence's place is refilled.
-A step draws each sequence's token from its last hidden state, and then reads that token.
+The prefix cache serves as a paged KV cache, and each sequence has a row in a table of its slots. So sequences share
+a prefix without copying it, a later turn finds its history, and a finished sequence's row goes to a waiting one.
+A step samples each sequence's token from its last hidden state, and then runs the decoder on that token.
 """
 
 from collections.abc import Iterator
@@ -17,9 +17,8 @@ from torch import Tensor
 
 from ...kernels.gpu.attention import paged_attention
 from ...scoring.network import Network
-from ...scoring.tree.attention import Rule
-from ...scoring.tree.layout import Path, stacked
-from ...scoring.tree.recurrent import ScanStep
+from ...scoring.tree.interface import AttentionOptions, ScanStep
+from ...scoring.tree.layout import TokenPath, stacked
 from ...scoring.tree.switch import replaced
 from .capture import Replay, capture
 from .draws import Drawn, Draws, draw
@@ -30,13 +29,13 @@ from .static_weights import StaticWeights
 SMALLEST_BATCH = 8
 """Batches are padded to a power of two, from this one on."""
 REFILL_SHARE = 1 / 4
-"""A prefill takes as long as many steps, so it waits until this share of the places is free."""
+"""A prefill takes as long as many steps, so it waits until this share of the batch is free."""
 HEADROOM = 1.25
 """The pool and the table grow to this multiple of what is needed, because growing discards the graphs."""
 
 
 class StepShape(NamedTuple):
-    """All that one graph fixes. Whatever else differs between steps is in a buffer."""
+    """What is fixed in one captured graph. Everything else that differs between steps is in a buffer."""
 
     size: int
     greedy: bool
@@ -46,31 +45,31 @@ class StepShape(NamedTuple):
 
 @dataclass
 class _Sequence:
-    place: int
-    """Its row of the table, and of the other buffers."""
-    prompt: Path
+    table_row: int
+    """Its row in the slot table and in the other buffers."""
+    prompt: TokenPath
     slots: list[int]
-    """In the pool, of the prompt's tokens and those drawn so far."""
+    """The KV cache slots of the prompt's tokens and of those sampled so far."""
     position: int
-    """Of the next token."""
+    """The position of the next token."""
 
 
 class GraphDecoder:
-    """Its buffers have a row for each of `rows` places, and a last one that pads a batch."""
+    """Its buffers have a row for each of `rows` sequences, and a last one for padding."""
 
-    def __init__(self, network: Network, rows: int, sharers: int = 1, rehearse: bool = False) -> None:
-        self.network, self.rows, self.rehearse = network, rows, rehearse
-        self.cache, self.weights = PrefixCache(rows, sharers), StaticWeights(network)
+    def __init__(self, network: Network, rows: int, policy_count: int = 1, check_sync: bool = False) -> None:
+        self.network, self.rows, self.check_sync = network, rows, check_sync
+        self.cache, self.weights = PrefixCache(rows, policy_count), StaticWeights(network)
         vocabulary, width = network.base.get_output_embeddings().weight.shape
         zeros = partial(torch.zeros, device=network.device)
         self.table = zeros(rows + 1, 1, dtype=torch.int32)
         self.hidden = zeros(rows + 1, width, dtype=self.weights.dtype)
         self.allowed = zeros(rows + 1, vocabulary, dtype=torch.bool)
-        """The tokens that each place may draw next."""
+        """The tokens that each sequence may sample next."""
         self.states: dict[Any, Tensor] = {}
-        """Of each recurrent layer."""
+        """Each recurrent layer's state."""
         self._graphs: dict[StepShape, tuple[Tensor, Replay]] = {}
-        """Each with the buffer of its inputs."""
+        """The captured graphs, each with its input buffer."""
         self._addresses: tuple = ()
         self._stale = True
 
@@ -103,64 +102,64 @@ class GraphDecoder:
             # Capturing first runs the step for real, so it is given the last column, which is padding, for every row.
             buffer = values[:, -1:].repeat(1, shape.size).to(self.network.device)
             others = [replay for _, replay in self._graphs.values()]
-            self._graphs[shape] = buffer, capture(partial(self.step, shape, buffer), others, self.rehearse)
+            self._graphs[shape] = buffer, capture(partial(self.step, shape, buffer), others, self.check_sync)
         buffer, replay = self._graphs[shape]
         buffer.copy_(values[:, :-1].contiguous(), non_blocking=True)
         return replay().cpu().tolist()
 
     def step(self, shape: StepShape, inputs: Tensor) -> Tensor:
-        """From `inputs`, [7, size], the rows' tokens, log-probabilities and entropies. The host sees nothing of it."""
+        """From `inputs`, [7, size], the rows' tokens, log-probabilities and entropies, with no host sync."""
         network, integers, numbers = self.network, inputs[:4].long(), inputs[4:, :, None].float()
-        (places, lengths, slots, positions), (uniforms, temperature, top_p) = integers, numbers
+        (table_rows, lengths, slots, positions), (uniforms, temperature, top_p) = integers, numbers
         # A cast that autocast had kept would go on giving the weights as they were at capture.
         with torch.autocast(network.device.type, torch.bfloat16, network.bfloat16, cache_enabled=False):
             tokens, logprobs, entropies = draw(
-                network.logits(self.hidden.index_select(0, places)),
+                network.logits(self.hidden.index_select(0, table_rows)),
                 None if shape.greedy else uniforms,
                 temperature,
                 shape.top_k,
                 top_p if shape.nucleus else None,
-                self.allowed.index_select(0, places),
+                self.allowed.index_select(0, table_rows),
             )
-            self.table.view(-1).index_copy_(0, places * self.table.shape[1] + lengths - 1, slots.int())
-            pool = _Pool(self, places, lengths, slots)
-            with network.on_tree(pool):
+            self.table.view(-1).index_copy_(0, table_rows * self.table.shape[1] + lengths - 1, slots.int())
+            attention = _PagedAttention(self, table_rows, lengths, slots)
+            with network.on_tree(attention):
                 positions = positions.expand(3, -1) if network.vision.on_grid else positions
-                hidden = network.decode(positions, pool, input_ids=tokens.view(1, -1)).last_hidden_state[0]
-        self.hidden.index_copy_(0, places, hidden.to(self.hidden.dtype))
+                hidden = network.decode(positions, attention, input_ids=tokens.view(1, -1)).last_hidden_state[0]
+        self.hidden.index_copy_(0, table_rows, hidden.to(self.hidden.dtype))
         return torch.stack([tokens[:, 0].float(), logprobs[:, 0], entropies])
 
 
-class _Pool(NamedTuple):
-    """What the model's layers attend to in one step."""
+class _PagedAttention(NamedTuple):
+    """The `SharedPrefix` of one step: attention over the paged KV cache."""
 
     decoder: GraphDecoder
-    places: Tensor
+    table_rows: Tensor
     lengths: Tensor
     slots: Tensor
 
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        keys, values = self.decoder.cache.states[module]
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        keys, values = self.decoder.cache.kv[module]
         keys.index_copy_(0, self.slots, key)
         values.index_copy_(0, self.slots, value)
-        return paged_attention(query, keys, values, self.decoder.table, self.places, self.lengths, *rule)
+        return paged_attention(query, keys, values, self.decoder.table, self.table_rows, self.lengths, *options)
 
     def scan(self, module: Any, step: ScanStep, x: Tensor, empty: Tensor) -> Tensor:
         states = self.decoder.states[module]
-        output, state = step(x[:, None], states.index_select(0, self.places), None)
-        states.index_copy_(0, self.places, state.to(states.dtype))
+        output, state = step(x[:, None], states.index_select(0, self.table_rows), None)
+        states.index_copy_(0, self.table_rows, state.to(states.dtype))
         return output[:, 0]
 
 
 class _Batch:
-    """The host's side: which sequence is in which place, and which slots it has."""
+    """Continuous batching on the host: each sequence's table row and KV cache slots."""
 
     def __init__(self, decoder: GraphDecoder, draws: Draws) -> None:
         self.decoder, self.cache, self.draws = decoder, decoder.cache, draws
         self.running: dict[int, _Sequence] = {}
         self.free = list(range(decoder.rows))
-        self.barred: dict[int, frozenset[int]] = {}
-        """By place, what its row of `allowed` leaves out."""
+        self.banned: dict[int, frozenset[int]] = {}
+        """By table row, the tokens that `allowed` excludes."""
         self.has_room = True
         """Whether rows have finished since the last prompts were admitted or turned away."""
 
@@ -178,23 +177,23 @@ class _Batch:
         for sequence, slots in zip(sequences, moved, strict=True):
             sequence.slots = slots.tolist()
         with decoder.network.autocast():
-            hidden, slots_of, states_of = cache.read(decoder.network, prompts, None)
+            hidden, slots_of, states_of = cache.prefill(decoder.network, prompts, None)
         prompt_of = {row: number for number, (_, rows) in enumerate(taken) for row in rows}
         for row, number in prompt_of.items():
             path = prompts[number]
             self.running[row] = _Sequence(self.free.pop(0), path, slots_of[number].tolist(), path.positions.max() + 1)
 
-        places, numbers = self._places(list(prompt_of)), self._upload(list(prompt_of.values()))
-        decoder.hidden.index_copy_(0, places, hidden.index_select(0, numbers).to(decoder.hidden.dtype))
+        table_rows, numbers = self._table_rows(list(prompt_of)), self._upload(list(prompt_of.values()))
+        decoder.hidden.index_copy_(0, table_rows, hidden.index_select(0, numbers).to(decoder.hidden.dtype))
         for module, state in states_of[0].items():
             if module not in decoder.states:
                 decoder.states[module] = state.new_zeros(decoder.rows + 1, *state.shape)
             states = torch.stack([states[module] for states in states_of]).index_select(0, numbers)
-            decoder.states[module].index_copy_(0, places, states)
+            decoder.states[module].index_copy_(0, table_rows, states)
         left = sum(most - len(self.draws.completions[row].ids) for row in self.running)
         decoder.reserve(left, max(map(len, prompts)) + most)
         table = self._upload(stacked([np.array(sequence.slots) for sequence in self.running.values()])).int()
-        decoder.table[:, : table.shape[1]].index_copy_(0, self._places(list(self.running)), table)
+        decoder.table[:, : table.shape[1]].index_copy_(0, self._table_rows(list(self.running)), table)
         return list(prompt_of)
 
     def step(self, rows: list[int]) -> list[Drawn]:
@@ -205,7 +204,7 @@ class _Batch:
         for slot, (row, uniform) in enumerate(zip(rows, self.draws.uniforms(rows), strict=True), cache.size):
             sequence = self.running[row]
             sequence.slots.append(slot)
-            columns.append((sequence.place, len(sequence.slots), slot, sequence.position, uniform))
+            columns.append((sequence.table_row, len(sequence.slots), slot, sequence.position, uniform))
             sequence.position += 1
         cache.size += len(rows)
         columns += [(self.decoder.rows, 1, cache.size, 0, 1.0)] * (size + 1 - len(rows))
@@ -219,26 +218,27 @@ class _Batch:
         self.has_room = True
         for row in rows:
             sequence = self.running.pop(row)
-            self.free.append(sequence.place)
+            self.free.append(sequence.table_row)
             path, slots = sequence.prompt.extended(self.draws.completions[row].ids), np.array(sequence.slots)
-            self.cache.note(path, slots)
-            self.cache.note_states(path, slots, {key: x[sequence.place] for key, x in self.decoder.states.items()})
+            self.cache.insert(path, slots)
+            states = {module: x[sequence.table_row] for module, x in self.decoder.states.items()}
+            self.cache.save_snapshot(path, slots, states)
 
     def _write_masks(self, rows: list[int]) -> None:
-        """Only those that have changed."""
+        """Upload the masks of allowed tokens that have changed."""
         changed: dict[frozenset[int], list[int]] = {}
         for row in rows:
-            place, barred = self.running[row].place, self.draws.barred(row)
-            if self.barred.get(place) is not barred:
-                self.barred[place] = barred
-                changed.setdefault(barred, []).append(row)
-        for barred, members in changed.items():
+            table_row, banned = self.running[row].table_row, self.draws.banned(row)
+            if self.banned.get(table_row) is not banned:
+                self.banned[table_row] = banned
+                changed.setdefault(banned, []).append(row)
+        for banned, members in changed.items():
             mask = np.ones(self.decoder.allowed.shape[1], dtype=bool)
-            mask[list(barred)] = False
-            self.decoder.allowed.index_copy_(0, self._places(members), self._upload(mask).expand(len(members), -1))
+            mask[list(banned)] = False
+            self.decoder.allowed.index_copy_(0, self._table_rows(members), self._upload(mask).expand(len(members), -1))
 
-    def _places(self, rows: list[int]) -> Tensor:
-        return self._upload([self.running[row].place for row in rows])
+    def _table_rows(self, rows: list[int]) -> Tensor:
+        return self._upload([self.running[row].table_row for row in rows])
 
     def _upload(self, values: Any) -> Tensor:
         return torch.from_numpy(np.asarray(values)).to(self.decoder.network.device, non_blocking=True)

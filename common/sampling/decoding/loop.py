@@ -1,4 +1,4 @@
-"""The decoding loop of every device, and what it asks of the decoder that holds the keys and values."""
+"""The decoding loop, and the interface of the decoders that it drives."""
 
 from bisect import bisect_right
 from collections import deque
@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Protocol
 
 from ...scoring.network import Network
-from ...scoring.tree.layout import Path
+from ...scoring.tree.layout import TokenPath
 from .draws import Drawn, Draws
 
-Waiting = deque[tuple[Path, list[int]]]
+Waiting = deque[tuple[TokenPath, list[int]]]
 """Prompts in sorted order, each with the rows that continue it. No entry has more rows than a batch."""
 
 
@@ -29,13 +29,13 @@ class Batch(Protocol):
 
 
 class Decoder(Protocol):
-    """What one policy keeps between calls: its prefix cache, and its weights in the form that decoding reads."""
+    """What one policy keeps between calls: its prefix cache, and its weights as prepared for decoding."""
 
     rows: int
     """The most sequences that it decodes at once."""
 
-    def __init__(self, network: Network, rows: int, sharers: int = 1) -> None:
-        """It is one of `sharers` on the device."""
+    def __init__(self, network: Network, rows: int, policy_count: int = 1) -> None:
+        """`policy_count` decoders share the device's memory."""
 
     def reset(self) -> None:
         """Forget all that was computed from the weights, which may change before the next batch."""
@@ -54,8 +54,8 @@ def decode(batch: Batch, waiting: Waiting, draws: Draws) -> None:
             running = [row for row in running if not draws.finished[row]]
 
 
-def take(waiting: Waiting, rows: int, too_long: Callable[[list[Path]], bool]) -> list[tuple[Path, list[int]]]:
-    """Remove the leading entries that have at most `rows` rows and are not `too_long` together, and at least one."""
+def take(waiting: Waiting, rows: int, too_long: Callable[[list[TokenPath]], bool]) -> list[tuple[TokenPath, list[int]]]:
+    """Pop the longest run of entries that fits in `rows` rows and is not `too_long`, but at least one entry."""
     ahead = list(islice(waiting, rows))
 
     def too_large(count: int) -> bool:

@@ -1,4 +1,4 @@
-"""The weights that a CUDA graph reads. They stay at one address, and follow the model's when they are refreshed."""
+"""The weights that a CUDA graph reads. They stay at fixed addresses, and `refresh` updates them in place."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,10 +14,10 @@ from ...scoring.network import Network
 
 
 class StaticWeights:
-    """For the policy that is active when it is refreshed.
+    """The weights of the policy that is active during `refresh`.
 
-    A weight that is held in the type that it computes in is read where it is, and any other from a copy in that type.
-    Adapters stay apart, since merging them into bfloat16 would round a small update away.
+    A weight that is stored in the compute dtype is read in place, and any other from a copy in that dtype.
+    Adapters stay separate, since merging them into bfloat16 would round a small update away.
     """
 
     def __init__(self, network: Network) -> None:
@@ -58,7 +58,7 @@ class StaticWeights:
         return copy
 
     def _product(self, projections: list[Projection]) -> Callable[[Tensor], Tensor]:
-        """Of projections that share an input, side by side."""
+        """One function for projections that share an input, with their outputs concatenated."""
         dtype, parts = self.dtype, [(projection.weight, projection.bias) for projection in projections]
         if projections[0].weight.dtype != dtype:
             biases = [projection.bias for projection in projections if projection.bias is not None]

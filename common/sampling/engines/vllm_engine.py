@@ -32,11 +32,11 @@ from . import vllm_sync as sync
 from .vllm_client import rank_limit
 
 FALLBACK_SHARE = 0.3
-"""For a model whose shape cannot be read."""
+"""vLLM's share of the GPU when the model's dimensions cannot be read."""
 
 
 class EngineTaken(UserError):
-    """This process's one engine cannot sample from the model."""
+    """This process's only vLLM engine cannot serve the model."""
 
 
 @dataclass
@@ -85,7 +85,7 @@ def _as_launched() -> Iterator[None]:
 
 @cache
 def _saved(chat: Chat) -> TemporaryDirectory:
-    """vLLM finds stop strings with a tokenizer of its own, which would be garbled where ours had to be mended."""
+    """Save our tokenizer for vLLM to match stop strings with. The model's files may hold one that garbles text."""
     folder = TemporaryDirectory()
     chat.tokenizer.save_pretrained(folder.name)
     return folder
@@ -153,7 +153,7 @@ class VllmEngine(Engine):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Wakes and sleeps once per rollout, however many turns it has."""
+        """Wake the engine and put it to sleep once per rollout, however many turns that has."""
         engine, policies, llm = self.engine, self.policies, self.engine.llm
         if engine.asleep:
             torch.cuda.empty_cache()

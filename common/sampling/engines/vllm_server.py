@@ -43,7 +43,7 @@ class ServerEngine(Engine):
         self.root = Path(workload.settings.sync_folder or ".").resolve()
         self.holds: Network | None = None
         self.version = ""
-        """The label of the weights last sent. Every reply says which weights drew it."""
+        """The version of the weights last sent. Every reply names the version that generated it."""
         self.adapters: dict[str, str] = {}
         self.adapter_folder: TemporaryDirectory | None = None
         self.background: threading.Thread | None = None
@@ -109,7 +109,7 @@ class ServerEngine(Engine):
         return version
 
     def _send_adapters(self, weights: dict[str, dict]) -> dict[str, str]:
-        """Each under a new name, by which vLLM keys its cache. The files stay, because it may read them again."""
+        """Send each under a new name, since vLLM caches by name. The files stay, because it may read them again."""
         for card in self.client.get("/v1/models")["data"]:
             if card["id"].startswith(PREFIX):
                 self.client.post("/v1/unload_lora_adapter", lora_name=card["id"])

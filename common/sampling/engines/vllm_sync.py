@@ -1,4 +1,4 @@
-"""What vLLM is sent and what it returns, wherever it runs."""
+"""Weights, sampling options and checks shared by the colocated vLLM engine and the vLLM server."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,14 +42,14 @@ def _whole(weight: Tensor) -> Tensor:
 
 
 def base_weights(network: Network) -> Weights:
-    """One at a time and without adapters: merging them into bfloat16 would round small updates away."""
+    """The base weights, one at a time. Adapters are not merged, since bfloat16 would round small updates away."""
     for name, weight in network.base.named_parameters():
         if "lora_" not in name:
             yield name.replace(".base_layer", ""), _whole(weight.bfloat16() if network.bfloat16 else weight)
 
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    """In several files, so that only one file's worth is held."""
+    """Write the weights in shards, so that only one shard is in memory."""
     held: dict[str, Tensor] = {}
     size = files = 0
     for name, weight in weights:
@@ -62,7 +62,7 @@ def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 
 
 def adapter_weights(policies: Policies, policy: str) -> dict[str, Tensor]:
-    """Under the names that PEFT saves them with."""
+    """The adapter's weights, under the names that PEFT saves them with."""
     named = policies.first.module.named_parameters()
     ending = f".{policy}.weight"
     return {name.removesuffix(ending) + ".weight": _whole(p).cpu() for name, p in named if name.endswith(ending)}

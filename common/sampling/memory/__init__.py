@@ -1,1 +1,1 @@
-"""What a run needs of a device, worked out without torch."""
+"""Estimates of a run's memory on one device, computed without torch."""

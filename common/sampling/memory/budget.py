@@ -10,7 +10,7 @@ from .shapes import Shape
 
 Parts = dict[str, float]
 USABLE = 0.92
-"""The share of a GPU that is planned with. Its allocator loses the rest to gaps."""
+"""The share of a GPU's memory that the estimate may fill. The rest is left for fragmentation."""
 FOUR_BITS = 0.5 + 4 / 64
 """Bytes of a quantised weight, with its share of a block's scale."""
 
@@ -27,14 +27,14 @@ class Budget:
     """Rows in an evaluation."""
 
     @property
-    def _width(self) -> int:
-        """Bytes of a value that is computed, or of a frozen weight."""
+    def _value_bytes(self) -> int:
+        """Bytes per activation value, or per frozen weight."""
         return 2 if self.bfloat16 else 4
 
     @property
     def _frozen(self) -> float:
-        """Bytes of the model when it is not trained. A quantised layer is widened while it is in use."""
-        shape, width = self.shape, self._width
+        """Bytes of the frozen model. A quantised layer is dequantised while it is in use."""
+        shape, width = self.shape, self._value_bytes
         if not self.workload.settings.quantize:
             return width * shape.parameters
         return FOUR_BITS * shape.linear + width * (shape.parameters - shape.linear + shape.hidden * shape.inner)
@@ -57,7 +57,7 @@ class Budget:
 
     def reinforcement(self, engine: str) -> Parts:
         """The larger of an update and a rollout. `engine` is a `Placement`."""
-        settings, (resident, update) = self.workload.settings, self._reinforcing()
+        settings, (resident, update) = self.workload.settings, self._rl_parts()
         if engine == "server":
             return resident | update
         if engine == "graphs":  # Their memory stays through the update.
@@ -77,57 +77,61 @@ class Budget:
 
     def teacher(self, shape: Shape, rows: int, turn: int) -> Parts:
         cache = rows * (self.prompt + turn) * shape.cache
-        return {"runtime": self._runtime(), "weights": self._width * shape.parameters, "sampling": self._width * cache}
+        return {
+            "runtime": self._runtime(),
+            "weights": self._value_bytes * shape.parameters,
+            "sampling": self._value_bytes * cache,
+        }
 
     def vllm(self) -> float:
-        """What a colocated engine takes: the room that training leaves, as far as its sequences can use it."""
+        """A colocated engine's memory: what training leaves free, up to what its sequences can use."""
         settings = self.workload.settings
         if share := settings.trl.vllm_gpu_memory_utilization:
             return share * self.machine.memory
-        resident, update = self._reinforcing()
+        resident, update = self._rl_parts()
         taken = total(resident) + (0 if settings.trl.vllm_enable_sleep_mode else total(update))
         room = USABLE * self.machine.memory - taken
         return max(self.vllm_for(1), min(room, self.vllm_for(settings.sample_rows)))
 
     def vllm_rows(self) -> tuple[int, int]:
-        """The rows that a colocated engine has room for when every reply reaches its limit, and those it is given."""
+        """How many sequences of full length fit in a colocated engine, and how many it is given."""
         workload, settings = self.workload, self.workload.settings
-        each = workload.samples_per_problem
+        samples = workload.samples_per_problem
         tokens = (self.vllm() - self.vllm_for(0)) / (2 * self.shape.cache)
-        given = min(settings.sample_rows, -(-settings.problems // self.machine.processes) * each)
-        return min(given, max(1, int(tokens / (self.prompt / each + workload.generated_tokens)))), given
+        given = min(settings.sample_rows, -(-settings.problems // self.machine.processes) * samples)
+        return min(given, max(1, int(tokens / (self.prompt / samples + workload.generated_tokens)))), given
 
     def local_rows(self, trains: bool) -> int:
-        """What the local sampler decodes at once: `sample_rows`, halved until it fits a GPU. No draw changes."""
+        """The local sampler's batch size: `sample_rows`, halved until it fits a GPU. Samples do not depend on it."""
         most = self.workload.settings.sample_rows
         longest = replace(self, prompt=self.workload.settings.max_prompt_tokens, evaluated=256)
         halved = (most >> times for times in range(most.bit_length() if self.machine.gpu else 0))
         room = USABLE * self.machine.memory
         if trains and self._graphs:
-            room -= total(self._reinforcing()[1])
+            room -= total(self._rl_parts()[1])
         return next((rows for rows in halved if total(longest._sampling(rows, trains)) <= room), most)
 
     def _sampling(self, rows: int, trains: bool) -> Parts:
         settings = self.workload.settings
-        held = 4 if trains and not settings.lora_rank else self._width
+        held = 4 if trains and not settings.lora_rank else self._value_bytes
         turn = settings.eval.max_new_tokens or settings.max_new_tokens
         evaluating = self._decoding(rows, min(self.evaluated, 256), settings.eval.samples, turn, held)
         if not trains:
             return {"runtime": self._runtime(), "weights": self._frozen, "sampling": evaluating}
         copy = {"sampler's copy": self._weights(settings.lora_rank)} if self.machine.sharded else {}
-        each = self.workload.samples_per_problem
-        rollout = self._decoding(rows, settings.problems, each, settings.max_new_tokens, held)
-        return self._reinforcing()[0] | copy | {"sampling": max(rollout, evaluating)}
+        samples = self.workload.samples_per_problem
+        rollout = self._decoding(rows, settings.problems, samples, settings.max_new_tokens, held)
+        return self._rl_parts()[0] | copy | {"sampling": max(rollout, evaluating)}
 
     def vllm_for(self, sequences: int) -> float:
-        """Weights, a cache for so many whole episodes, and room for logits, graphs and one pass."""
+        """vLLM's weights, a KV cache for so many full sequences, and room for logits, graphs and one pass."""
         shape, settings = self.shape, self.workload.settings
         length = settings.trl.vllm_max_model_length or settings.max_prompt_tokens + self.workload.generated_tokens
         working = GB * (2.5 if shape.vision else 1.5) + 24 * settings.sample_rows * shape.vocabulary
         adapters = len(self.workload.policies) * shape.adapter(settings.lora_rank)
         return 2 * (shape.parameters + adapters + sequences * length * shape.cache) + working
 
-    def _reinforcing(self) -> tuple[Parts, Parts]:
+    def _rl_parts(self) -> tuple[Parts, Parts]:
         workload, settings = self.workload, self.workload.settings
         problems = -(-settings.problems // (self.machine.processes * settings.minibatches))
         step = problems * (self.prompt + workload.samples_per_problem * settings.max_new_tokens)
@@ -150,10 +154,10 @@ class Budget:
         return 4 * policies * self.shape.parameters
 
     def _resident(self, rank: int, reference: bool, policies: int = 1) -> Parts:
-        """What stays between steps."""
+        """The memory that stays allocated between steps."""
         machine = self.machine
         shards = machine.processes if machine.sharded else 1
-        frozen = self.shape.parameters * (self._width / shards if machine.sharded else 4)
+        frozen = self.shape.parameters * (self._value_bytes / shards if machine.sharded else 4)
         return {
             "runtime": self._runtime() + (GB if machine.gpu and machine.processes > 1 else 0),
             "weights": self._weights(rank, policies) / shards,
@@ -163,7 +167,7 @@ class Budget:
         }
 
     def _update(self, rank: int, tokens: int, policies: int = 1) -> Parts:
-        shape, machine, width = self.shape, self.machine, self._width
+        shape, machine, width = self.shape, self.machine, self._value_bytes
         shards = machine.processes if machine.sharded else 1
         attention = 2 * (shape.queries + shape.keys)
         if not machine.gpu:
@@ -186,23 +190,25 @@ class Budget:
             "working copies": copies,
         }
 
-    def _decoding(self, most: int, prompts: int, each: int, turn: int, weight_bytes: int) -> float:
-        """The local sampler: the rows' own cache, their prompts', what it remembers, logits, and prepared weights."""
+    def _decoding(self, most: int, prompts: int, samples: int, turn: int, weight_bytes: int) -> float:
+        """The local sampler: KV caches of new tokens and of prompts, prefix cache, logits and repacked weights."""
         shape, machine = self.shape, self.machine
         prompts, context = -(-prompts // machine.processes), self._episode - turn
-        rows, token = min(most, prompts * each), self._width * shape.cache
+        rows, token = min(most, prompts * samples), self._value_bytes * shape.cache
         room, turns = machine.memory / (8 if machine.gpu else 4), self.workload.generated_tokens > turn
-        linear = self._width * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
-        prepared = (linear if weight_bytes > self._width else 0) if machine.gpu else min(linear, 2 * GB)
+        linear = self._value_bytes * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
+        prepared = (linear if weight_bytes > self._value_bytes else 0) if machine.gpu else min(linear, 2 * GB)
         if self._graphs:  # One pool, with headroom.
-            everything = token * prompts * (self.prompt + each * self.workload.generated_tokens)
-            running = token * (-(-rows // each) * context + rows * turn)
+            everything = token * prompts * (self.prompt + samples * self.workload.generated_tokens)
+            running = token * (-(-rows // samples) * context + rows * turn)
             pool = min(everything, running + (room if turns else min(room, token * 512 * most)))
             return 1.25 * pool + prepared * len(self.workload.policies) + 24 * rows * shape.vocabulary
-        lanes = 1.5 * rows * turn * (4 + self._width) / 2 * shape.cache  # Keys are float32, and copied as they grow.
-        read = min(token * -(-rows // each) * context, max(token * 256 * most, room / 2))
-        remembered = min(token * prompts * (context + each * turn), room, room if turns else token * 512 * most)
-        return lanes + read + remembered + prepared + 16 * rows * shape.vocabulary
+        generated = (
+            1.5 * rows * turn * (4 + self._value_bytes) / 2 * shape.cache
+        )  # Keys are float32, and copied as they grow.
+        prefilled = min(token * -(-rows // samples) * context, max(token * 256 * most, room / 2))
+        prefix_cache = min(token * prompts * (context + samples * turn), room, room if turns else token * 512 * most)
+        return generated + prefilled + prefix_cache + prepared + 16 * rows * shape.vocabulary
 
 
 def total(parts: Parts) -> float:
@@ -210,12 +216,12 @@ def total(parts: Parts) -> float:
 
 
 def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
-    """What to change, with what leaves the result alone first."""
+    """Ways to save memory, starting with those that do not change the result."""
     settings, machine, large = budget.workload.settings, budget.machine, 0.1 * total(parts)
     rl = stage == "rl"
     heavy, trains = parts.get("activations", 0) > large, "optimiser" in parts
-    own = trains or stage == "evaluation"  # Otherwise it is a teacher's.
-    rounds = own and parts["weights"] > large and not settings.quantize and not machine.sharded
+    is_policy = trains or stage == "evaluation"  # Otherwise it is a teacher's.
+    can_quantize = is_policy and parts["weights"] > large and not settings.quantize and not machine.sharded
     options = {
         "set trl.gradient_checkpointing=true": heavy and not settings.trl.gradient_checkpointing,
         f"lower pack_tokens{'' if rl else ' or its micro_batch_size'}": heavy,
@@ -225,7 +231,7 @@ def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
         "sample on other GPUs with trl.vllm_mode=server": "vllm" in parts or "sampler's copy" in parts,
         "launch on more GPUs with configs/fsdp2.yaml": machine.gpu and trains and len(budget.workload.policies) == 1,
         f"set {'' if rl else 'its '}lora_rank=16": trains and not rank,
-        f"set quantize=4bit{'' if rank or not trains else ' with it'}": rounds,
+        f"set quantize=4bit{'' if rank or not trains else ' with it'}": can_quantize,
         "take a smaller model": True,
     }
     return [text for text, applies in options.items() if applies]

@@ -28,7 +28,7 @@ class Machine:
 
 
 def detect(named: Hardware) -> Machine:
-    """This machine under this launcher, with what is `named` in their place."""
+    """This machine under the current launcher, with the `named` hardware settings overriding what is detected."""
     card = named.gpu_gb * GB if named.gpu_gb else _gpu_memory()
     if not card and (named.gpus or named.sharded):
         raise UserError("There is no GPU here to take the size from. Also set hardware.gpu_gb, such as 80.")
@@ -38,7 +38,7 @@ def detect(named: Hardware) -> Machine:
 
 
 def _gpu_memory() -> float:
-    """Of the first visible GPU, or 0. torch is imported only where there is one."""
+    """The bytes of the first visible GPU, or 0. torch is imported only if there is one."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if not first or not shutil.which("nvidia-smi"):
         return 0

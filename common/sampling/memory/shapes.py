@@ -22,7 +22,7 @@ class Shape:
     vision: int = 0
     """Parameters of the vision tower."""
     idle: int = 0
-    """The width of the experts that one token is not routed to."""
+    """The total width of the experts that a token is not routed to."""
 
     @property
     def layer(self) -> int:
@@ -43,7 +43,7 @@ class Shape:
 
     @property
     def cache(self) -> int:
-        """Values that one token keeps in an attention cache."""
+        """The number of values per token in the KV cache."""
         return 2 * self.layers * self.keys
 
     def adapter(self, rank: int) -> int:
@@ -81,7 +81,7 @@ def _tower(vision: dict[str, Any]) -> int:
 
 
 def known_shape(model: str, folder: Path | None = None) -> Shape | None:
-    """From the model's folder, or from the `folder` that its files were fetched to, or as published."""
+    """Read from the model's folder or from the `folder` of its downloaded files, or else from `PUBLISHED`."""
     file = (folder or Path(model)) / "config.json"
     return shape_of(read_json(file)) if model and file.is_file() else PUBLISHED.get(model.partition("@")[0])
 

@@ -1,1 +1,1 @@
-"""The token tree, and the layers that look back along it."""
+"""The token tree (a trie of a batch's sequences), and attention and recurrent layers over it."""

@@ -1,7 +1,7 @@
 """Recurrent and convolution layers on a token tree.
 
-Such a layer knows its past only by a state. So the tree is cut into segments that do not branch, each starts from
-its parent's last state, and autograd adds up the gradients of the children's first states there.
+Such a layer carries a state in place of a KV cache. The tree is cut into unbranched segments, each of which starts
+from its parent's final state. Autograd sums the children's gradients into that state.
 """
 
 import sys
@@ -15,26 +15,23 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from .layout import Tree, stacked
+from .interface import SharedPrefix
+from .interface import ScanStep
+from .layout import TokenTree, stacked
 
-ScanStep = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
-"""From [rows, length, features] padded with zeros, each row's state and each row's length: outputs and new states.
-
-Decoding gives no lengths: each row has one token, and the state may be changed in place.
-"""
 CHUNK = 64
 DELTA_KERNEL = "torch_chunk_gated_delta_rule"
-"""Its name in the module of a model with gated delta layers."""
+"""The name of the chunked kernel in the modelling module of a model with gated delta layers."""
 
 
 class Segments:
     """A tree's new tokens in batches, each of which needs only the states that earlier ones end with."""
 
-    def __init__(self, tree: Tree, stops: Iterable[int], device: torch.device) -> None:
-        """A segment also ends at each of the places `stops`."""
+    def __init__(self, tree: TokenTree, stops: Iterable[int], device: torch.device) -> None:
+        """A segment also ends at each of the slots `stops`."""
         parents = np.arange(tree.first - 1, tree.end - 1)
         for run in tree.runs:
-            parents[run.places[run.start] - tree.first] = run.places[run.start - 1] if run.start else -1
+            parents[run.slots[run.start] - tree.first] = run.slots[run.start - 1] if run.start else -1
         forks = np.flatnonzero(parents != np.arange(tree.first - 1, tree.end - 1))
         after = np.array([*parents[forks], *stops], dtype=np.int64) + 1 - tree.first
         cuts = np.unique([0, len(tree), *forks, *after[after > 0]]).tolist()
@@ -57,18 +54,18 @@ class Segments:
         self.index, self.order = (torch.from_numpy(x).to(device) for x in (index, index.argsort()[-len(tree) :]))
 
     def scan(self, step: ScanStep, x: Tensor, before: Callable[[int], Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-        """Each token's output, and the state at each segment's end. `before` has those of places outside the tree."""
+        """Each token's output, and each segment's final state. `before` gives the states of earlier passes' slots."""
         states: dict[int, Tensor] = {}
         outputs, batches = [], F.pad(x, (0, 0, 1, 0)).index_select(0, self.index).split(self.sizes)
         for rows, parents, ends, lengths in zip(batches, self.parents, self.ends, self.lengths, strict=True):
-            first = torch.stack([states[place] if place in states else before(place) for place in parents])
+            first = torch.stack([states[slot] if slot in states else before(slot) for slot in parents])
             output, last = step(rows.unflatten(0, (len(ends), -1)), first, lengths)
             states.update(zip(ends, last.unbind(), strict=True))
             outputs.append(output.flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.order), states
 
 
-def _convolved(shared: Any, conv: Any, x: Tensor) -> Tensor:
+def _convolved(shared: SharedPrefix, conv: Any, x: Tensor) -> Tensor:
     """A causal convolution of each channel. Its state is the inputs that the next token still reads."""
     taps = conv.weight[:, 0].T.contiguous()
     reach = len(taps) - 1
@@ -87,13 +84,13 @@ def _convolved(shared: Any, conv: Any, x: Tensor) -> Tensor:
     return (output if conv.bias is None else output + conv.bias).to(x.dtype)
 
 
-def _short_convolution(layer: Any, shared: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+def _short_convolution(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:
     before, after, x = layer.in_proj(hidden_states[0]).chunk(3, -1)
     return layer.out_proj(after * _convolved(shared, layer.conv, before * x))[None]
 
 
 def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, lengths: Tensor | None) -> tuple:
-    """Padding neither decays the state nor writes to it, since its logarithmic decay and its strength are zero."""
+    """The gated delta rule. Padding leaves the state unchanged, since its log-decay and its beta are zero."""
     heads, count = layer.num_v_heads, len(rows)
     if lengths is not None and rows.is_cuda and (idle := (1 << (count - 1).bit_length()) - count):
         # The kernel for GPUs is tuned anew for each number of rows, so only powers of two reach it.
@@ -124,7 +121,7 @@ def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, len
         return (query @ memory).view(len(rows), 1, -1) * layer.head_k_dim**-0.5, state
 
 
-def _gated_delta_net(layer: Any, shared: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+def _gated_delta_net(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:
     x, size = hidden_states[0], layer.head_v_dim
     mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, layer.in_proj_qkv(x)))
     decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
@@ -134,14 +131,14 @@ def _gated_delta_net(layer: Any, shared: Any, hidden_states: Tensor, **_: Any) -
     return layer.out_proj(layer.norm(output.view(-1, size), layer.in_proj_z(x).view(-1, size)).view(1, len(x), -1))
 
 
-MIXERS = {
+RECURRENT_FORWARDS = {
     "Lfm2ShortConv": _short_convolution,
     "Lfm2MoeShortConv": _short_convolution,
     "Qwen3_5GatedDeltaNet": _gated_delta_net,
     "Qwen3_5MoeGatedDeltaNet": _gated_delta_net,
 }
-"""The forward pass on the tree of each kind of layer that has a state."""
+"""For each class of recurrent layer, its forward pass on the tree."""
 
 
-def mixers_of(module: torch.nn.Module) -> list[torch.nn.Module]:
-    return [part for part in module.modules() if type(part).__name__ in MIXERS]
+def find_recurrent_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [part for part in module.modules() if type(part).__name__ in RECURRENT_FORWARDS]

@@ -1,7 +1,7 @@
-"""Putting a transformers decoder on the token tree for the length of a forward pass.
+"""Running a transformers decoder on the token tree for the duration of a forward pass.
 
-Such a pass is given `shared_prefix=` and holds its tokens in one unpadded row. That object has `attend` and `scan`,
-which know who comes after whom. At all other times the model runs as it was loaded.
+Such a pass has its tokens in one unpadded row, and a `shared_prefix=` argument that knows each token's ancestors.
+At all other times the model runs as it was loaded.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +14,12 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import IMPLEMENTATION, Rule, attention_type
-from .recurrent import MIXERS, mixers_of
+from .attention import IMPLEMENTATION, attention_type
+from .interface import AttentionOptions, SharedPrefix
+from .recurrent import RECURRENT_FORWARDS, find_recurrent_layers
 
 CAPPED = f"{IMPLEMENTATION}_capped"
-"""SDPA ignores a model's cap on attention scores. The tree applies it in the place of any other implementation."""
+"""Stands in for the implementations that soft-cap attention scores, which are all but SDPA."""
 Forwards = Mapping[torch.nn.Module, Callable[..., Tensor]]
 
 
@@ -27,9 +28,11 @@ def _attention(
 ) -> tuple[Tensor, None]:
     tokens_first = (x.squeeze(0).transpose(0, 1).to(attention_type(value)) for x in (query, key, value))
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    rule = Rule(scale, kwargs.get("sliding_window"), kwargs.get("s_aux"), kwargs.get("softcap") if caps else None)
+    options = AttentionOptions(
+        scale, kwargs.get("sliding_window"), kwargs.get("s_aux"), kwargs.get("softcap") if caps else None
+    )
     with torch.autocast(value.device.type, enabled=False):
-        return kwargs["shared_prefix"].attend(module, *tokens_first, rule).to(value.dtype)[None], None
+        return kwargs["shared_prefix"].attend(module, *tokens_first, options).to(value.dtype)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, partial(_attention, False))
@@ -37,8 +40,18 @@ AttentionInterface.register(CAPPED, partial(_attention, True))
 
 
 @contextmanager
+def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, usual)
+
+
+@contextmanager
 def replaced(forwards: Forwards) -> Iterator[None]:
-    """Give modules another forward pass for a while, unless they already have one."""
+    """Temporarily override the modules' `forward`, except where it is overridden already."""
     modules = [module for module in forwards if "forward" not in vars(module)]
     for module in modules:
         vars(module)["forward"] = forwards[module]
@@ -50,18 +63,15 @@ def replaced(forwards: Forwards) -> Iterator[None]:
 
 
 @contextmanager
-def on_tree(config: Any, mixers: list[torch.nn.Module], shared: Any) -> Iterator[None]:
-    own = config._attn_implementation
-    config._attn_implementation = IMPLEMENTATION if own in ("sdpa", IMPLEMENTATION) else CAPPED
-    try:
-        with replaced({mixer: partial(MIXERS[type(mixer).__name__], mixer, shared) for mixer in mixers}):
-            yield
-    finally:
-        config._attn_implementation = own
+def on_tree(config: Any, recurrent_layers: list[torch.nn.Module], shared: SharedPrefix) -> Iterator[None]:
+    name = IMPLEMENTATION if config._attn_implementation in ("sdpa", IMPLEMENTATION) else CAPPED
+    forwards = {layer: partial(RECURRENT_FORWARDS[type(layer).__name__], layer, shared) for layer in recurrent_layers}
+    with temporarily(config, "_attn_implementation", name), replaced(forwards):
+        yield
 
 
-def cover_recomputation(decoder: Any) -> None:
-    """Activation checkpointing runs a layer again in the backward pass, which must find it on the tree as well."""
+def support_checkpointing(decoder: Any) -> None:
+    """Add hooks so that a layer also runs on the tree when activation checkpointing recomputes it."""
     for layer in decoder.modules():
         if isinstance(layer, GradientCheckpointingLayer) and not hasattr(layer, "back_on_tree"):
             vars(layer)["back_on_tree"] = []
@@ -72,7 +82,7 @@ def cover_recomputation(decoder: Any) -> None:
 def _enter(config: Any, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     if "shared_prefix" in kwargs and config._attn_implementation not in (IMPLEMENTATION, CAPPED):
         layer.back_on_tree.append(stack := ExitStack())
-        stack.enter_context(on_tree(config, mixers_of(layer), kwargs["shared_prefix"]))
+        stack.enter_context(on_tree(config, find_recurrent_layers(layer), kwargs["shared_prefix"]))
 
 
 def _leave(layer: Any, args: tuple, output: Any) -> None:

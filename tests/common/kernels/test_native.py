@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from grpo_recipes.common.kernels import matmul, native, rowwise
-from grpo_recipes.common.sampling.decoding import lanes
-from grpo_recipes.common.scoring.tree.layout import Path, Tree
+from grpo_recipes.common.sampling.decoding import cascade
+from grpo_recipes.common.scoring.tree.layout import TokenPath, TokenTree
 from trees import assert_equals_the_padded_path, assert_same_draws, engine_for, numbers, random_samples, two_turns
 
 pytestmark = pytest.mark.skipif(native.library() is None, reason="needs GCC")
@@ -77,7 +77,7 @@ def test_in_bfloat16_the_update_reuses_the_sampler_s_products_and_stays_near_flo
     monkeypatch.setattr(matmul, "SMALLEST", 0)
     network, exact = (kit.network_of("qwen2", lora=True, bfloat16=half) for half in (True, False))
     samples = two_turns(network, engine_for(network), network.before_update(0))
-    kept = network.reuse
+    kept = network.proj_cache
     assert network.frozen_products
     for found, expected in zip(numbers(network, samples, 10**6), numbers(exact, samples, 10**6), strict=True):
         assert (found - expected).norm() < 0.05 * expected.norm() + 1e-6
@@ -103,36 +103,40 @@ def test_attention_on_a_tree_equals_a_mask_of_ancestors(built, group, size, wind
         sequences.append(
             np.append(stem[: draw.integers(10, len(stem) + 1)], draw.integers(0, 9, draw.choice([1, 2, 30])))
         )
-    tree = Tree([Path(own, np.arange(len(own))) for own in sequences], [np.arange(held)] * len(sequences), held)
+    tree = TokenTree(
+        [TokenPath(ids, np.arange(len(ids))) for ids in sequences], [np.arange(held)] * len(sequences), held
+    )
     visible = torch.zeros(tree.end, tree.end, dtype=torch.bool)
-    for places in tree.places:
-        for depth, place in enumerate(places):
-            visible[place, places[: depth + 1][-(window or 1000) :]] = True
+    for slots in tree.slots:
+        for depth, slot in enumerate(slots):
+            visible[slot, slots[: depth + 1][-(window or 1000) :]] = True
     shapes = ((len(tree), 2 * group, size), (tree.end, 2, size), (tree.end, 2, size))
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     by_head = (x.transpose(0, 1) for x in inputs)
     expected = F.scaled_dot_product_attention(*by_head, visible[held:], scale=0.3, enable_gqa=True).transpose(0, 1)
-    assert_same_gradients(native.OnTree.apply(*inputs, tree.lineage, window, 0.3), expected, inputs)
+    assert_same_gradients(native.OnTree.apply(*inputs, tree.ancestry, window, 0.3), expected, inputs)
 
 
 def test_attention_reads_each_lane_s_spans_and_keeps_the_new_token(built):
-    shared = native.Store(
+    shared = native.KVStore(
         *3 * torch.randn(2, 2, 2, 300, 32), torch.tensor([[1, 0, 300], [0, 7, 140], [0, 9, 2]]).numpy()
     )
-    own = native.Store(*torch.randn(2, 3, 2, 8, 32), torch.tensor([[lane, lane, 5] for lane in range(3)]).numpy())
+    generated = native.KVStore(
+        *torch.randn(2, 3, 2, 8, 32), torch.tensor([[sequence, sequence, 5] for sequence in range(3)]).numpy()
+    )
     query, key, value = torch.randn(3, 10, 32).split([6, 2, 2], 1)
-    found = native.attend(query, key, value, [shared, own], 0.5)
-    assert torch.equal(own.keys[:, :, 4], key) and torch.equal(own.values[:, :, 4], value)
-    for lane in range(3):
-        seen = [(store, *store.spans[lane]) for store in (shared, own)]
+    found = native.attend(query, key, value, [shared, generated], 0.5)
+    assert torch.equal(generated.keys[:, :, 4], key) and torch.equal(generated.values[:, :, 4], value)
+    for sequence in range(3):
+        seen = [(store, *store.spans[sequence]) for store in (shared, generated)]
         keys, values = (torch.cat([store[i][part, :, a:b] for store, part, a, b in seen], 1) for i in (0, 1))
-        expected = F.scaled_dot_product_attention(query[lane, :, None], keys, values, scale=0.5, enable_gqa=True)
-        torch.testing.assert_close(found[lane], expected[:, 0], atol=1e-4, rtol=1e-4)
+        expected = F.scaled_dot_product_attention(query[sequence, :, None], keys, values, scale=0.5, enable_gqa=True)
+        torch.testing.assert_close(found[sequence], expected[:, 0], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gemma3_text"])
 def test_a_machine_without_the_compiler_draws_and_learns_the_same(monkeypatch, name):
-    monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
+    monkeypatch.setattr(cascade, "LEVEL_TOKENS", 0)
     network, calls, table = kit.network_of(name), [], native._table
     for key, weight in network.module.named_parameters():
         if "norm" in key or "bias" in key:

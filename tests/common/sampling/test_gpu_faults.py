@@ -46,15 +46,17 @@ def test_the_thread_that_samples_ahead_takes_its_process_s_gpu(monkeypatch):
 
 
 def test_a_gpu_without_the_fast_recurrent_kernel_gets_a_notice(notices):
-    mixers = kit.network_of("qwen3_5_text").mixers
+    recurrent_layers = kit.network_of("qwen3_5_text").recurrent_layers
     assert not notices.text
-    delta_kernel.check_delta_kernel(SimpleNamespace(mixers=mixers, device=torch.device("cuda")), training=True)
+    delta_kernel.check_delta_kernel(
+        SimpleNamespace(recurrent_layers=recurrent_layers, device=torch.device("cuda")), training=True
+    )
     assert "pip install flash-linear-attention" in notices.text
 
 
 def test_a_recurrent_kernel_whose_backward_pass_fails_is_replaced_at_start_up(monkeypatch, notices):
     network = kit.network_of("qwen3_5_text")
-    module = sys.modules[type(network.mixers[0]).__module__]
+    module = sys.modules[type(network.recurrent_layers[0]).__module__]
     reference = getattr(module, DELTA_KERNEL)
 
     @wraps(reference)
@@ -65,9 +67,9 @@ def test_a_recurrent_kernel_whose_backward_pass_fails_is_replaced_at_start_up(mo
         return output, state
 
     monkeypatch.setattr(module, DELTA_KERNEL, fast)
-    delta_kernel.replace_if_failing(network.mixers[0], network.device, torch.float32, training=False)
+    delta_kernel.replace_if_failing(network.recurrent_layers[0], network.device, torch.float32, training=False)
     assert getattr(module, DELTA_KERNEL) is fast
-    delta_kernel.replace_if_failing(network.mixers[0], network.device, torch.float32, training=True)
+    delta_kernel.replace_if_failing(network.recurrent_layers[0], network.device, torch.float32, training=True)
     assert "flash-linear-attention fails here (division by zero)" in notices.text
     assert_equals_the_padded_path(network, random_samples(network.chat, 1), 10**6)
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from grpo_recipes.common.kernels import matmul
-from grpo_recipes.common.kernels.vocabulary import Finish
+from grpo_recipes.common.kernels.vocabulary import LogitTransform
 from grpo_recipes.common.samples import Prompt, Sample
-from grpo_recipes.common.sampling.decoding import lanes, prefix_cache
+from grpo_recipes.common.sampling.decoding import cascade, prefix_cache
 from grpo_recipes.common.sampling.decoding.engine import generate
 from grpo_recipes.common.sampling.generation import Request, Sampling
 from grpo_recipes.common.sampling.probe import enable_sharing
@@ -18,7 +18,7 @@ from grpo_recipes.common.scoring.network import Network
 from grpo_recipes.common.scoring.packing import each_pack, make_packs
 from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.scoring.tree import attention
-from grpo_recipes.common.scoring.tree.layout import Path
+from grpo_recipes.common.scoring.tree.layout import TokenPath
 from grpo_recipes.common.text.chat import Chat
 from trees import (
     assert_equals_the_padded_path,
@@ -48,7 +48,7 @@ def probed(name, dtype=torch.float32, bfloat16=False, **changes):
 )
 def test_scores_gradients_and_draws_equal_the_padded_path(monkeypatch, name):
     monkeypatch.setattr(attention, "PIECE_QUERIES", 7)
-    monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
+    monkeypatch.setattr(cascade, "LEVEL_TOKENS", 0)
     network = kit.network_of(name)
     assert network.shares and network.shares_images
     drawn = two_turns(network, engine_for(network))
@@ -85,17 +85,17 @@ def test_the_fused_layer_keeps_to_a_window(monkeypatch):
     assert_equals_the_padded_path(network, random_samples(network.chat, 1), 40)
 
 
-@pytest.mark.parametrize("own", ["eager", "flash_attention_2"])
-def test_the_model_keeps_the_attention_that_it_was_loaded_with(own):
+@pytest.mark.parametrize("loaded", ["eager", "flash_attention_2"])
+def test_the_model_keeps_the_attention_that_it_was_loaded_with(loaded):
     processor, model = families.build("qwen2")
     model.train().gradient_checkpointing_enable()
     network = Network(model, Chat(processor))
     expected = kit.numbers(network, [pack := kit.pack_for(network.chat)])
-    model.config._attn_implementation = own  # FlashAttention is not installed, so any use of it would fail.
+    model.config._attn_implementation = loaded  # FlashAttention is not installed, so any use of it would fail.
     enable_sharing(network)
     for actual, other in zip(kit.numbers(network, [pack]), expected, strict=True):
         kit.assert_close(actual, other)
-    assert network.shares and model.config._attn_implementation == own
+    assert network.shares and model.config._attn_implementation == loaded
 
 
 def test_the_divergence_from_a_reference_has_both_models_scale_and_cap():
@@ -114,7 +114,7 @@ def test_the_divergence_from_a_reference_has_both_models_scale_and_cap():
 def test_the_probe_notices_a_dropped_scale_or_cap_in_bfloat16(monkeypatch, notices, name, changes):
     small = {"dtype": torch.bfloat16, "bfloat16": True, "initializer_range": 0.02, **changes}
     assert probed(name, **small).shares
-    monkeypatch.setattr(Finish, "of", lambda config: Finish())
+    monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
     assert not probed(name, **small).shares
     assert "logits differ" in notices.text
 
@@ -123,9 +123,14 @@ def test_the_probe_notices_a_dropped_scale_or_cap_in_bfloat16(monkeypatch, notic
 def test_the_probe_reaches_what_only_longer_runs_use(monkeypatch, notices, fault):
     monkeypatch.setattr(matmul, "SMALLEST", 0)
     if fault == "window":
-        attend, stores = lanes.Lanes.attend, lanes.Lanes.stores  # A layer in one native call reads only `stores`.
-        monkeypatch.setattr(lanes.Lanes, "stores", lambda self, module, window: stores(self, module, None))
-        monkeypatch.setattr(lanes.Lanes, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None)))
+        attend, stores = (
+            cascade.CascadeAttention.attend,
+            cascade.CascadeAttention.stores,
+        )  # A layer in one native call reads only `stores`.
+        monkeypatch.setattr(cascade.CascadeAttention, "stores", lambda self, module, window: stores(self, module, None))
+        monkeypatch.setattr(
+            cascade.CascadeAttention, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None))
+        )
     else:
         monkeypatch.setattr(fused.PackedLayer, "_normed", lambda self, number, x: x)
     network = probed("qwen2", bfloat16=True, use_sliding_window=True, sliding_window=4096, max_window_layers=0)
@@ -168,9 +173,11 @@ def test_episodes_that_come_back_in_any_order_are_not_read_again(monkeypatch, na
             ready = [episode for episode in waiting if draw.random() < 0.6]
             requests = [Request(Prompt(tuple(waiting[episode])), draw.integers(2**30)) for episode in ready]
             completions = engine.generate(requests, Sampling(4), "default")
-            for episode, request, own in zip(ready, requests, completions, strict=True):
-                drawn.append(Sample(request.prompt, own.ids, [True] * len(own.ids), sampler_logprobs=own.logprobs))
-                waiting[episode] = [*request.prompt.ids, *own.ids, *draw.integers(10, 280, 9).tolist()]
+            for episode, request, reply in zip(ready, requests, completions, strict=True):
+                drawn.append(
+                    Sample(request.prompt, reply.ids, [True] * len(reply.ids), sampler_logprobs=reply.logprobs)
+                )
+                waiting[episode] = [*request.prompt.ids, *reply.ids, *draw.integers(10, 280, 9).tolist()]
                 turns[episode] += 1
                 if turns[episode] == 1 + episode % 8:
                     del waiting[episode]
@@ -193,11 +200,11 @@ def test_decoding_takes_attention_scores_in_float32():
     """A GPU hands it bfloat16. Scores near 1,000 would be rounded to multiples of four."""
     torch.manual_seed(0)
     query, key, value = ((torch.randn(9, 1, 16) / 16 + bias).bfloat16() for bias in (16, 16, 0))
-    kept, path = prefix_cache.PrefixCache(1), Path(np.arange(8), np.arange(8))
+    kept, path = prefix_cache.PrefixCache(1), TokenPath(np.arange(8), np.arange(8))
     kept.write(0, "layer", key[:8], value[:8])
-    decoding = lanes.Lanes(kept, [path], [np.arange(8)], [{}], 4)
+    decoding = cascade.CascadeAttention(kept, [path], [np.arange(8)], [{}], 4)
     decoding.advance([(0, 0)])
-    actual = decoding.attend("layer", query[8:], key[8:], value[8:], attention.Rule(0.25))
+    actual = decoding.attend("layer", query[8:], key[8:], value[8:], attention.AttentionOptions(0.25))
     expected = (query[8].double() @ key[:, 0].double().T / 4).softmax(-1) @ value[:, 0].double()
     kit.assert_close(actual[0].float(), expected.float(), 0.02)
 
@@ -223,4 +230,6 @@ def test_the_tree_s_attention_never_takes_cudnn_s_kernel(monkeypatch):
     )
     off_the_cpu = torch.zeros(1, 1, 2, 8, device="meta")
     with torch.nn.attention.sdpa_kernel([torch.nn.attention.SDPBackend.CUDNN_ATTENTION]):
-        assert attention._attended(off_the_cpu, off_the_cpu, off_the_cpu, None, attention.Rule(1.0)) is False
+        assert (
+            attention._attended(off_the_cpu, off_the_cpu, off_the_cpu, None, attention.AttentionOptions(1.0)) is False
+        )

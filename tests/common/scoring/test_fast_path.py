@@ -155,6 +155,6 @@ def test_the_probe_notices_image_features_that_miss_a_layer(monkeypatch, notices
     monkeypatch.setattr(Network, "_features", lambda *arguments: features(*arguments)[:, :1])
     network = network_of("qwen3_vl", bfloat16=bfloat16)
     assert "differ by" in notices.text
-    assert [network.takes([prompt]) for prompt in prompts_for(network.chat)] == [True, True, False, False]
+    assert [network.uses_tree([prompt]) for prompt in prompts_for(network.chat)] == [True, True, False, False]
     if not bfloat16:
         assert_equals_the_padded_path(network, pack_for(network.chat), 40)

@@ -10,7 +10,7 @@ import torch
 import trees
 from grpo_recipes import recipes
 from grpo_recipes.common.samples import Sample
-from grpo_recipes.common.sampling.decoding import lanes
+from grpo_recipes.common.sampling.decoding import cascade
 from grpo_recipes.common.sampling.decoding.engine import generate
 from grpo_recipes.common.sampling.engines import choosing
 from grpo_recipes.common.sampling.generation import Request, Sampling
@@ -54,7 +54,7 @@ def test_a_random_tree_equals_the_padded_path(name, budget, dtype, tolerance):
 def test_two_turns_draw_what_the_padded_path_does(monkeypatch, name, lora):
     network = kit.network_of(name, lora, "cuda")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
+    monkeypatch.setattr(cascade, "LEVEL_TOKENS", 0)
     drawn = trees.two_turns(network, trees.engine_for(network))
     network.shares = False
     trees.assert_same_draws(drawn, trees.two_turns(network, trees.engine_for(network)))

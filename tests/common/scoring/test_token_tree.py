@@ -11,15 +11,15 @@ import torch
 from grpo_recipes.common.kernels import matmul as kernels
 from grpo_recipes.common.kernels import vocabulary
 from grpo_recipes.common.samples import Prompt, Sample
-from grpo_recipes.common.sampling.decoding import lanes, prefix_cache
+from grpo_recipes.common.sampling.decoding import cascade, prefix_cache
 from grpo_recipes.common.sampling.decoding.engine import LocalEngine, generate
 from grpo_recipes.common.sampling.generation import Request, Sampler, Sampling
 from grpo_recipes.common.scoring import fused
 from grpo_recipes.common.scoring import network as network_module
 from grpo_recipes.common.scoring.packing import each_pack, make_packs
 from grpo_recipes.common.scoring.score import score
-from grpo_recipes.common.scoring.tree.attention import Rule, TreeAttention
-from grpo_recipes.common.scoring.tree.layout import Path, Tree
+from grpo_recipes.common.scoring.tree.attention import AttentionOptions, TreeAttention
+from grpo_recipes.common.scoring.tree.layout import TokenPath, TokenTree
 from grpo_recipes.common.training.update import Updater
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -39,10 +39,12 @@ shared_network = cache(kit.network_of)
 
 
 def attention_over(sequences, window=None):
-    tree = Tree([Path(np.array(ids), np.arange(len(ids))) for ids in sequences])
+    tree = TokenTree([TokenPath(np.array(ids), np.arange(len(ids))) for ids in sequences])
     attention, blank = TreeAttention(tree), torch.zeros(len(tree), 1, len(tree))
     with mock.patch("grpo_recipes.common.kernels.native.HEAD_SIZES", ()):
-        weights = attention.attend(None, blank, blank, torch.eye(len(tree))[:, None], Rule(1.0, window))[:, 0]
+        weights = attention.attend(None, blank, blank, torch.eye(len(tree))[:, None], AttentionOptions(1.0, window))[
+            :, 0
+        ]
     return tree, weights, *attention.kernels.values()
 
 
@@ -53,9 +55,9 @@ def test_each_distinct_token_has_one_place_and_sees_its_ancestors_only(seed, win
         tree, weights, _ = attention_over(sequences, window)
     assert len(tree) == distinct(sequences)
     visible = torch.zeros_like(weights)
-    for places in tree.places:
-        for depth, place in enumerate(places):
-            visible[place, places[: depth + 1][-(window or 0) :]] = 1
+    for slots in tree.slots:
+        for depth, slot in enumerate(slots):
+            visible[slot, slots[: depth + 1][-(window or 0) :]] = 1
     torch.testing.assert_close(weights, visible / visible.sum(1, keepdim=True))
 
 
@@ -70,9 +72,9 @@ def test_tiny_branches_read_one_copy_of_their_prefix_and_attention_is_linear_in_
 
 @settings(max_examples=25)
 @given(st.integers(0, 2**16), st.sampled_from([1, 12, 40, 10**6]), st.booleans())
-def test_a_random_tree_equals_the_padded_path_however_it_is_cut(seed, budget, trunks):
+def test_a_random_tree_equals_the_padded_path_however_it_is_cut(seed, budget, prefix_packs):
     network = shared_network("llama")
-    assert_equals_the_padded_path(network, random_samples(network.chat, seed), budget, trunks)
+    assert_equals_the_padded_path(network, random_samples(network.chat, seed), budget, prefix_packs)
 
 
 @pytest.mark.parametrize(("lora", "checkpointing"), [(False, None), (True, False), (False, True)])
@@ -96,7 +98,7 @@ def test_packs_keep_every_sample_once_and_stay_within_the_budget(seed, shares):
 
     def check(pack):
         seen.extend(pack.samples)
-        assert pack.held + pack.tokens <= 300
+        assert pack.prefix_length + pack.tokens <= 300
 
     each_pack(packs, check)
     assert sorted(map(id, seen)) == sorted(map(id, samples))
@@ -118,7 +120,7 @@ def test_a_rulebook_larger_than_a_pack_and_equal_completions_go_through_once(bud
 @pytest.mark.parametrize("name", kit.ARCHITECTURES)
 def test_a_second_turn_reads_only_new_tokens_and_draws_what_the_padded_path_does(monkeypatch, name):
     network = kit.network_of(name)
-    monkeypatch.setattr(lanes, "TIER_TOKENS", 0)
+    monkeypatch.setattr(cascade, "LEVEL_TOKENS", 0)
     monkeypatch.setattr(kernels, "SMALLEST", 0)
     with counted(network) as tokens:
         drawn = two_turns(network, engine_for(network))
@@ -208,14 +210,14 @@ def test_an_update_reuses_the_sampler_s_products_as_far_as_they_were_kept(monkey
     for parameter in network.module.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)  # Gains and biases.
     monkeypatch.setattr(kernels, "SMALLEST", 0)
-    monkeypatch.setattr(network_module, "REUSED_BYTES", room)
+    monkeypatch.setattr(network_module, "CACHE_BYTES", room)
     apply = fused.Projection.apply
-    monkeypatch.setattr(fused.Projection, "apply", lambda own, x: computed.append(len(x)) or apply(own, x))
+    monkeypatch.setattr(fused.Projection, "apply", lambda self, x: computed.append(len(x)) or apply(self, x))
     samples = two_turns(network, engine_for(network), network.before_update(0))
-    kept = network.reuse
+    kept = network.proj_cache
     assert_equals_the_padded_path(network, samples, budget)
     assert len(kept.used) == len(kept.rows) > 0 and not kept.stores
-    assert bool(computed) == (kept.size == kept.room) == (room < 2**23)
+    assert bool(computed) == (kept.size == kept.capacity) == (room < 2**23)
 
 
 @pytest.mark.parametrize("change", ["step", "adapter"])
@@ -230,7 +232,7 @@ def test_products_of_other_weights_are_not_reused(monkeypatch, change):
         network.module.zero_grad()
     else:
         network.module.set_adapter("other")
-    assert network.reuse.stores
+    assert network.proj_cache.stores
     assert_equals_the_padded_path(network, samples, 10**6)
 
 
@@ -246,7 +248,7 @@ def test_an_update_goes_back_through_the_towers_pass_from_sampling(monkeypatch, 
     with network.before_update(room * network.image_cost):
         assert_same_draws(two_turns(network, engine_for(network)), samples)
     run = network.vision._run
-    monkeypatch.setattr(network.vision, "_run", lambda own, tokens: encoded.extend(own) or run(own, tokens))
+    monkeypatch.setattr(network.vision, "_run", lambda images, tokens: encoded.extend(images) or run(images, tokens))
     for actual, other in zip(numbers(network, samples, 10**6), expected, strict=True):
         kit.assert_close(actual, other, 1e-4)
     assert len(encoded) == 2 - room and not network.vision.graphs

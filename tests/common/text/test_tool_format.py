@@ -47,7 +47,7 @@ def test_a_call_that_does_not_parse_is_told_from_an_answer(template, text):
     def read(text):
         return chat.message(chat.reply(chat.prompt(WHOLE[:1]), text), WHOLE[0].tools).calls
 
-    assert [own.name for own in read(text)] == [""] and read("It is 5.") == ()
+    assert [call.name for call in read(text)] == [""] and read("It is 5.") == ()
     assert read(f"<think>Perhaps {call(a=1, b=1)}</think>No.") == ()
 
 

@@ -93,9 +93,9 @@ def test_a_term_gets_the_reference_model_without_a_kl_weight(models, lora_rank):
         return kit.recipe_gradient(recipe, policies, kit.rollouts(policies.first.chat, [(1, 1)]))[1]
 
     built_in = kit.make_recipe("expo", variant="grpo", lora_rank=lora_rank, kl_weight=0.5)
-    own = kit.make_recipe("expo", variant="grpo", lora_rank=lora_rank, kl_weight=0)
-    own.loss = lambda step: [replace(term, name=f"own {term.name}") for term in built_in.loss(step)]
-    kit.assert_close(gradient(own), gradient(built_in))
+    custom = kit.make_recipe("expo", variant="grpo", lora_rank=lora_rank, kl_weight=0)
+    custom.loss = lambda step: [replace(term, name=f"own {term.name}") for term in built_in.loss(step)]
+    kit.assert_close(gradient(custom), gradient(built_in))
 
 
 def test_a_model_that_waits_to_be_sharded_is_probed_on_a_copy_of_its_first_layers(models, monkeypatch):

@@ -1,5 +1,5 @@
-/* The attention of decoding. A block of keys is read from memory once for all the heads that share it, and the
-   softmax is kept as a running peak and total. */
+/* Attention for decoding. A block of keys is read from memory once for all the heads that share it, and the
+   softmax is computed online, from a running maximum and sum. */
 #include "vectors.h"
 
 enum { BLOCK = 128 };
@@ -42,24 +42,24 @@ static void absorb(float *out, float *peak, float *total, const float *q, const 
     COLUMNS(4) COLUMNS(1)
 }
 
-/* One new token for each lane. Its key and value are written where the last store's span ends. */
+/* One new token for each sequence. Its key and value are written where the last store's span ends. */
 void attend(word threads, float *y, const float *query, const float *key, const float *value, word value_stride,
-            word lanes, word heads, word group, word size, const Store *stores, word count, double scale) {
+            word sequences, word heads, word group, word size, const Store *stores, word count, double scale) {
 #pragma omp parallel for collapse(2) num_threads(threads)
-    EACH(head, heads) EACH(lane, lanes) {
-        word own = (lane * heads + head) * size;
-        float peak[group], total[group], *out = memset(y + own * group, 0, 4 * group * size);
+    EACH(head, heads) EACH(sequence, sequences) {
+        word offset = (sequence * heads + head) * size;
+        float peak[group], total[group], *out = memset(y + offset * group, 0, 4 * group * size);
         EACH(g, group) peak[g] = -INFINITY, total[g] = 0;
         EACH(number, count) {
             const Store store = stores[number];
-            const word *span = store.spans + 3 * lane, base = (span[0] * heads + head) * store.room * size;
+            const word *span = store.spans + 3 * sequence, base = (span[0] * heads + head) * store.room * size;
             float *keys = store.keys + base, *values = store.values + base;
             if (number == count - 1) {
-                memcpy(keys + (span[2] - 1) * size, key + own, 4 * size);
-                memcpy(values + (span[2] - 1) * size, value + lane * value_stride + head * size, 4 * size);
+                memcpy(keys + (span[2] - 1) * size, key + offset, 4 * size);
+                memcpy(values + (span[2] - 1) * size, value + sequence * value_stride + head * size, 4 * size);
             }
             for (word start = span[1]; start < span[2]; start += BLOCK) EACH(g, group)
-                absorb(out + g * size, peak + g, total + g, query + own * group + g * size, keys + start * size,
+                absorb(out + g * size, peak + g, total + g, query + offset * group + g * size, keys + start * size,
                        values + start * size, least(span[2] - start, BLOCK), size, scale);
         }
         EACH(g, group) VECTORISED(i, size) out[g * size + i] /= total[g];
