@@ -179,7 +179,9 @@ def parse(names: list[str], argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--freeze-vision", action="store_true", help="freeze the vision tower in both trainers")
     parser.add_argument("--stock-micro-batch", type=int, nargs="+", help="rows per pass; the fastest counts")
     parser.add_argument("--stock-checkpointing", action="store_true")
-    parser.add_argument("--vllm-python", type=Path, default=ROOT / ".venv-vllm/bin/python", help="a Python with CPU vLLM")
+    parser.add_argument(
+        "--vllm-python", type=Path, default=ROOT / ".venv-vllm/bin/python", help="a Python with CPU vLLM"
+    )
     parser.add_argument("--llama-cpp", default=shutil.which("llama-batched-bench"), help="path of llama-batched-bench")
     return parser.parse_args(argv)
 

@@ -75,11 +75,7 @@ def standard_layers(decoder: Any) -> dict[Any, list[Projection]]:
         modules += [layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj]
         found = [projection for projection in map(_projection, modules) if projection]
         checkpointed = layer.gradient_checkpointing and layer.training
-        if (
-            len(found) == len(modules)
-            and all(projection.bias is None for projection in found[3:])
-            and not checkpointed
-        ):
+        if len(found) == len(modules) and all(p.bias is None for p in found[3:]) and not checkpointed:
             layers[layer] = found
     return layers
 
@@ -190,7 +186,13 @@ def _project(function: Any, operands: tuple, projections: list[Projection], look
 
 
 def _attend(
-    attention: Any, query: Tensor, key: Tensor, value: Tensor, angles: tuple, shared_prefix: SharedPrefix, kernels: ModuleType
+    attention: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    angles: tuple,
+    shared_prefix: SharedPrefix,
+    kernels: ModuleType,
 ) -> Tensor:
     """From [tokens, heads, dim] to [tokens, heads × dim]."""
     if hasattr(attention, "q_norm"):

@@ -21,7 +21,7 @@ from .projection_cache import CachedProjections, ProjectionCache
 from .tree.interface import SharedPrefix
 from .tree.layout import TokenPath, TokenTree
 from .tree.recurrent import find_recurrent_layers
-from .tree.switch import on_tree, replaced, temporarily, support_checkpointing
+from .tree.switch import on_tree, replaced, support_checkpointing, temporarily
 from .vision import Vision, patches
 
 T = TypeVar("T")
@@ -178,9 +178,7 @@ class Network:
         weights = [p.weight for layer in standard_layers(self.decoder).values() for p in layer] if keeps else []
         if weights and weights[-1].numel() >= matmul.SMALLEST:
             room = min(CACHE_BYTES, psutil.virtual_memory().total * CACHE_SHARE)
-            self.proj_cache = ProjectionCache(
-                int(room / sum(len(weight) * weight.itemsize for weight in weights))
-            )
+            self.proj_cache = ProjectionCache(int(room / sum(len(weight) * weight.itemsize for weight in weights)))
         images = pack_tokens // self.image_cost if keeps and self.trains_vision and not self.bfloat16 else 0
         with temporarily(self.vision, "graphs_wanted", images):
             yield

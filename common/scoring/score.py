@@ -185,9 +185,7 @@ def _score_tree(
     return Scored(logprobs.index_select(0, back), entropies, divergence, distribution, likeliest[back], routes)
 
 
-def _score_plain(
-    network: Network, samples: list[Sample], entropy: bool, against: Scored | None, whole: bool
-) -> Scored:
+def _score_plain(network: Network, samples: list[Sample], entropy: bool, against: Scored | None, whole: bool) -> Scored:
     """One padded row per sample, through the model's own forward pass."""
     inputs = padded_inputs(network.base, network.chat, [(sample.prompt, sample.ids) for sample in samples])
     logits = network.base(**{k: v.to(network.device) for k, v in inputs.items()}, use_cache=False).logits

@@ -1,7 +1,6 @@
 """Images as decoder input: the positions of their tokens, and their features."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 

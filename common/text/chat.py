@@ -145,11 +145,7 @@ class Chat:
         if messages[0].role != "tool":
             ids = self.encode(self._after_reply(list(messages)))
             return ids[ids.index(self.end_id) + 1 :] if sample.ids[-1] == self.end_id and self.end_id in ids else ids
-        calls = [
-            ToolCall(result.name or "unknown", json.dumps({"a": _SENTINEL}))
-            for result in messages
-            if result.role == "tool"
-        ]
+        calls = [ToolCall(m.name or "unknown", json.dumps({"a": _SENTINEL})) for m in messages if m.role == "tool"]
         called = [user("a"), Message("assistant", ("",), tuple(calls))]
         closed = self._render(called, open_turn=False).rstrip()
         whole = self._render([*called, *messages], open_turn=True)
@@ -164,9 +160,7 @@ class Chat:
         if not closed or not thought.removeprefix("<think>").strip():
             return True
         marked = replace(reply, parts=(f"<think>{_SENTINEL}</think>{rest}",))
-        return _SENTINEL in self._render(
-            [marked if message is reply else message for message in conversation], open_turn=True
-        )
+        return _SENTINEL in self._render([marked if m is reply else m for m in conversation], open_turn=True)
 
     # Tools
 
@@ -216,11 +210,9 @@ class Chat:
         """A turn with calls as the model would generate it."""
         opened, whole = self._render([user("a")], open_turn=True), self._render([user("a"), message], open_turn=False)
         start = len(os.path.commonprefix([opened, whole]))  # noqa: RUF071
-        return self.encode(
-            whole[start:].rstrip() if start == len(opened) else self._close_thinking(opened, whole, start)
-        )
+        return self.encode(whole[start:].rstrip() if start == len(opened) else self._reply_text(opened, whole, start))
 
-    def _close_thinking(self, opened: str, whole: str, start: int) -> str:
+    def _reply_text(self, opened: str, whole: str, start: int) -> str:
         """Where only the prompt opens a block of thinking, the reply must close it."""
         begun = max(opened.rfind("<", 0, start + 1), 0) if opened[start - 1] == "<" else start
         return "</think>\n\n" * self._opens_thinking + whole[begun:].rstrip()

@@ -118,12 +118,10 @@ def _stored(folder: Path | None) -> Iterator[tuple[str, Tensor]]:
 def _misshapen(model: Any) -> list[tuple[str, torch.Size, torch.Size]]:
     """transformers compares no shapes when it quantises."""
     with LOADING, torch.device("meta"):
-        expected = {name: weight.shape for name, weight in type(model)(copy.deepcopy(model.config)).named_parameters()}
-    held = {name: (getattr(weight, "quant_state", None) or weight).shape for name, weight in model.named_parameters()}
+        wanted = {key: weight.shape for key, weight in type(model)(copy.deepcopy(model.config)).named_parameters()}
+    held = {key: (getattr(weight, "quant_state", None) or weight).shape for key, weight in model.named_parameters()}
     return [
-        (name, shape, expected[name])
-        for name, shape in held.items()
-        if name in expected and sorted(shape) != sorted(expected[name])
+        (key, got, wanted[key]) for key, got in held.items() if key in wanted and sorted(got) != sorted(wanted[key])
     ]
 
 

@@ -70,11 +70,7 @@ class _Level:
             taken[part] += 1
         self.width = max(taken)
         slots = [part * self.width + column for part, column in zip(parts, columns, strict=True)]
-        self.slots = (
-            None
-            if slots == list(range(self.parts * self.width))
-            else torch.tensor(slots, device=self.device)
-        )
+        self.slots = None if slots == list(range(self.parts * self.width)) else torch.tensor(slots, device=self.device)
 
     def spans(self, prompts: list[int], reach: int) -> np.ndarray:
         """For each sequence: its part, and the range of its keys within the last `reach` tokens of the prompt."""
@@ -140,9 +136,7 @@ class CascadeAttention:
             kv = (x[:, :, : self.length].index_select(0, index).transpose(1, 2).flatten(0, 1) for x in pair)
             self.cache.write(start, module, *kv)
         self.cache.size += len(sequences) * self.length
-        for seq, added in zip(
-            sequences, np.arange(start, self.cache.size).reshape(len(sequences), -1), strict=True
-        ):
+        for seq, added in zip(sequences, np.arange(start, self.cache.size).reshape(len(sequences), -1), strict=True):
             prompt = self.prompt_of[seq]
             path, slots = self.prompts[prompt].extended(written[seq]), np.concatenate([self.slots[prompt], added])
             self.cache.insert(path, slots)
@@ -215,9 +209,7 @@ class CascadeAttention:
             return None
         if window not in self._spans:
             reach = (window or PADDING) - self.length
-            spans = np.array(
-                [(seq, max(0, -reach), self.length) for seq in range(len(self.prompt_of))], dtype=np.int64
-            )
+            spans = np.array([(seq, max(0, -reach), self.length) for seq in range(len(self.prompt_of))], dtype=np.int64)
             self._spans[window] = [*(level.spans(self.prompt_of, reach) for level in self.levels), spans]
         pairs = [*(level.kv[module] for level in self.levels), self.generated[module]]
         return [native.KVStore(k, v, spans) for (k, v), spans in zip(pairs, self._spans[window], strict=True)]
@@ -240,9 +232,7 @@ class CascadeAttention:
         weights = logits.softmax(-1)
         if options.sinks is not None:
             weights *= (logits.logsumexp(-1) - options.sinks.view(key.shape[1], -1)).sigmoid()[..., None]
-        *on_levels, on_new = weights.to(value.dtype).split(
-            [*(level.length for level in levels), count], dim=-1
-        )
+        *on_levels, on_new = weights.to(value.dtype).split([*(level.length for level in levels), count], dim=-1)
         output = on_new @ values
         for level, part in zip(levels, on_levels, strict=True):
             output += level.product(part, level.kv[module][1])

@@ -42,9 +42,7 @@ class _Batch:
 
     cascade: CascadeAttention
 
-    def __init__(
-        self, network: Network, cache: PrefixCache, draws: Draws, proj_cache: ProjectionCache | None
-    ) -> None:
+    def __init__(self, network: Network, cache: PrefixCache, draws: Draws, proj_cache: ProjectionCache | None) -> None:
         self.network, self.cache, self.draws, self.proj_cache = network, cache, draws, proj_cache
         self.sequence_of: dict[int, int] = {}
 
@@ -60,9 +58,7 @@ class _Batch:
         self.hidden, slots, recurrent = cache.prefill(self.network, prompts, self.proj_cache)
         self.cascade = CascadeAttention(cache, prompts, slots, recurrent, self.draws.sampling.max_new_tokens)
         self.sequence_of = {row: seq for seq, (_, rows) in enumerate(taken) for row in rows}
-        self.cache_rows = (
-            [self.proj_cache.find(prompt)[-1] for prompt in prompts] if self.proj_cache else []
-        )
+        self.cache_rows = [self.proj_cache.find(prompt)[-1] for prompt in prompts] if self.proj_cache else []
         return list(self.sequence_of)
 
     def step(self, rows: list[int]) -> list[Drawn]:

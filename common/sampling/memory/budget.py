@@ -27,14 +27,14 @@ class Budget:
     """Rows in an evaluation."""
 
     @property
-    def _value_bytes(self) -> int:
+    def _itemsize(self) -> int:
         """Bytes per activation value, or per frozen weight."""
         return 2 if self.bfloat16 else 4
 
     @property
     def _frozen(self) -> float:
         """Bytes of the frozen model. A quantised layer is dequantised while it is in use."""
-        shape, width = self.shape, self._value_bytes
+        shape, width = self.shape, self._itemsize
         if not self.workload.settings.quantize:
             return width * shape.parameters
         return FOUR_BITS * shape.linear + width * (shape.parameters - shape.linear + shape.hidden * shape.inner)
@@ -77,11 +77,8 @@ class Budget:
 
     def teacher(self, shape: Shape, rows: int, turn: int) -> Parts:
         cache = rows * (self.prompt + turn) * shape.cache
-        return {
-            "runtime": self._runtime(),
-            "weights": self._value_bytes * shape.parameters,
-            "sampling": self._value_bytes * cache,
-        }
+        weights = self._itemsize * shape.parameters
+        return {"runtime": self._runtime(), "weights": weights, "sampling": self._itemsize * cache}
 
     def vllm(self) -> float:
         """A colocated engine's memory: what training leaves free, up to what its sequences can use."""
@@ -113,7 +110,7 @@ class Budget:
 
     def _sampling(self, rows: int, trains: bool) -> Parts:
         settings = self.workload.settings
-        held = 4 if trains and not settings.lora_rank else self._value_bytes
+        held = 4 if trains and not settings.lora_rank else self._itemsize
         turn = settings.eval.max_new_tokens or settings.max_new_tokens
         evaluating = self._decoding(rows, min(self.evaluated, 256), settings.eval.samples, turn, held)
         if not trains:
@@ -157,7 +154,7 @@ class Budget:
         """The memory that stays allocated between steps."""
         machine = self.machine
         shards = machine.processes if machine.sharded else 1
-        frozen = self.shape.parameters * (self._value_bytes / shards if machine.sharded else 4)
+        frozen = self.shape.parameters * (self._itemsize / shards if machine.sharded else 4)
         return {
             "runtime": self._runtime() + (GB if machine.gpu and machine.processes > 1 else 0),
             "weights": self._weights(rank, policies) / shards,
@@ -167,7 +164,7 @@ class Budget:
         }
 
     def _update(self, rank: int, tokens: int, policies: int = 1) -> Parts:
-        shape, machine, width = self.shape, self.machine, self._value_bytes
+        shape, machine, width = self.shape, self.machine, self._itemsize
         shards = machine.processes if machine.sharded else 1
         attention = 2 * (shape.queries + shape.keys)
         if not machine.gpu:
@@ -194,18 +191,17 @@ class Budget:
         """The local sampler: KV caches of new tokens and of prompts, prefix cache, logits and repacked weights."""
         shape, machine = self.shape, self.machine
         prompts, context = -(-prompts // machine.processes), self._episode - turn
-        rows, token = min(most, prompts * samples), self._value_bytes * shape.cache
+        rows, token = min(most, prompts * samples), self._itemsize * shape.cache
         room, turns = machine.memory / (8 if machine.gpu else 4), self.workload.generated_tokens > turn
-        linear = self._value_bytes * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
-        prepared = (linear if weight_bytes > self._value_bytes else 0) if machine.gpu else min(linear, 2 * GB)
+        linear = self._itemsize * (shape.layers * shape.layer + shape.vocabulary * shape.hidden)
+        prepared = (linear if weight_bytes > self._itemsize else 0) if machine.gpu else min(linear, 2 * GB)
         if self._graphs:  # One pool, with headroom.
             everything = token * prompts * (self.prompt + samples * self.workload.generated_tokens)
             running = token * (-(-rows // samples) * context + rows * turn)
             pool = min(everything, running + (room if turns else min(room, token * 512 * most)))
             return 1.25 * pool + prepared * len(self.workload.policies) + 24 * rows * shape.vocabulary
-        generated = (
-            1.5 * rows * turn * (4 + self._value_bytes) / 2 * shape.cache
-        )  # Keys are float32, and copied as they grow.
+        # Keys are float32, and copied as they grow.
+        generated = 1.5 * rows * turn * (4 + self._itemsize) / 2 * shape.cache
         prefilled = min(token * -(-rows // samples) * context, max(token * 256 * most, room / 2))
         prefix_cache = min(token * prompts * (context + samples * turn), room, room if turns else token * 512 * most)
         return generated + prefilled + prefix_cache + prepared + 16 * rows * shape.vocabulary

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels import native
-from .layout import TokenRun, TokenTree, stacked
 from .interface import AttentionOptions, ScanStep
+from .layout import TokenRun, TokenTree, stacked
 from .recurrent import Segments
 
 IMPLEMENTATION = "shared_prefix"
@@ -116,9 +116,7 @@ def _in_rows(x: Tensor, rows: int) -> Tensor:
     return x.unflatten(0, (rows, -1)).transpose(1, 2)
 
 
-def _with_sinks(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float
-) -> Iterator[Tensor]:
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float) -> Iterator[Tensor]:
     """Emulate attention sinks: prepend a key, and add a feature through which its score equals the sink's."""
     extra = (sinks / scale).to(query.dtype)[:, None].expand(len(query), -1, 1)
     yield F.pad(torch.cat([query, extra], -1), (0, 7))  # Kernels for GPUs need a multiple of eight.
@@ -162,9 +160,7 @@ class _Padded:
             all_queries.append((queries.ravel() - tree.first).clip(0))
             all_keys.append(keys.ravel())
             for row, (at, _) in zip(batch, slots, strict=True):
-                order[at[-row.queries :] - tree.first] = (
-                    start + dummies + len(at) + np.arange(-row.queries, 0)
-                )
+                order[at[-row.queries :] - tree.first] = start + dummies + len(at) + np.arange(-row.queries, 0)
                 start += queries.shape[1]
         self.queries, self.keys, self.order = (
             torch.from_numpy(x).to(like.device) for x in (np.concatenate(all_queries), np.concatenate(all_keys), order)

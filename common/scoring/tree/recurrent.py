@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from .interface import SharedPrefix
-from .interface import ScanStep
+from .interface import ScanStep, SharedPrefix
 from .layout import TokenTree, stacked
 
 CHUNK = 64
