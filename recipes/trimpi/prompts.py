@@ -112,8 +112,8 @@ class Prompts:
     def context(self, query: Query, policy: Parts = (), blank: bool = False) -> Conversation:
         """(I, Q), after `policy` if one is given."""
         pictures = self.pictures(query)
-        if blank:
-            pictures = [scenes.blank_picture(self.settings.clevr.side)] * len(pictures)
+        if blank:  # An empty scene.
+            pictures = [scenes.scene_picture([], self.settings.clevr.side)] * len(pictures)
         gap = ("\n\n",) if policy and not (query.policy and self.settings.clevr.style == "terse") else ()
         return [user(*policy, *gap, *pictures, self.text(query))]
 

@@ -36,13 +36,11 @@ class PolicyTask(Task[TrimpiSettings, Query]):
         needs_policy = purpose != "prepare" and (settings.checks.with_policy or settings.judge.model)
         needs_policy = needs_policy or (purpose == "train" and (settings.trains_with_policy or settings.teacher.model))
         for query in data.read(row, purpose, settings):
-            if needs_policy and query.kind == "custom" and not settings.policy:
+            if needs_policy and query.kind == "custom" and not self.prompts.policy(query):
                 raise UserError(
                     f"{row.where} is neither a CLEVR scene nor a GTA dialogue, so it needs a policy of yours. "
                     "Name its Markdown file with --set policy=FILE."
                 )
-            if needs_policy and query.kind == "custom":
-                self.prompts.policy(query)  # Report an error in the policy file before any other.
             yield query
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:

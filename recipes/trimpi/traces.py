@@ -107,11 +107,6 @@ def answer_examples(
 
 def examples(queries: Sequence[Query], prompts: Prompts, stages: Path, with_policy: bool) -> list[Conversation]:
     """P, I, Q, trace, answer for pretraining, and the same without P for SFT."""
-    context = prompts.with_policy if with_policy else prompts.context
-    if not prompts.settings.reasoning:
-        return [[*context(query), assistant(reply(query.answer or ""))] for query in queries]
-    return [
-        [*context(query), assistant(reply(query.answer or "", trace))]
-        for query, trace in zip(queries, _written(stages), strict=True)
-        if trace
-    ]
+    context, reasoning = prompts.with_policy if with_policy else prompts.context, prompts.settings.reasoning
+    pairs = zip(queries, _written(stages) if reasoning else [None] * len(queries), strict=True)
+    return [[*context(q), assistant(reply(q.answer or "", trace))] for q, trace in pairs if trace or not reasoning]

@@ -67,10 +67,6 @@ def scene_picture(things: Sequence[Thing], side: int) -> Picture:
     return Picture(f"scene-{derive(side, json.dumps(things, sort_keys=True))}", lambda: draw_scene(things, side))
 
 
-def blank_picture(side: int) -> Picture:
-    return scene_picture([], side)
-
-
 def _radius(size: str, grid: int) -> float:
     return round((0.38 if size == "large" else 0.2) / grid, 4)
 

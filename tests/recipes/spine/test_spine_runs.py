@@ -6,11 +6,12 @@ from pathlib import Path
 import contract
 import kit
 import pytest
+from grpo_recipes.common.resolving.parts import Selection
 from grpo_recipes.common.resolving.precedence import variants
 from grpo_recipes.recipes.spine import SPINE
 
 TRAIN = ("train", "spine", "--config", Path(__file__).with_name("small.yaml"))
-RL_VARIANTS = [name for name in variants(SPINE) if name not in ("lmsi", "sealong")]
+RL_VARIANTS = [name for name in variants(Selection(SPINE)) if name not in ("lmsi", "sealong")]
 ROWS = [{"question": f"{n} + {n}", "answer": str(2 * n)} for n in range(4)]
 
 

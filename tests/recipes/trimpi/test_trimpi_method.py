@@ -64,10 +64,20 @@ def test_both_halves_form_one_group_and_the_policy_can_rescue_it(models):
         return reply("Case 9" if prompt == chat.decode(plain.ids, control=True) else query.answer, "so")
 
     (group,) = recipe.roll_out([query], kit.scripted(answer, chat), step)
-    assert [(s.label, s.reward) for s in group.samples] == [(WITHOUT, 0.1)] * 4 + [(WITH, 1.0)] * 4
-    assert [len(s.sampled_under.pictures) for s in group.samples[4:]] == [4] * 4
+    assert [(s.label, s.reward) for s in group.samples] == [(WITHOUT, 0.1), (WITH, 1.0)] * 4
+    assert [len(s.sampled_under.pictures) for s in group.samples[1::2]] == [4] * 4
     logged = step.tally.result()
     assert (logged["rescued_groups"], logged["accuracy/with_policy"], logged["accuracy/without_policy"]) == (1, 1, 0)
+    assert (logged["reward/with_policy"], logged["reward/without_policy"]) == pytest.approx((1, 0.1))
+
+
+@pytest.mark.parametrize("opens", [True, False])
+def test_the_format_reward_counts_a_think_tag_that_the_chat_template_wrote(models, monkeypatch, opens):
+    recipe, (query, _) = pictured()
+    chat = kit.load_policies(models("llava")).first.chat
+    monkeypatch.setattr(chat, "opens_thinking", lambda: opens)
+    (group,) = recipe.roll_out([query], kit.scripted(lambda *_: "so </think> \\boxed{Case 9}", chat), Step())
+    assert [sample.info for sample in group.samples] == [{"format": opens, "accuracy": 0}] * 8
 
 
 @pytest.mark.parametrize(("equal", "size"), [(True, 8), (False, 4)])

@@ -7,6 +7,7 @@ import contract
 import kit
 import pytest
 from grpo_recipes.common.data.problems import load
+from grpo_recipes.common.resolving.parts import Selection
 from grpo_recipes.common.resolving.precedence import variants
 from grpo_recipes.common.samples import Picture
 from grpo_recipes.common.system.errors import UserError
@@ -151,7 +152,7 @@ def test_saved_text_is_scored_without_a_model_or_a_policy(cli, custom):
 
 
 def test_each_variant_runs_its_own_stages():
-    found = {name: active_stages(kit.make_recipe("trimpi", variant=name), []) for name in variants(RECIPE)}
+    found = {name: active_stages(kit.make_recipe("trimpi", variant=name), []) for name in variants(Selection(RECIPE))}
     assert {name: " ".join(stage.name for stage in stages) for name, stages in found.items()} == {
         **dict.fromkeys(("trimpi", "trimpi-dapo", "no-policy-rollout", "traced-rows"), "traces pretrain sft rl"),
         **dict.fromkeys(("grpo", "dapo", "no-pretrain"), "traces sft rl"),
