@@ -66,6 +66,7 @@ def test_both_halves_form_one_group_and_the_policy_can_rescue_it(models):
     (group,) = recipe.roll_out([query], kit.scripted(answer, chat), step)
     assert [(s.label, s.reward) for s in group.samples] == [(WITHOUT, 0.1), (WITH, 1.0)] * 4
     assert [len(s.sampled_under.pictures) for s in group.samples[1::2]] == [4] * 4
+    recipe.method.observe([group], step.tally)
     logged = step.tally.result()
     assert (logged["rescued_groups"], logged["accuracy/with_policy"], logged["accuracy/without_policy"]) == (1, 1, 0)
     assert (logged["reward/with_policy"], logged["reward/without_policy"]) == pytest.approx((1, 0.1))
