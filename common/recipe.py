@@ -8,7 +8,7 @@ from .component import Component, Purpose
 from .method import HOOKS, Method, PlainGRPO
 from .model_interface import Sampler, Workload
 from .samples import Conversation, Group
-from .settings import Settings
+from .settings import Settings, usermodules
 from .system.errors import UserError
 from .task import P, S, Step, Task
 
@@ -128,4 +128,5 @@ class Recipe(Method[S, P], Task[S, P]):
 
 
 def is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("grpo_recipes.")
+    """Whether the class is this package's. The user's files are imported as submodules of `usermodules`."""
+    return kind.__module__.startswith("grpo_recipes.") and not kind.__module__.startswith(usermodules.__name__)
