@@ -48,13 +48,13 @@ def _path(path: PathLike | None) -> Path | None:
 
 
 def _speak() -> None:
-    """Notices go to standard error, unless the caller has given our logger a handler. Other logging is left alone."""
+    """Send notices to standard error, unless the caller has given our logger a handler."""
     if not log.handlers:
         take_over_output(verbose=True)
 
 
 def _lasting(settings: Json) -> Choice:
-    """Rows in memory go to the cache, where a resumed run finds them."""
+    """The keywords as a `Choice`. Rows in memory are saved in the cache, where a resumed run finds them."""
     _speak()
     return keywords.choice(settings, cache_folder() / "rows")
 

@@ -20,7 +20,7 @@ from ..teacher.trained_judge import TrainedJudge
 
 @dataclass(frozen=True)
 class Catalog:
-    """The built-in methods, which `common` never imports itself."""
+    """Looks methods up by name. The built-in ones are passed in, because `common` never imports `recipes`."""
 
     names: Callable[[], list[str]]
     built_in: Callable[[str], type[Recipe]]

@@ -53,7 +53,7 @@ def _finish(trial: Trial, place: str, contest: Contest) -> None:
 
 
 def _match_tokens(contest: Contest) -> None:
-    """Scale each baseline's steps until it spends what the method does. Schedules need their length in advance."""
+    """Retrain each baseline with scaled steps until its tokens match the method's. Schedules need a fixed length."""
 
     def pilot(variant: str) -> Trial:
         _finish(trial := contest.pilot(variant), "counting tokens", contest)

@@ -24,7 +24,7 @@ def subject(
     checkpoint: int | str | None = None,
     endpoint: Endpoint | None = None,
 ) -> Subject:
-    """Beside a run, `model` is what an endpoint serves, or else where the run's start has moved to."""
+    """Open what is to be evaluated. With `run`, `model` is an endpoint's model name, or the moved base model."""
     if endpoint and not model:
         raise UserError("--base-url needs --model: the server's name for the model.")
     if checkpoint is not None and (run is None or endpoint):
@@ -56,5 +56,5 @@ def subject(
 
 def row_limit(recipe: Recipe, choice: Choice) -> int | None:
     """A preset's or a run's `eval.limit` does not cut down rows that the user names."""
-    own = "eval.limit" in flatten(given(type(recipe.settings), replace(choice, config=None)))
-    return recipe.settings.eval.limit if own or not choice.rows else None
+    named = "eval.limit" in flatten(given(type(recipe.settings), replace(choice, config=None)))
+    return recipe.settings.eval.limit if named or not choice.rows else None

@@ -20,7 +20,7 @@ _FOR_LOADING = ("model", "dtype", "quantize", "image_size", "tile_size", "chat_t
 def export(
     run: RunFolder, out: Path, choice: Choice, checkpoint: int | str | None, dtype: str, adapter: bool
 ) -> weights.Checkpoint:
-    """Needs no recipe, and so runs none of the user's code."""
+    """Export a checkpoint. No recipe is built, so none of the user's code is run."""
     found = weights.checkpoint(run, checkpoint)
     if checkpoint is None:
         refuse_collapsed(run)

@@ -1,4 +1,4 @@
-"""Turning a known fault into one message and an exit code."""
+"""Turning a known error into one message and an exit code."""
 
 import errno
 import signal
@@ -15,7 +15,7 @@ _DISK_SIGNS = ("No space left", "File too large", "quota exceeded", "unexpected 
 
 
 def explain(error: BaseException) -> tuple[str, int] | None:
-    """None for a fault of ours, which deserves its traceback."""
+    """The message and exit code for an error, or None for a bug, which should show its traceback."""
     if isinstance(error, UserError):
         return f"Error: {error}", 2
     if isinstance(error, KeyboardInterrupt):

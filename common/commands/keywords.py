@@ -1,4 +1,4 @@
-"""Python's values as the settings and sources that a command would have been given."""
+"""Converting the Python API's keyword arguments into the settings and data sources that a command takes."""
 
 import base64
 import hashlib
@@ -29,7 +29,7 @@ _SOURCES = ("data", "eval_data", "validation_data")
 
 
 def _cell(value: Any) -> Any:
-    """What JSON has no form for."""
+    """Convert a value that JSON cannot encode."""
     if isinstance(value, Image.Image):
         return data_uri(value if value.mode in ("RGB", "RGBA", "L") else value.convert("RGBA"))
     if isinstance(value, bytes):
@@ -40,7 +40,7 @@ def _cell(value: Any) -> Any:
 
 
 def _rooted(value: Any) -> Any:
-    """An image's path is relative to the file that holds its row, and these rows come from the current folder."""
+    """Make image paths absolute, since they would otherwise be read relative to the saved rows' file."""
     if isinstance(value, Mapping):
         return {key: _rooted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -52,7 +52,7 @@ def _rooted(value: Any) -> Any:
 
 
 def sources(data: Data, name: str, folder: Path) -> list[str]:
-    """Rows in memory are written to a file in `folder`, which is named after them, and then read as any other."""
+    """The data sources for an argument. Rows in memory are first saved in `folder`, under a hash of their content."""
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
@@ -81,7 +81,7 @@ def _with_class_names(dataset: Any, folder: Path) -> str:
 
 
 def plain(value: Any, taken: list[str]) -> Any:
-    """A setting's value. Functions, classes and other objects of this process go by a name."""
+    """A value as a setting. Functions, classes and other objects are registered, and replaced by their names."""
     if isinstance(value, BaseModel) and not hasattr(value, "extract"):
         return value.model_dump(exclude_unset=True)
     if isinstance(value, Mapping):
@@ -99,20 +99,25 @@ def plain(value: Any, taken: list[str]) -> Any:
 
 
 def _with_tokenizers(rewards: Any, tokenizers: Any) -> list[Any]:
-    rewards, tokenizers = (list(own) if isinstance(own, list | tuple) else [own] for own in (rewards, tokenizers))
+    rewards, tokenizers = (
+        list(given) if isinstance(given, list | tuple) else [given] for given in (rewards, tokenizers)
+    )
     if len(rewards) != len(tokenizers):
         raise UserError(f"reward_processing_classes needs one item, or None, for each of the {len(rewards)} rewards.")
     pairs = zip(rewards, tokenizers, strict=True)
-    return [Classifier(own, tokenizer) if tokenizer and hasattr(own, "config") else own for own, tokenizer in pairs]
+    return [
+        Classifier(reward, tokenizer) if tokenizer and hasattr(reward, "config") else reward
+        for reward, tokenizer in pairs
+    ]
 
 
 def choice(settings: dict[str, Any], folder: Path, scored: Data | None = None) -> Choice:
     """`settings` are keywords. `scored` is what `evaluate` or `predict` reads."""
     settings = dict(settings)
     preset, variant, config = (settings.pop(name, None) for name in ("preset", "variant", "config"))
-    for name, own in (("with_", "parts"), ("reward", "reward"), ("model", "model")):
+    for name, setting in (("with_", "parts"), ("reward", "reward"), ("model", "model")):
         if (value := settings.pop(name, None)) is not None:
-            settings[own] = value
+            settings[setting] = value
     if (tokenizers := settings.pop("reward_processing_classes", None)) is not None:
         settings["reward"] = _with_tokenizers(settings.get("reward", []), tokenizers)
     data = {name: sources(value, name, folder) for name in _SOURCES if (value := settings.pop(name, None)) is not None}

@@ -18,7 +18,7 @@ def overview(method: Selection) -> dict[str, Any]:
 
 
 def details(method: Selection, choice: Choice) -> dict[str, Any]:
-    """With every setting, and the value that it has in the default preset."""
+    """The overview, plus every setting with its value in the default preset."""
     recipe = resolve(method, choice)
     tree = recipe.settings.model_dump(mode="json")
     values = tree | flatten(tree)

@@ -18,13 +18,13 @@ from .catalog import Catalog
 def open_recipe(catalog: Catalog, method: str, choice: Choice, training: bool = False) -> Recipe:
     run = RunFolder.around(choice.config) if choice.config else None
     replayed = run is not None and choice.config is not None and choice.config.resolve() == run.config
-    own = replace(choice, flags=merge(_moved_code(run), choice.flags)) if run and replayed else choice
-    recipe = resolve(catalog.select(method, own), own)
+    updated = replace(choice, flags=merge(_moved_code(run), choice.flags)) if run and replayed else choice
+    recipe = resolve(catalog.select(method, updated), updated)
     return vouch(recipe, run, choice, training) if run else recipe
 
 
 def open_run(catalog: Catalog, method: str | None, run: RunFolder, choice: Choice, training: bool = False) -> Recipe:
-    """A recipe from outside the package may go by its own name, or by none, if the user has named its file before."""
+    """The recipe of a stored run. A user's recipe needs no FILE.py:CLASS if they have approved its file before."""
     run.recover()
     record = run.record()
     if method is None or method == record["method"]:
@@ -40,12 +40,12 @@ def _file_settings(choice: Choice) -> SettingsTree:
 
 def given(section: type[Settings], choice: Choice) -> SettingsTree:
     """The settings that the user wrote. A run's own `config.yaml` may be anyone's, and does not count."""
-    own_file = {} if choice.config and RunFolder.around(choice.config) else _file_settings(choice)
-    return merge(merge(own_file, choice.flags), parse_assignments(section, choice.assignments))
+    from_file = {} if choice.config and RunFolder.around(choice.config) else _file_settings(choice)
+    return merge(merge(from_file, choice.flags), parse_assignments(section, choice.assignments))
 
 
 def vouch(recipe: Recipe, run: RunFolder, choice: Choice, training: bool) -> Recipe:
-    """The recipe, unless it would run code that only `run` names."""
+    """Return the recipe, after refusing any code or server that only `run` names."""
     named = given(type(recipe.settings), choice) | {"method": recipe.origin}  # Whoever has the class has run its file.
     trust.check(run, recipe.settings.model_dump(mode="json"), recipe.all_user_code(), named)
     trust.check_addresses(run, recipe.settings, named)

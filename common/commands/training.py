@@ -38,7 +38,7 @@ def prepare(recipe: Recipe, out: OutputFile, more_inputs: Inputs = ()) -> int:
 
 
 def _check_table(recipe: Recipe, rows: list[dict[str, Any]], out: Path) -> None:
-    """Prepared rows are for training on, and a table cannot hold every row as it is."""
+    """Refuse CSV or TSV output if the prepared rows would not read back from it unchanged."""
     with tempfile.TemporaryDirectory() as folder, suppress(UserError):
         write_text(file := Path(folder, out.name), table(rows, out.suffix))
         if [problem.record() for problem in stream(recipe.task, [str(file)], "prepare", columns={})] == rows:
@@ -103,7 +103,7 @@ class Training:
 def training(
     catalog: Catalog, method: str, choice: Choice, out: Path | None, resume: bool, overwrite: bool, dry: bool = False
 ) -> Training:
-    """Checked and planned. Nothing is trained yet."""
+    """Check the options and plan the run, without training yet."""
     if resume and overwrite:
         raise UserError("--resume keeps a run and --overwrite replaces it. Give one of them.")
     mode: Mode = "resume" if resume else "overwrite" if overwrite else "new"

@@ -17,7 +17,7 @@ _KEYS, _OPENING = {"id", "output", "progress"}, b'{"id": '
 
 
 class Journal:
-    """One process's outputs so far, beside the file that they are for. `key` stands for all that they depend on."""
+    """One process's outputs so far, saved beside the output file. `key` is a hash of all that they depend on."""
 
     def __init__(self, out: Path, key: str, rank: int = 0) -> None:
         self.out, self.key = out, key
@@ -32,7 +32,7 @@ class Journal:
         raise UserError(f"{self.path} is in the way, and is not ours. Move it, or name another --out.")
 
     def resume(self, ids: list[str]) -> tuple[list[Output], int]:
-        """The outputs of the whole chunks, and how many samples were drawn for them."""
+        """The saved outputs of all complete chunks, and how many samples were drawn for them."""
         lines, whole = self._lines(), 0
         for number, (line, name) in enumerate(zip(lines, ids, strict=False), 1):
             if line["id"] != name or (line["progress"] and line["progress"]["key"] != self.key):
@@ -59,7 +59,7 @@ class Journal:
 
 
 def in_chunks(recipe: Recipe, problems: list[Any], sampler: Any, journal: Journal | None, size: int) -> list[Output]:
-    """The recipe's outputs. Going on from a journal gives what an unbroken pass would have."""
+    """Solve the problems chunk by chunk. Resuming from a journal gives the same outputs as an uninterrupted pass."""
     outputs, sampler.drawn = journal.resume([problem.id for problem in problems]) if journal else ([], 0)
     with counting("evaluating", len(problems), is_first_process()) as advance:
         if outputs:

@@ -1,4 +1,4 @@
-"""Saved text that stands in for a model, matched to the rows that it answers."""
+"""Reading saved model outputs for `eval --predictions`, and matching them to their rows."""
 
 import re
 from collections import Counter, deque
@@ -30,14 +30,14 @@ def _by_id(path: Path, outputs: list[Output], problems: Sequence[Problem]) -> li
         return re.sub(r"^(\d+)\.0$", r"\1", str(name).strip())
 
     wanted, given = [plain(p.id) for p in problems], [None if o.get("id") is None else plain(o["id"]) for o in outputs]
-    if all(name in (None, own) for name, own in zip(given, wanted, strict=True)):
+    if all(name in (None, row_id) for name, row_id in zip(given, wanted, strict=True)):
         return outputs
     if Counter(given) != Counter(wanted) and wanted == [str(number + 1) for number in range(len(wanted))]:
         # The rows have no ids, so the lines may go by another of their columns, or by their positions from 0.
         cells = [getattr(problem, "columns", {}) for problem in problems]
-        others = [[plain(own.get(name)) for own in cells] for name in cells[0]]
+        others = [[plain(row.get(name)) for row in cells] for name in cells[0]]
         others.append([str(number) for number in range(len(wanted))])
-        wanted = next((own for own in others if Counter(own) == Counter(given)), wanted)
+        wanted = next((ids for ids in others if Counter(ids) == Counter(given)), wanted)
     if Counter(given) == Counter(wanted):
         if len({(name, p.identity()) for name, p in zip(wanted, problems, strict=True)}) > len(set(wanted)):
             raise UserError(f"{path} is not in the data's order, and different rows share an id. Put it in order.")

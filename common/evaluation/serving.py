@@ -50,7 +50,7 @@ class _Job:
     tokens: int = 0
 
     def settle(self, outcome: Answer | Refusal) -> None:
-        """`answer` is never marked as running, so that a client's leaving can cancel it at any time."""
+        """Complete the request's future, unless the client has disconnected and so cancelled it."""
         with suppress(InvalidStateError):
             if isinstance(outcome, Refusal):
                 self.answer.set_exception(outcome)
@@ -59,7 +59,7 @@ class _Job:
 
 
 class _WhileWanted(Engine):
-    """Makes no further call for a batch whose clients have all left."""
+    """An engine that stops generating for a batch once all of its clients have disconnected."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.exact = engine, engine.exact
@@ -82,7 +82,7 @@ def _failed(reason: object) -> Refusal:
 
 
 def _pixels(value: Any) -> Iterator[int]:
-    """Of each image in a request, from its header. A row's cell may hold JSON as text."""
+    """The pixel count of each image in a request, read from its header. A row's cell may hold JSON as text."""
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _pixels(inner)
@@ -101,7 +101,7 @@ def is_loopback(host: str) -> bool:
 
 
 def guard(host: str) -> Callable[[str, str], bool]:
-    """Without a key, a request must be addressed to this machine, which a web page's cannot be."""
+    """The server's access check. Without an API key the Host header must be loopback, which blocks web pages."""
     if key := os.environ.get(KEY_VARIABLE, "").strip():
         return lambda given, _: hmac.compare_digest(given.encode(), key.encode())
     if not is_loopback(host):
@@ -110,7 +110,7 @@ def guard(host: str) -> Callable[[str, str], bool]:
 
 
 class Service:
-    """It takes the recipe over: a request gets one attempt, however many an evaluation draws."""
+    """Answers requests with a recipe. It sets `eval.samples` to 1, so that each request gets one reply."""
 
     def __init__(self, recipe: Recipe, engine: Engine, chat: Any) -> None:
         recipe.settings.eval = recipe.settings.eval.model_copy(update={"samples": 1})
@@ -122,7 +122,7 @@ class Service:
         self.inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
 
     def run(self, name: str, host: str, port: int, announce: Callable[[str], None]) -> None:
-        """Until `stop`, or a signal."""
+        """Serve until `stop` is called or a signal arrives."""
         policies = list(self.recipe.method.policies())
         app = application(self._submit, guard(host), policies if policies[1:] else [name])
         with self.engine.session(), listening(app, host, port) as url:
@@ -154,7 +154,7 @@ class Service:
             self._settle(batch, policy)
 
     def _settle(self, batch: list[_Job], policy: str | None) -> None:
-        """A batch that fails is tried request by request, so that one cannot spoil another."""
+        """Answer a batch. If it fails, retry request by request, so that one bad request cannot fail the others."""
         self._wanted.batch = batch = [job for job in batch if not job.answer.cancelled()]
         if not batch:
             return
@@ -172,7 +172,7 @@ class Service:
                 job.settle(answer)
 
     def _prepare(self, job: _Job) -> tuple[Sampling, str | None]:
-        """How it is to be sampled, and by which policy if it is one call."""
+        """Validate a request. Returns its sampling options, and the policy to call if the client runs the tools."""
         recipe, asked, usual = self.recipe, job.asked, self.usual
         try:
             options = _Options.model_validate(asked.body)
@@ -208,7 +208,7 @@ class Service:
         return sampling, policy
 
     def _check_images(self, asked: Asked) -> None:
-        """Before any of them is decoded."""
+        """Refuse unsupported or oversized images before any is decoded."""
         total = 0
         for pixels in _pixels([asked.body["messages"], asked.body.get("row")]):
             if not self.chat.sees_images:
@@ -235,7 +235,7 @@ class Service:
         return task.apply_template(conversation, position=-1) if isinstance(task, QuestionTask) else conversation
 
     def _solved(self, batch: list[_Job]) -> list[Answer | Refusal]:
-        """Tools act on the world, so an episode is played once, and never voted on or checked by a second one."""
+        """Run the task on each request. Tools have side effects, so an episode is played exactly once."""
         recipe, problems = self.recipe, [job.problem for job in batch]
         answers: list[Answer | Refusal] = []
         if self.episodes:

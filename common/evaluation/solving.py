@@ -35,7 +35,7 @@ def locate_model(recipe: Recipe, name: str) -> str:
 
 
 def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -> list[Any]:
-    """The problems whose every context fits. Nothing is cut, and nothing fails hours in."""
+    """The problems whose prompts all fit the token limit. Prompts are checked up front, and never truncated."""
     if not problems:
         return []
     settings = recipe.settings
@@ -45,7 +45,7 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
     def longest(problem: Any) -> int:
         return max(len(chat.prompt(context).ids) for context in recipe.all_contexts(problem, purpose))
 
-    lengths = world.split_work(problems, lambda own: [longest(problem) for problem in own])
+    lengths = world.split_work(problems, lambda share: [longest(problem) for problem in share])
     if over := [f"id {p.id} ({n:,})" for p, n in zip(problems, lengths, strict=True) if n > limit]:
         found = f"{len(over):,} {purpose} rows have prompts over {limit:,} tokens: {some(over)}."
         if settings.bad_rows == "error" or len(over) == len(problems):
@@ -62,7 +62,7 @@ def solve(
     sampler = Sampler(engine, chat, Sampling.for_evaluation(recipe.settings), seed)
     chunk = CHUNK if engine.exact else ENGINE_CHUNK
     with engine.session():
-        return world.split_work(problems, lambda own: in_chunks(recipe, own, sampler, journal, chunk))
+        return world.split_work(problems, lambda share: in_chunks(recipe, share, sampler, journal, chunk))
 
 
 def evaluate(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, model: str) -> Evaluation:

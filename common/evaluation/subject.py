@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class _Kept(Protocol):
-    """Work that outlives a failure."""
+    """Partial results that are saved so that an interrupted command can resume."""
 
     def discard(self) -> None: ...
 
@@ -42,7 +42,7 @@ class Endpoint:
 
 @dataclass
 class Subject:
-    """The model is loaded when it is first needed, and then stays."""
+    """A recipe with the model to evaluate. The model is loaded on first use, and stays loaded."""
 
     recipe: Recipe
     model: str
@@ -92,7 +92,7 @@ class Subject:
         return Service(self.recipe, self._engine, self._located[1])
 
     def _refuse_collapsed(self) -> None:
-        """A run's last step can always be scored. Once it has collapsed, it answers only if it is named."""
+        """A collapsed last step can be evaluated, but predicts or serves only if the user names it."""
         run = self.run or RunFolder(Path(self.model))
         if not (self.endpoint or self.step_named) and run.exists():
             refuse_collapsed(run, folders=self.run is None)
@@ -105,7 +105,7 @@ class Subject:
     def _towards(
         self, out: OutputFile | None, data: Sequence[str], *more: Path | None
     ) -> Iterator[Callable[[list[dict[str, Any]], _Kept | None], None]]:
-        """Checks and locks `out`. Yields what writes the rows, and only then discards the work kept for them."""
+        """Check and lock `out`, and yield a function that writes the rows and then discards the partial results."""
 
         def write(rows: list[dict[str, Any]], kept: _Kept | None) -> None:
             if out and is_first_process():

@@ -44,7 +44,7 @@ class Selection:
 
     @cached_property
     def description(self) -> dict[str, str]:
-        """A user's recipe goes by its own name, also where it extends one of ours."""
+        """The name, title, summary and paper. A user's recipe does not inherit them from a built-in one."""
         kind = self.kind
         if not self.origin:
             return {"name": kind.name, "title": kind.title, "summary": kind.summary, "paper": kind.paper}
@@ -77,7 +77,7 @@ class Selection:
 
 
 def outside(found: Any, spec: str) -> type[Recipe]:
-    """A user's class, if it is a whole recipe."""
+    """Return the user's class, after checking that it is a complete recipe."""
     if not (inspect.isclass(found) and issubclass(found, Recipe)):
         raise UserError(f"{spec} is not a recipe. Derive the class from grpo_recipes.Recipe, or from a built-in one.")
     if missing := [*sorted(found.__abstractmethods__), *(n for n in ("fields", "headline") if not hasattr(found, n))]:
@@ -86,7 +86,7 @@ def outside(found: Any, spec: str) -> type[Recipe]:
 
 
 def implied(method: type[Recipe], tree: SettingsTree, asked: SettingsTree) -> SettingsTree:
-    """The defaults that episodes and demonstrations bring, beneath what was `asked` and above the preset."""
+    """The defaults for episodes and demonstrations. They override the preset, and what was `asked` overrides them."""
     found: SettingsTree = {}
     if issubclass(method, QuestionTask) and any(asked.get(name) for name in WAYS_IN):
         found["max_prompt_tokens"] = max(tree.get("max_prompt_tokens", 0), EPISODE_TOKENS)

@@ -50,7 +50,7 @@ class Choice:
 
 
 def _holder(method: type[Recipe], name: str) -> Path | None:
-    """The folder, of the recipe's class or of one that it extends, that holds `name`."""
+    """The first folder, among those of the recipe's class and its bases, that holds a file matching `name`."""
     modules = (sys.modules.get(kind.__module__) for kind in method.__mro__ if issubclass(kind, Recipe))
     files = (getattr(module, "__file__", None) for module in modules)
     return next((Path(file).parent for file in files if file and list(Path(file).parent.glob(name))), None)
@@ -94,7 +94,7 @@ def variants(selection: Selection) -> dict[str, SettingsTree]:
 
 
 def parts_in(choice: Choice) -> list[str]:
-    """The methods to add. They bring settings of their own, so they are known before the rest is resolved."""
+    """The methods that `--with` adds. They bring settings, so they are read before the rest is resolved."""
     assigned = parse_assignments(Settings, [text for text in choice.assignments if text.startswith("parts=")])
     given = ((read_settings(choice.config) if choice.config else {}) | choice.flags | assigned).get("parts") or []
     return [str(name) for name in (given if isinstance(given, list | tuple) else [given])]
@@ -144,7 +144,7 @@ def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
         tree = merge(tree, layer)
     settings = validate(selection.settings_type, tree)
     unnamed = not stored and "checker" not in tree
-    if unnamed and (found := _fitting(method, settings, asked, _theirs(method, preset, asked), choice)):
+    if unnamed and (found := _fitting(method, settings, asked, _has_user_data(method, preset, asked), choice)):
         # A preset's `by_checker` is for replies of one turn. A team's `env` is no episode of that kind.
         if not (issubclass(method, grpo.QuestionTask) and any(asked.get(name) for name in WAYS_IN)):
             return resolve(selection, replace(choice, flags=choice.flags | found))
@@ -153,29 +153,29 @@ def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
 
 
 def _fitting(
-    method: type[Recipe], settings: Settings, given: SettingsTree, theirs: bool, choice: Choice
+    method: type[Recipe], settings: Settings, given: SettingsTree, user_data: bool, choice: Choice
 ) -> SettingsTree:
-    """The checker, where none is named: by the other settings, or else by the user's own rows."""
+    """Infer the checker, where none is named, from the other settings or else from the user's rows."""
     if getattr(settings, "checker", None) != "math" or not getattr(settings, "uses_checker", False):
         return {}
     if given.get("labels") or given.get("json_schema") or given.get("json_fields"):
         return {"checker": "choice" if given.get("labels") else "json"}
     if "answer_format" in given:
         return {"checker": "math"}
-    if not theirs:
+    if not user_data:
         return {}
     sources = [source for source in choice.rows or settings.data if not source.startswith(BUILTIN)]
     return checker_settings(sources, settings.columns, not choice.rows, reads_labels=not method.transductive)
 
 
-def _theirs(method: type[Recipe], preset: str, asked: SettingsTree) -> bool:
+def _has_user_data(method: type[Recipe], preset: str, asked: SettingsTree) -> bool:
     """Whether the user names other data than the preset's."""
     tree = _read_preset(folder_of(method) / "presets" / f"{preset}.yaml")
-    return not _is_own("data", asked.get("data", []), tree, method)
+    return not _matches_preset("data", asked.get("data", []), tree, method)
 
 
 def _forget_wording(config: SettingsTree, method: type[Recipe]) -> None:
-    """A run writes its checker's wording out. Under another checker, only wording that the user chose stays."""
+    """Drop a stored run's default prompts when the checker changes. Prompts that the user wrote stay."""
     worded_by: SettingsTree = {name: config[name] for name in ("checker", "json_fields") if name in config}
     usual = validate(method.settings_type, worded_by).model_dump()
     for name in ("prompt", "choice_prompt", "hint_prompt", "answer_template"):
@@ -199,21 +199,23 @@ def _refuse_misplaced(method: Selection, given: SettingsTree) -> None:
 
 
 def _preset(method: type[Recipe], name: str, asked: SettingsTree) -> SettingsTree:
-    """A preset's values, with those for built-in data and its task or for other data, then those for the checker."""
+    """A preset's values, merged with its sections for built-in or other data, and then for the checker."""
     tree = _read_preset(folder_of(method) / "presets" / f"{name}.yaml")
-    own, other, by_checker = (tree.pop(section, {}) for section in ("own_data", "other_data", "by_checker"))
+    built_in, other, by_checker = (tree.pop(section, {}) for section in ("own_data", "other_data", "by_checker"))
     borrowed = _holder(method, "presets/*.yaml") is None
-    is_own = not borrowed and all(_is_own(key, asked[key], tree, method) for key in method.subject if key in asked)
+    on_preset_task = not borrowed and all(
+        _matches_preset(key, asked[key], tree, method) for key in method.subject if key in asked
+    )
     plays = issubclass(method, grpo.QuestionTask) and any(asked.get(way) for way in WAYS_IN)
-    is_own, episodes = is_own and not plays, tree.pop("with_episodes", {})
+    on_preset_task, episodes = on_preset_task and not plays, tree.pop("with_episodes", {})
     other = merge(other, episodes) if plays else other
     for setting, values in tree.pop("unless_set", {}).items():
-        if is_own or asked.get(setting, values[setting]) == values[setting]:
+        if on_preset_task or asked.get(setting, values[setting]) == values[setting]:
             tree = merge(tree, values)
     source = "".join(map(str, _listed(asked.get("data", tree.get("data", [])))[:1]))
-    own = merge(own, tree.pop("by_task", {}).get(source.removeprefix(BUILTIN).partition("/")[0], {}))
-    tree = merge(merge(tree, own if is_own else other), by_checker.get(str(asked.get("checker")), {}))
-    if not all(_is_own("data", asked.get(key, []), tree, method) for key in ("data", *_SCORED)):
+    built_in = merge(built_in, tree.pop("by_task", {}).get(source.removeprefix(BUILTIN).partition("/")[0], {}))
+    tree = merge(merge(tree, built_in if on_preset_task else other), by_checker.get(str(asked.get("checker")), {}))
+    if not all(_matches_preset("data", asked.get(key, []), tree, method) for key in ("data", *_SCORED)):
         tree = tree | {"eval": {key: value for key, value in tree.get("eval", {}).items() if key != "limit"}}
     if not borrowed:
         return tree
@@ -226,16 +228,16 @@ def _preset(method: type[Recipe], name: str, asked: SettingsTree) -> SettingsTre
 
 
 def _read_preset(file: Path) -> SettingsTree:
-    """Empty where a part's method lacks the preset. `extends` names one beside it to start from."""
+    """A preset file, merged over the one that its `extends` names. Empty if the file does not exist."""
     tree = read_yaml(file) if file.exists() else {}
     return merge(_read_preset(file.with_stem(tree.pop("extends"))), tree) if "extends" in tree else tree
 
 
-def _is_own(key: str, value: Any, preset: SettingsTree, method: type[Recipe]) -> bool:
+def _matches_preset(key: str, value: Any, preset: SettingsTree, method: type[Recipe]) -> bool:
     if key != "data":
         return value == preset.get(key, method.settings_type.model_fields[key].default)
-    own = [source for name in ("data", *_SCORED) for source in _listed(preset.get(name, []))]
-    return all(source in own or str(source).startswith(BUILTIN) for source in _listed(value))
+    preset_sources = [source for name in ("data", *_SCORED) for source in _listed(preset.get(name, []))]
+    return all(source in preset_sources or str(source).startswith(BUILTIN) for source in _listed(value))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -243,7 +245,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _part_preset(donor: type[Recipe], name: str, asked: SettingsTree) -> SettingsTree:
-    """What the donor's preset of the same name sets of its part, on data that is not its own."""
+    """The values that a `--with` method's preset of the same name gives to the settings that it adds."""
     assert donor.part and donor.part.part_settings
     tree = _preset(donor, name, asked | {"data": ["other"]})
     return {key: value for key, value in tree.items() if key in donor.part.part_settings.model_fields}

@@ -27,7 +27,7 @@ _PREPARED_IN_1 = [
 
 
 class Earlier(NamedTuple):
-    """The value that says today how runs behaved before the setting existed."""
+    """The value of a newer setting that reproduces how runs behaved before it existed."""
 
     until: int
     """The last format that behaved so."""
@@ -113,7 +113,7 @@ def _episodes_of_2(stored: Json) -> Json:
 def _questions_of_1(stored: Json) -> Json:
     """Its wording named no columns and no JSON fields, and JSON was right or wrong as a whole."""
     wordings: dict[str, tuple[str, ...]] = {"prompt": (), "choice_prompt": (), "hint_prompt": ("answer",)}
-    stored = stored | {name: escaped(stored[name], *own) for name, own in wordings.items() if stored.get(name)}
+    stored = stored | {name: escaped(stored[name], *slots) for name, slots in wordings.items() if stored.get(name)}
     return stored | ({"json_fields": [], "partial_credit": False} if stored.get("checker") == "json" else {})
 
 

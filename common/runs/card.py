@@ -84,15 +84,15 @@ def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
 
 
 def _scores(run: RunFolder, found: Checkpoint) -> list[str]:
-    """Only those of the very step that was exported."""
+    """The card's section of scores, using only evaluations of the exported step."""
 
-    def own(evaluation: dict[str, Any] | None) -> bool:
+    def is_of_step(evaluation: dict[str, Any] | None) -> bool:
         last = {"step": found.step if found.name == "last" else None}
         return bool(evaluation and (evaluation.get("checkpoint") or last)["step"] == found.step)
 
-    tested = next(filter(own, map(run.evaluation, ["after", *run.finished_evaluations()])), None)
+    tested = next(filter(is_of_step, map(run.evaluation, ["after", *run.finished_evaluations()])), None)
     before = run.evaluation("before")
-    validated = next(filter(own, (run.evaluation("validation"), best_score(run))), None)
+    validated = next(filter(is_of_step, (run.evaluation("validation"), best_score(run))), None)
     if tested:
         rows, columns = "test", ({"Before": before} if before else {}) | {"After": tested}
     elif validated:
@@ -102,7 +102,9 @@ def _scores(run: RunFolder, found: Checkpoint) -> list[str]:
     after = columns["After"]
     names = sorted(after["metrics"], key=lambda name: name != after["headline"])
     table = [["Metric", *columns], ["---"] * (1 + len(columns))]
-    table += [[_code(name).replace("|", "\\|"), *(_cell(own, name) for own in columns.values())] for name in names]
+    table += [
+        [_code(name).replace("|", "\\|"), *(_cell(column, name) for column in columns.values())] for name in names
+    ]
     chosen = " They chose this step, so the scores flatter it." if found.name == "best" and rows == "validation" else ""
     return [
         f"On {after['n']:,} {rows} rows, with 95% intervals, measured before the export.{chosen}",
@@ -159,7 +161,7 @@ def _snippet(config: dict[str, Any], wording: str, contents: Contents) -> str:
 
 
 def _named(source: str) -> str:
-    """A path by its last part alone, and an address not at all."""
+    """A source's name for publication: a path is cut to its last part, and a URL is hidden."""
     return _code(re.sub(r"^((?:\w+:)?)/.*/", r"\1", "a server" if "://" in source else source))
 
 

@@ -34,7 +34,7 @@ def source_file(spec: str) -> Path | None:
 
 
 def source_files(spec: str) -> list[Path]:
-    """That file, and then the user's own modules that it imports."""
+    """The file that `spec` names, followed by the user's modules that it imports."""
     if not (file := source_file(spec)):
         return []
     if usercode.file_of(spec):
@@ -54,16 +54,16 @@ def _bound(thing: Any) -> list[Any]:
 
 
 def _texts(spec: str) -> dict[Path, bytes]:
-    """Each file's text, the main one first. An object's source goes by a name of ours."""
+    """The content of each source file, the main one first. A Python object's source is named `object.py`."""
     if files := source_files(spec):
         return {file: file.read_bytes() for file in files}
     with suppress(UserError, OSError, TypeError):  # Not passed to this process, or typed at Python's prompt.
         if usercode.is_live(spec):
             given = usercode.load(spec, "code")
             thing = getattr(given, "func", given)
-            own = thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)
+            definition = thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)
             bound = f"# Given: {values!r}\n" if (values := _bound(given)) else ""
-            return {Path("object.py"): (inspect.getsource(own) + bound).encode()}
+            return {Path("object.py"): (inspect.getsource(definition) + bound).encode()}
     return {}
 
 
@@ -71,13 +71,13 @@ def _hashes(spec: str) -> list[str]:
     return [hashlib.sha256(text).hexdigest() for text in _texts(spec).values()]
 
 
-def _name(spec: str) -> str:
+def name_in(spec: str) -> str:
     return spec.rpartition(":")[2]
 
 
 def code_digest(recipe: Recipe) -> str:
-    """Stands for all the user's code that `recipe` names, with its helpers, wherever it lies."""
-    return digest([(_name(spec), _hashes(spec)) for spec in recipe.all_user_code()])
+    """One hash of all the user's code that `recipe` names, with the modules it imports, independent of location."""
+    return digest([(name_in(spec), _hashes(spec)) for spec in recipe.all_user_code()])
 
 
 def code_changes(recipe: Recipe, run: RunFolder) -> list[str]:
@@ -85,13 +85,15 @@ def code_changes(recipe: Recipe, run: RunFolder) -> list[str]:
     before = [entry for entry in run.record()["code"] if entry["copy"]]
     changes = []
     for spec in recipe.all_user_code():
-        namesakes = [entry for entry in before if _name(entry["spec"]) == _name(spec)]
+        namesakes = [entry for entry in before if name_in(entry["spec"]) == name_in(spec)]
         if not namesakes or not (now := _hashes(spec)):
             continue
         before.remove(old := namesakes[0])
         copy = old["copy"] if old["sha256"] != now[0] else None
         if "helpers" in old and [helper["sha256"] for helper in old["helpers"]] != now[1:]:
-            copy = copy or next((own["copy"] for own in old["helpers"] if own["sha256"] not in now), old["copy"])
+            copy = copy or next(
+                (helper["copy"] for helper in old["helpers"] if helper["sha256"] not in now), old["copy"]
+            )
         if copy:
             changes.append(f"the code of {usercode.stored(spec)} (its earlier text is in {run.path / copy})")
     return changes
@@ -101,13 +103,13 @@ def keep_code(recipe: Recipe, run: RunFolder) -> None:
     """Record the path and hash of the user's code and its helpers, and keep a copy, which is never run."""
 
     def kept(file: Path, text: bytes) -> dict[str, Any]:
-        own = hashlib.sha256(text).hexdigest()
-        copy = run.code / own[:12] / file.name
+        sha256 = hashlib.sha256(text).hexdigest()
+        copy = run.code / sha256[:12] / file.name
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(text)
         return {
             "path": str(file) if file.is_absolute() else None,
-            "sha256": own,
+            "sha256": sha256,
             "copy": str(copy.relative_to(run.path)),
         }
 

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Fall:
-    """Two evaluations on the same rows."""
+    """An earlier and a later evaluation on the same rows, between which the score may have dropped."""
 
     rows: str
     earlier: Json
@@ -22,7 +22,7 @@ class Fall:
 
     @property
     def step(self) -> int:
-        """That of the earlier one."""
+        """The step of the earlier evaluation."""
         return self.earlier.get("checkpoint", {}).get("step", 0)
 
     @property
@@ -31,7 +31,7 @@ class Fall:
 
     @property
     def is_clear(self) -> bool:
-        """Whether the score fell by more than the two intervals allow together. One row's amount has no interval."""
+        """Whether the drop exceeds the two confidence intervals combined. A mean over one row has no interval."""
         old, new = self._headlines
         if not (old and new) or (self.later["n"] < 2 and self.later["headline"] in self.later["amounts"]):
             return False
@@ -39,18 +39,18 @@ class Fall:
 
     @property
     def is_collapse(self) -> bool:
-        """Whether it clearly lost half or more."""
+        """Whether the score clearly dropped by half or more."""
         old, new = self._headlines
         return self.is_clear and old["value"] > 0 and new["value"] <= old["value"] / 2
 
 
 def _earlier_tests(run: RunFolder) -> list[Json]:
-    """Of the base, of a warm start, and of each step at which the run once finished."""
+    """The test evaluations of the base model, of a warm start, and of each step at which the run once finished."""
     return list(filter(None, map(run.evaluation, ["base", "before", *run.finished_evaluations()])))
 
 
 def falls(run: RunFolder) -> Iterator[Fall]:
-    """The last step's clear falls from the best earlier score: one at most on each set of rows."""
+    """Clear drops from the best earlier score to the last step's: at most one each for validation and test rows."""
     last_step = weights.last(run).step
     best, tests = [weights.best_score(run)], list(_earlier_tests(run))
     for rows, earlier, name in (("validation", best, "validation"), ("test", tests, "after")):
@@ -61,7 +61,7 @@ def falls(run: RunFolder) -> Iterator[Fall]:
 
 
 def has_collapsed(run: RunFolder) -> bool:
-    """As the rollouts showed while it trained, or as its scores show."""
+    """Whether a collapse was detected during training, or shows in the evaluation scores."""
     return bool(run.record().get("collapse")) or any(fall.is_collapse for fall in falls(run))
 
 
@@ -70,7 +70,7 @@ def is_collapsed(run: RunFolder, found: weights.Checkpoint) -> bool:
 
 
 def good_checkpoints(run: RunFolder) -> list[weights.Checkpoint]:
-    """Those that a collapsed run can go back to, the latest first."""
+    """The checkpoints that a collapsed run can go back to, the latest first."""
 
     def is_good(found: weights.Checkpoint) -> bool:
         if found.name == "best":
@@ -86,7 +86,7 @@ def good_checkpoints(run: RunFolder) -> list[weights.Checkpoint]:
 
 
 def way_back(run: RunFolder, folders: bool = False) -> str:
-    """What to use instead of the last step. `folders` names it by its path."""
+    """Advice on which checkpoint to use instead of the last. With `folders` it gives a path, and not a flag."""
     if good := good_checkpoints(run):
         others = f" Earlier good steps: {', '.join(str(found.step) for found in good[1:])}." if good[1:] else ""
         how = good[0].path if folders else f"--checkpoint {good[0].step}"
@@ -97,7 +97,7 @@ def way_back(run: RunFolder, folders: bool = False) -> str:
 
 
 def refuse_collapsed(run: RunFolder, folders: bool = False) -> None:
-    """For a use of the last step that the user has not named. `folders`: the command has no --checkpoint for it."""
+    """Refuse to use a collapsed last step by default. `folders` is for commands that have no --checkpoint."""
     if has_collapsed(run):
         last = weights.last(run)
         naming = last.path if folders else f"--checkpoint {last.step}"

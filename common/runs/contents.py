@@ -25,14 +25,14 @@ _TRAINER_STATE = (
 
 
 def numbered(folder: Path, pattern: str, suffix: str = "") -> list[Path]:
-    """What is named `pattern`-STEP, in the order of their steps. `checkpoint-5-keep` is the user's."""
+    """The paths named `pattern`-STEP, sorted by step. Others, such as `checkpoint-5-keep`, are the user's."""
     found = folder.glob(f"{pattern}-*{suffix}")
     steps = {path: path.name.removeprefix(f"{Path(pattern).name}-").removesuffix(suffix) for path in found}
     return sorted((path for path, step in steps.items() if step.isdecimal()), key=lambda path: int(steps[path]))
 
 
 def saved_model(folder: Path, policies: Sequence[str], more: Sequence[str] = ()) -> list[Path]:
-    """A model's own files, or else those of each of its policies."""
+    """The files of the model in `folder`, or those of each policy if it has several."""
     inner = [] if named(folder, CONFIGS) else policies
     return named(folder, [*more, *MODEL_NAMES, *(f"{policy}/{name}" for policy in inner for name in MODEL_NAMES)])
 
@@ -42,12 +42,12 @@ def saved_best(folder: Path, policies: Sequence[str]) -> list[Path]:
 
 
 def saved_checkpoint(folder: Path, policies: Sequence[str]) -> list[Path]:
-    """The marker is first."""
+    """A checkpoint's files, with the completion marker first, so that it is deleted first."""
     return sorted(saved_model(folder, policies, _TRAINER_STATE), key=lambda path: path.name != MARKER)
 
 
 def all_saved(root: Path, policies: Sequence[str], written: Sequence[str]) -> list[Path]:
-    """All but `run.json`. `written` are the files of stages that have no fixed name."""
+    """Every file that training wrote, except `run.json`. `written` lists the stage files without a fixed name."""
     found = [*named(root, FILES), *numbered(root, "rollouts/step", ".jsonl")]
     for folder in (*numbered(root, "checkpoints/*/checkpoint"), *root.glob("stages/*/state")):
         found += saved_checkpoint(folder, policies)
@@ -64,7 +64,7 @@ def all_saved(root: Path, policies: Sequence[str], written: Sequence[str]) -> li
 
 
 def remove(paths: Iterable[Path], root: Path) -> None:
-    """And the folders within `root` that this leaves empty. A link to a folder stays."""
+    """Delete `paths`, and the folders within `root` that this leaves empty. A symlink to a folder stays."""
     for path in paths:
         if path.is_dir() and not path.is_symlink():
             remove(list(path.iterdir()), root)

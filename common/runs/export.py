@@ -37,7 +37,7 @@ _TOO_LARGE = "They are too large for it: export with --dtype float32."
 def export(
     run: RunFolder, found: Checkpoint, settings: Settings, folder: Path, out: Path, dtype: str, adapter: bool
 ) -> None:
-    """Into `folder`, which will become `out`. A run with several policies gives a subfolder for each."""
+    """Write the export into `folder`, which is later renamed to `out`. Several policies get a subfolder each."""
     sources = policy_folders(str(found.path)) or {"": found.path}
     chat = load_chat(str(found.path), settings)
     template, stored = next(iter(sources.values())) / "chat_template.jinja", run.settings()
@@ -99,7 +99,7 @@ def _write_adapters(
 
 
 def _public_name(base: str) -> tuple[str, str | None]:
-    """A folder in the Hub's cache goes by its id and revision, which others can load."""
+    """The Hub id and revision of a base model, also when it is given as a folder in the Hub's cache."""
     path = Path(base)
     if path.parent.name == "snapshots" and (repository := path.parent.parent.name).startswith("models--"):
         return repository.removeprefix("models--").replace("--", "/"), path.name

@@ -56,7 +56,7 @@ class RunFolder:
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
-        """The run that `path` is, or is a part of."""
+        """The run whose folder is `path`, or holds `path` among its training files."""
         written, path = path.expanduser().absolute(), path.expanduser().resolve()
         runs = map(cls, (path, *path.parents, *written.parents))
         return next((run for run in runs if run.exists() and run.owns(path)), None)
@@ -64,8 +64,8 @@ class RunFolder:
     def owns(self, path: Path) -> bool:
         """Whether `path` is the folder, or in a place where training writes, which may be a link to another disk."""
         names = ("run.json", "config.yaml", "metrics.jsonl", "report.html", *contents.PARTS)
-        own = [self.path / name for name in names]
-        return path == self.path or any(map(path.is_relative_to, (*own, *map(Path.resolve, own))))
+        places = [self.path / name for name in names]
+        return path == self.path or any(map(path.is_relative_to, (*places, *map(Path.resolve, places))))
 
     # Reading
 
@@ -79,11 +79,11 @@ class RunFolder:
         return upgrades.record(read_json(self._record), self.path)
 
     def settings(self) -> dict[str, Any]:
-        """As they were stored. Nothing is validated, and so nothing that they name is run."""
+        """The stored settings. They are not validated, so no code that they name is run."""
         return {name: value for name, value in self.stored_config().items() if name not in CHOSEN}
 
     def stored_config(self) -> dict[str, Any]:
-        """Empty for a run that was killed between its first two files."""
+        """The whole `config.yaml`. Empty for a run that was killed before writing it."""
         return upgrades.config(read_yaml(self.config), self.config) if self.config.exists() else {}
 
     def trained_model(self) -> Path:
@@ -94,7 +94,7 @@ class RunFolder:
         return self.model
 
     def beside(self, spec: str) -> str:
-        """The code that `spec` names, in the project that the run is now in, if it was copied or moved with it."""
+        """`spec` with its path updated, if the run and the user's code were moved or copied together."""
         earlier = (self.evaluation("after") or {}).get("model", "")
         home = self.record()["folder"] or (Path(earlier).is_absolute() and str(Path(earlier).parent))
         if not (home and (file := file_of(spec)) and file.is_absolute()):
@@ -111,7 +111,7 @@ class RunFolder:
         return contents.saved_model(folder, self.record()["policies"])
 
     def holds(self, folder: Path) -> bool:
-        """Whether there is a model in one of its folders, which the user's files may keep in being."""
+        """Whether one of the run's folders holds a model. It may also exist only because the user put files there."""
         return any(file.name in CONFIGS for file in self.saved_model(folder))
 
     def has_learned(self) -> bool:
@@ -129,7 +129,7 @@ class RunFolder:
         return upgrades.evaluation(read_json(self.evals / f"{name}.json")) if self.has_evaluation(name) else None
 
     def finished_evaluations(self) -> list[str]:
-        """The names of what was `after` before each extension."""
+        """The names of the final evaluations from before each extension of the run."""
         return [file.stem for file in contents.numbered(self.evals, "after", ".json")]
 
     def history(self) -> list[dict[str, Any]]:
@@ -172,7 +172,7 @@ class RunFolder:
         self.update(status="running", **changes)
 
     def close(self, status: str | None) -> None:
-        """Without a status, the record stays as it was."""
+        """Record the status, if one is given, and release the lock."""
         if self._lock.is_locked:
             with suppress(OSError):  # On a full disk the cause matters more than the status.
                 if status:
@@ -183,7 +183,7 @@ class RunFolder:
                 self._lock.release()
 
     def recover(self) -> None:
-        """Settle a replacement whose process was killed."""
+        """Finish or undo an `--overwrite` whose process was killed."""
         unsettled = any((self.path / name).exists() for name in (replacing.LEDGER, contents.REPLACEMENT))
         if unsettled and self.exists() and not self._lock.is_locked:
             with suppress(Timeout, OSError), self._lock:
@@ -200,13 +200,13 @@ class RunFolder:
         return self.replacement.exists() and self.replacement.has_learned()
 
     def begin_replacement(self) -> None:
-        """In the place of any earlier one. This run stays as it is until `close` finds the new one finished."""
+        """Start an `--overwrite`, dropping any unfinished one. This run stays intact until the new one finishes."""
         replacing.drop(self.path)
         replacing.make(self.path)
         self.restored = False
 
     def _settle(self) -> None:
-        """A replacement that has finished takes this run's place, and one that has learned nothing goes."""
+        """Move a finished replacement into this run's place, or delete one that has no checkpoint yet."""
         if (self.path / replacing.LEDGER).exists():
             replacing.undo_in_place(self.path, self.saved())
         if not (new := self.replacement).path.exists():
@@ -231,7 +231,7 @@ class RunFolder:
 
     @contextmanager
     def writing_stage(self) -> Iterator[None]:
-        """Around work that adds files to `stages/` under names of its own, which are recorded."""
+        """Record the files that the enclosed work adds to `stages/`, so that they count as the run's."""
         before = set(self.stages.rglob("*"))
         try:
             yield
@@ -240,7 +240,7 @@ class RunFolder:
             self.update(written=sorted({*self.record()["written"], *new}))
 
     def remove(self, folder: Path) -> None:
-        """What training wrote in one of its folders."""
+        """Delete the files that training wrote in one of the run's folders."""
         contents.remove([file for file in self.saved() if file.is_relative_to(folder)], self.path)
 
     def finish_stage(self, name: str) -> None:

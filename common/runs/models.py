@@ -16,7 +16,7 @@ from .outputs import paths_in
 
 
 def other_models(recipe: Recipe) -> dict[str, str]:
-    """A hash of each, by the setting that names it. None of the user's code is run."""
+    """A hash of each such model, keyed by the setting that names it. None of the user's code is run."""
     found = {}
     for name, value in flatten(recipe.settings.model_dump(mode="json", exclude={"model"})).items():
         folders = [RunFolder(Path(path)) for path in paths_in({name: value})]
@@ -27,7 +27,7 @@ def other_models(recipe: Recipe) -> dict[str, str]:
 
 
 def _rewards_without_a_folder(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Those on the Hub, and those given as objects."""
+    """Fingerprints of the reward models that are on the Hub, or were passed as Python objects."""
     specs = getattr(recipe.settings, "reward", None)
     for spec in specs if isinstance(specs, list) else ():
         kind, source = rewards.kind_of(spec)

@@ -34,11 +34,11 @@ _NOT_TEXT = (".parquet", ".gz", *WORKBOOKS)
 
 
 def paths_in(settings: Json) -> Iterator[str]:
-    """Settings hold every file and folder that they name by its absolute path, some after a kind such as `judge:`."""
+    """The absolute paths among the settings' values, also those after a prefix such as `judge:`."""
     for value in flatten(settings).values():
-        for own in value if isinstance(value, list) else [value]:
-            if isinstance(own, str) and re.fullmatch(r"([a-z]+:(?!//))?/[^\0\n]{0,254}(/[^\0\n/]{0,254})*", own):
-                yield own[own.index("/") :]
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and re.fullmatch(r"([a-z]+:(?!//))?/[^\0\n]{0,254}(/[^\0\n/]{0,254})*", item):
+                yield item[item.index("/") :]
 
 
 def sources_of(recipe: Recipe) -> list[str]:
@@ -68,7 +68,7 @@ def _fits(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
 
 
 def _named(source: str) -> Path | None:
-    """A local source, without its split."""
+    """The path of a local data source without its `@split`, or None if it is not local."""
     places, part = place_and_part(source)
     return Path(source.rpartition("@")[0] if part else source).expanduser() if places else None
 
@@ -86,7 +86,7 @@ def _read_back(out: Path, source: str) -> UserError:
 
 
 def check_outside_data(out: Path, sources: Iterable[str]) -> None:
-    """For a run's or a comparison's folder. Reading a folder passes over those in it, but a pattern does not."""
+    """Refuse an output folder that would be read back as data. Folder sources skip runs, but glob patterns do not."""
     root = out.expanduser().resolve()
     for source in sources:
         passed_over = (name := _named(source)) and name.exists() and name.resolve() != root
@@ -108,14 +108,14 @@ def check_overwrite(run: RunFolder, inputs: Inputs) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or a file that this process was handed open."""
+    """Whether the path is a pipe, a device or an inherited file descriptor."""
     handed = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
     return handed or (path.exists() and not path.is_file() and not path.is_dir())
 
 
 @dataclass(frozen=True)
 class OutputFile:
-    """It replaces what the same command wrote there, if that is unchanged. Anything else needs `overwrite`."""
+    """A command's output. It replaces only the same command's unedited output, unless `overwrite` is set."""
 
     path: Path
     command: Literal["prepare", "eval", "predict", "report", "compare"]
@@ -123,7 +123,7 @@ class OutputFile:
 
     @property
     def target(self) -> Path:
-        """A link is written through."""
+        """The file that is written, after following symlinks."""
         return self.path.resolve()
 
     @property
@@ -131,20 +131,20 @@ class OutputFile:
         return cache_folder() / "outputs" / digest(str(self.target))
 
     def check(self, inputs: Inputs = (), sources: Iterable[str] = ()) -> None:
-        """Before any work. Not even `overwrite` replaces an input or a part of a run. `sources` are the data."""
+        """Check the path up front. Even `overwrite` never replaces an input, a run's file or the data `sources`."""
         out, target = self.path, self.target
         if out.is_dir():
             raise UserError(f"{out} is a folder. Name a file to write.")
         if is_stream(out):
             return
         if (run := RunFolder.around(target)) and not (self.command == "report" and target == run.report):
-            own = [*(run.path / name for name in ("run.json", *contents.FILES)), *run.saved()]
-            if target in (file.parent.resolve() / file.name for file in own):
+            run_files = [*(run.path / name for name in ("run.json", *contents.FILES)), *run.saved()]
+            if target in (file.parent.resolve() / file.name for file in run_files):
                 raise UserError(f"--out {out} is part of the run {run.path}, and would be lost. Name another file.")
         for path in _existing(inputs) if out.exists() else ():
             if path.samefile(target):
                 raise UserError(f"--out {out} is the input, which would be lost. Name another file.")
-            if target.is_relative_to(path) and not RunFolder(path).exists() and not self._is_own():
+            if target.is_relative_to(path) and not RunFolder(path).exists() and not self._is_unedited_output():
                 raise UserError(f"--out {out} is a file of the input {path}, and would be lost. Name one outside it.")
         rows = self.command not in ("report", "compare")
         for source in sources if rows else ():
@@ -153,7 +153,7 @@ class OutputFile:
                 raise _read_back(out, source)
         if rows and out.suffix.lower() in _NOT_TEXT:
             raise UserError(f"--out {out}: rows are written as JSONL, CSV or TSV. Name a .jsonl, .csv or .tsv file.")
-        self._check_own()
+        self._check_replaceable()
         try:
             if self.command != "compare":
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -161,7 +161,7 @@ class OutputFile:
         except OSError as error:
             raise UserError(f"Cannot write --out {out} ({error.strerror}). Name another file.") from error
 
-    def _is_own(self) -> bool:
+    def _is_unedited_output(self) -> bool:
         target = self.target
         if self.command == "report" and target.name == "report.html" and RunFolder(target.parent).exists():
             return True
@@ -172,8 +172,13 @@ class OutputFile:
         allowed = {"compare": COMPARISON_FILES, "report": ("report.html",)}.get(self.command, ())
         return target.name in allowed and is_comparison(target.parent)  # One that has moved.
 
-    def _check_own(self) -> None:
-        if not self.overwrite and self.target.is_file() and self.target.stat().st_size and not self._is_own():
+    def _check_replaceable(self) -> None:
+        if (
+            not self.overwrite
+            and self.target.is_file()
+            and self.target.stat().st_size
+            and not self._is_unedited_output()
+        ):
             raise UserError(
                 f"{self.path} exists, and is not as `{self.command}` left it, so it would be lost. "
                 "Name another --out, or replace it with --overwrite."
@@ -181,7 +186,7 @@ class OutputFile:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One command at a time works towards a file."""
+        """Lock the file, so that only one command at a time writes it."""
         if is_stream(self.path):
             yield
             return
@@ -204,7 +209,7 @@ class OutputFile:
             return
         with replacing(self.target) as file:
             yield file
-            self._check_own()  # The work may have taken hours.
+            self._check_replaceable()  # The work may have taken hours.
         with suppress(OSError):  # Without a cache, repeating the command takes --overwrite.
             write_json(self._receipt, {"command": self.command, "sha256": file_digest(self.target)})
 
@@ -230,7 +235,7 @@ class OutputFile:
 
 
 def table(rows: list[Json], suffix: str) -> str:
-    """The user's own columns stand beside ours. Lists and objects are JSON."""
+    """The rows as CSV or TSV. The user's extra columns are flattened into it, and lists and objects become JSON."""
     flat = []
     for row in rows:
         ours = {name: value for name, value in row.items() if name != "columns" or not isinstance(value, dict)}

@@ -18,7 +18,7 @@ LEDGER = ".replaced.json"
 
 
 def make(root: Path) -> None:
-    """Where the run's checkpoints are on another disk, so are its replacement's."""
+    """Create the replacement's folder. If the run's checkpoints are linked to another disk, so are the new run's."""
     (root / REPLACEMENT).mkdir(exist_ok=True)
     if (root / "checkpoints").is_symlink() and not (inner := root / REPLACEMENT / "checkpoints").is_symlink():
         (far := (root / "checkpoints").resolve() / REPLACEMENT).mkdir(exist_ok=True)
@@ -32,7 +32,7 @@ def drop(root: Path) -> None:
 
 
 def promote(root: Path, old: list[Path]) -> None:
-    """`old` is what the folder's own record says that training wrote."""
+    """Move the finished replacement into place, after deleting `old`, the files that the earlier run wrote."""
     inner = root / REPLACEMENT
     record = read_json(inner / "run.json")
     if read_json(root / "run.json").get("id") != record["id"]:
@@ -44,7 +44,7 @@ def promote(root: Path, old: list[Path]) -> None:
 
 
 def _move(files: Iterable[Path], source: Path, target: Path) -> None:
-    """From one run folder to another, with the paths that they hold. What marks a folder as whole goes last."""
+    """Move files between run folders and update the paths inside them. Completion markers move last."""
 
     def moved(path: str) -> str:
         return str(target / Path(path).relative_to(source)) if Path(path).is_relative_to(source) else path
@@ -59,7 +59,7 @@ def _move(files: Iterable[Path], source: Path, target: Path) -> None:
 
 
 def set_base(adapter: Path, base: str, root: Path) -> None:
-    """A base in the run folder `root` is named relatively, so that the folder can move."""
+    """Set an adapter's base model. One inside the run folder `root` gets a relative path, so that the run can move."""
     real = adapter.resolve()  # A link to another disk does not move with the run.
     inside = Path(base).is_relative_to(root) and real.is_relative_to(root)
     named = {"base_model_name_or_path": os.path.relpath(base, real) if inside else base}
@@ -67,7 +67,7 @@ def set_base(adapter: Path, base: str, root: Path) -> None:
 
 
 def undo_in_place(root: Path, newer: list[Path]) -> None:
-    """Settle a `LEDGER`: the old run comes back, and the files of the `newer` one become its replacement."""
+    """Recover from a `LEDGER`: restore the old run, and turn the `newer` files into its pending replacement."""
     ledger, record = read_json(root / LEDGER), read_json(root / "run.json")
     if record != ledger["record"]:
         make(root)

@@ -50,7 +50,7 @@ class Evaluation:
         } | ({"confusion": found} if (found := self._confusion()) else {})
 
     def _settings(self) -> dict[str, Any]:
-        """Those that the outputs were made under. Where a server put its own value in a setting's place, null."""
+        """The settings that produced the outputs. One that a server ignored is null."""
         settings = self.recipe.settings.model_dump(mode="json")
         ignored = sorted({name for output in self.outputs for name in output.get("ignored_by_server", ())})
         for name in ignored:
@@ -60,7 +60,7 @@ class Evaluation:
         return {"settings": settings} | ({"ignored_by_server": ignored} if ignored else {})
 
     def _confusion(self) -> dict[str, dict[str, int]]:
-        """Where answers are labels: each right one → the labels given for it, with "" for a reply that gives none."""
+        """For classification: each gold label → counts of the predicted labels, with "" for a reply that gives none."""
         found: dict[str, Counter[str]] = {}
         if not isinstance(task := self.recipe.task, QuestionTask) or not task.settings.uses_checker:
             return {}
@@ -85,30 +85,36 @@ class Evaluation:
 
 
 def _is_scored(output: Output) -> bool:
-    """Not where a server gave no reply, or where every episode failed through no fault of the model."""
+    """False where a server gave no reply, or where every episode failed through no fault of the model."""
     return "unanswered" not in output and output.get("failed_share") != 1
 
 
 def _unanswered(outputs: list[Output]) -> Metrics:
-    """The rows that a server failed, which no other figure counts: all of them, and by the kind of failure."""
+    """The share of rows that a server failed on, in total and by kind of failure. No other metric counts them."""
     kinds = [output.get("unanswered") for output in outputs]
-    split = {f"unanswered_rate/{kind}": fraction(own == kind for own in kinds) for kind in dict.fromkeys(kinds) if kind}
+    split = {
+        f"unanswered_rate/{kind}": fraction(failure == kind for failure in kinds)
+        for kind in dict.fromkeys(kinds)
+        if kind
+    }
     return split and {"unanswered_rate": fraction(map(bool, kinds))} | split
 
 
 def _one_interval(metrics: Metrics) -> Metrics:
-    """An amount that is a fraction under another name, as the checker's reward is the accuracy, takes its interval."""
-    fractions = {own.items: own for own in metrics.values() if own.is_fraction and len(set(own.items)) > 1}
-    twins = {name: fractions.get(own.items) for name, own in metrics.items() if not own.is_fraction}
+    """Give a mean the interval of a fraction that has the same values, as the checker's reward and accuracy do."""
+    fractions = {
+        metric.items: metric for metric in metrics.values() if metric.is_fraction and len(set(metric.items)) > 1
+    }
+    twins = {name: fractions.get(metric.items) for name, metric in metrics.items() if not metric.is_fraction}
     return metrics | {name: replace(twin, is_fraction=False) for name, twin in twins.items() if twin}
 
 
 def _distinct_intervals(recipe: Recipe, problems: list[Any], outputs: list[Output], metrics: Metrics) -> Metrics:
-    """Copies of a problem are one observation, as its samples are. The values stay means over the rows."""
+    """Compute intervals over distinct problems, so that duplicates count once. Values stay means over all rows."""
     copies: dict[str, list[int]] = {}
     for number, problem in enumerate(problems):
-        own = essence(problem, recipe.task.gives_columns) | {"id": None}
-        copies.setdefault(repr(own), []).append(number)
+        content = essence(problem, recipe.task.gives_columns) | {"id": None}
+        copies.setdefault(repr(content), []).append(number)
     if len(copies) == len(problems):
         return metrics
     log.info(f"The {len(problems):,} rows hold {len(copies):,} distinct problems. Intervals are over those.")

@@ -30,12 +30,12 @@ class Change:
         return f"{self.name} ({self.old!r} → {self.new!r})"
 
     def among(self, names: tuple[str, ...] | list[str]) -> bool:
-        """A section's name stands for all its settings."""
+        """Whether the changed setting is one of `names`, or is in a section that is."""
         return any(self.name == name or self.name.startswith(f"{name}.") for name in names)
 
 
 def _changes(run: RunFolder, recipe: Recipe) -> list[Change]:
-    """Without those that are harmless, or only name a file at a new place. Hashes decide about those."""
+    """The settings that differ from the run's, except harmless ones and moved files, which are checked by hash."""
     if not run.config.exists():
         return []
     # Through validation, so that a setting added since the run began takes its default.
@@ -54,11 +54,11 @@ def _changes(run: RunFolder, recipe: Recipe) -> list[Change]:
 
     found = [Change(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
     harmless = (*marked(type(recipe.settings), Resume.ALWAYS), *_SOURCES)
-    return [own for own in found if not own.among(harmless) and not moved(own.old, own.new)]
+    return [change for change in found if not change.among(harmless) and not moved(change.old, change.new)]
 
 
 def steps_taken(run: RunFolder, stage: str) -> int:
-    """Those that are safe on disk."""
+    """The steps of a stage that are saved in a checkpoint."""
     if stage in run.finished_stages():
         return max((line["step"] for line in run.history() if line["stage"] == stage), default=0)
     kept = whole_checkpoints(run.checkpoints / stage)
@@ -105,9 +105,9 @@ def check_resume(
         raise _refusal(run, [f"the method ({record['method']} → {recipe.name})"])
     changes = _changes(run, recipe)
     stages, finished = recipe.method.stages(splits.train), run.finished_stages()
-    planned = {own.name: _planned_steps(own, recipe, splits) for own in stages}
+    planned = {stage.name: _planned_steps(stage, recipe, splits) for stage in stages}
     rl = next((stage.name for stage in stages if isinstance(stage, Reinforcement)), None)
-    if rl in finished and any(own.among(("steps", "epochs")) for own in changes):
+    if rl in finished and any(change.among(("steps", "epochs")) for change in changes):
         finished = [name for name in finished if name != rl or planned[name] <= steps_taken(run, name)]
     done = record["status"] == "finished" and not (rl and rl not in finished and planned[rl])
     allowed = [] if strict or done else _open_settings(run, recipe, stages, finished)
@@ -139,7 +139,7 @@ def check_resume(
 
 
 def _only_read_differently(run: RunFolder, recipe: Recipe, splits: Splits, sources: list[str]) -> bool:
-    """For a run whose hash is of rows that were sometimes misread."""
+    """Whether the data files are unchanged, and the hash differs only because an early release misread rows."""
     record, stored, settings = run.record(), run.settings(), recipe.settings
     if not record["rows_misread"] or not run.held_out.exists():
         return False

@@ -1,4 +1,4 @@
-"""Refusing to round weights so coarsely that what was last learned is lost."""
+"""Refusing a precision so low that rounding would erase the last training update."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ class Update:
     after: Weights
 
     def lost_in(self, rounded: Weights) -> str | None:
-        """How `rounded` fails to hold the update. None if it holds it."""
+        """A description of how `rounded` loses the update, or None if it preserves it."""
         size = error = along = 0.0
         for name, after in self.after.items():
             step, noise = (after - self.before[name]).double(), (rounded[name].float() - after).double()
@@ -62,7 +62,7 @@ def sample(model: Any) -> Weights:
 
 
 def _earlier_models(run: RunFolder, source: Path, settings: Settings) -> Iterator[Weights]:
-    """What `source` came from, the latest first, with the values that were trained on."""
+    """Sampled weights of the models that `source` was trained from, the latest first."""
     exact = settings.model_copy(update={"dtype": "float32"})
     if is_adapter(source):
         yield sample(load_base(source, exact))
@@ -77,7 +77,7 @@ def _earlier_models(run: RunFolder, source: Path, settings: Settings) -> Iterato
 
 
 def last_update(run: RunFolder, source: Path, settings: Settings) -> Update:
-    """That of the last stage that changed the weights in `source`. A large warm start must not hide a small RL step."""
+    """The update of the last stage that changed `source`. A large warm start must not hide a small RL update."""
     after = sample(load_model(str(source), settings, host=True))
     try:
         for before in _earlier_models(run, source, settings):
@@ -97,7 +97,7 @@ def was_scored_in_bfloat16(run: RunFolder, source: Path) -> bool:
 
 
 def check_export(run: RunFolder, source: Path, settings: Settings, dtype: str) -> None:
-    """For merged weights."""
+    """Refuse to export merged weights in a `dtype` that would lose the last update."""
     if dtype == "float32" or was_scored_in_bfloat16(run, source):
         return
     update = last_update(run, source, settings)
@@ -110,12 +110,12 @@ def check_export(run: RunFolder, source: Path, settings: Settings, dtype: str) -
 
 
 def rounds_frozen(settings: Settings) -> bool:
-    """Whether the weights under a stage's adapters are held in less than float32."""
+    """Whether the frozen weights under a stage's adapters have less precision than float32."""
     return bool(settings.quantize) or uses_bfloat16(settings)
 
 
 def check_frozen(run: RunFolder, source: Path, start: str, settings: Settings) -> None:
-    """Before adapters are trained on a rounded `start`, which holds the weights of `run`'s model `source`."""
+    """Refuse to train adapters on a rounded `start`, a copy of `run`'s model `source`, if that loses its update."""
     if (Path(start) / FOUR_BITS).exists() if settings.quantize else was_scored_in_bfloat16(run, source):
         return
     update = last_update(run, source, settings.model_copy(update={"quantize": run.settings().get("quantize")}))

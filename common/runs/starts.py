@@ -1,4 +1,4 @@
-"""What a run stands on: its own copy of a start that may change, and noticing what has changed."""
+"""Snapshot a run's starting model, and detect changes to it and to the other models and code that the run uses."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from .outputs import paths_in
 
 
 def _link_model(source: Path, target: Path) -> None:
-    """With the code of a model that brings its own."""
+    """Hard-link a model's files into `target`, including any custom modelling code."""
     for file in source.iterdir():
         ours = file.suffix in (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".tensors")
         if file.name == "additional_chat_templates" or (ours and file.is_file() and file.name != VALIDATION):
@@ -26,7 +26,7 @@ def _link_model(source: Path, target: Path) -> None:
 
 
 def keep_start(run: RunFolder, source: str, tiny: bool, merge: Callable[[Path, Path], None]) -> str:
-    """The model to train from. One that a cache or another run holds, or an adapter, is first kept in `run`."""
+    """The path to train from. A tiny model, an adapter or another run's model is first snapshotted into `run`."""
     parts = policy_folders(source) or {"": Path(source)}
     in_a_run = Path(source).is_dir() and RunFolder.around(Path(source))
     if not weights.kept_start(run) and (tiny or in_a_run or any(map(is_adapter, parts.values()))):
@@ -52,7 +52,7 @@ def parent_model(run: RunFolder) -> tuple[RunFolder, Path] | None:
 
 
 def shelter_children(parent: RunFolder) -> None:
-    """Before its models change: runs beside it that stand on them without a copy get one."""
+    """Before a run's models change, give a snapshot to each neighbouring run that started from them without one."""
     beside = parent.path.parent
     compared = (file for summary in beside.glob("*/compare.json") for file in summary.parent.rglob("run.json"))
     for child in (RunFolder(file.parent) for file in (*beside.glob("*/run.json"), *compared)):
@@ -81,7 +81,7 @@ def named_runs(recipe: Recipe) -> list[RunFolder]:
 
 
 def changes(recipe: Recipe, run: RunFolder) -> list[str]:
-    """The code and the models that the settings name as before, but that are not what `run` last trained with."""
+    """The user's code and the auxiliary models whose content has changed since `run` last trained."""
     now, before = other_models(recipe), run.record()["models"]
     models = [f"the model that {name} names" for name in now if before.get(name, now[name]) != now[name]]
     return [*code_changes(recipe, run), *models]
@@ -95,7 +95,7 @@ def _not_comparable(run: RunFolder, what: str) -> UserError:
 
 
 def _start_now(model: str) -> str | None:
-    """None where it cannot be told before training."""
+    """The `identity` that the starting model has now, or None if that is unknown before training."""
     if model == "tiny":
         return None
     if not Path(model).is_absolute():
@@ -105,13 +105,13 @@ def _start_now(model: str) -> str | None:
 
 
 def check_comparable(recipe: Recipe, run: RunFolder) -> None:
-    """Refuse a run of a comparison that has learned from anything else than a new one would."""
+    """Refuse to reuse a comparison's run whose code or starting weights differ from those that a new run would get."""
     run.check("resume")
     if not run.exists():
         return
     if (method := run.record()["method"]) != recipe.name:
         raise _not_comparable(run, f"it is a run of {method}")
-    midway = [own for own in run.record()["changes"] if not re.search(r" step 1: |: (steps|epochs) \(", own)]
+    midway = [change for change in run.record()["changes"] if not re.search(r" step 1: |: (steps|epochs) \(", change)]
     if run.has_learned() and (changed := [*changes(recipe, run), *midway]):
         raise _not_comparable(run, f"these changed: {some(changed)}")
     model = recipe.settings.model
@@ -120,11 +120,11 @@ def check_comparable(recipe: Recipe, run: RunFolder) -> None:
 
 
 def check_same_start(runs: Sequence[RunFolder]) -> None:
-    """After training, when the start is known of every run."""
+    """Refuse finished runs that name the same starting model but began from different weights."""
     first: dict[str, tuple[str, RunFolder]] = {}
     for run in runs:
         kept = weights.kept_start(run)
-        if own := weights.identity(kept) if kept else weights.start_identity(run):
-            start, other = first.setdefault(run.settings()["model"], (own, run))
-            if own != start:
+        if identity := weights.identity(kept) if kept else weights.start_identity(run):
+            start, other = first.setdefault(run.settings()["model"], (identity, run))
+            if identity != start:
                 raise _not_comparable(run, f"it started from other weights than {other.path}")

@@ -13,7 +13,7 @@ THUMBNAIL = 192
 
 
 def transcript(groups: list[Group], chat: Chat, problems: int) -> list[dict[str, Any]]:
-    """All groups of the first few problems, those with something to learn from first."""
+    """All groups of the first few problems, starting with those that give a learning signal."""
     chosen = list(dict.fromkeys(group.problem for group in sorted(groups, key=lambda g: g.tied)))[:problems]
     return [_group(group, chat) for problem in chosen for group in groups if group.problem == problem]
 
@@ -51,7 +51,7 @@ def _sample(sample: Sample, contexts: list[Prompt], chat: Chat) -> dict[str, Any
         "info": sample.info,
         "text": sample.text,
         "tokens": _pieces(sample.ids, chat),
-        "generated": [int(own) for own in sample.mask],
+        "generated": [int(flag) for flag in sample.mask],
         "advantages": _rounded(sample.advantages),
         "segments": None if sample.segments is None else sample.segments.tolist(),
         "values": {name: _rounded(values) for name, values in sample.values.items()},

@@ -1,4 +1,4 @@
-"""Never acting on what only a run folder names.
+"""A run folder may come from anyone, so code and addresses that only its configuration names are not trusted.
 
 The user's cache remembers what they named themselves. Anything else in a stored configuration that could run code,
 or send their key somewhere, is refused until they name it once.
@@ -21,7 +21,7 @@ from ..settings.teacher import AUTO, DEFAULT_KEY, JudgeSettings, key_variable
 from ..settings.usercode import is_live
 from ..system.errors import UserError
 from ..system.files import cache_folder, digest, file_digest
-from .code import source_files
+from .code import name_in, source_files
 from .folder import RunFolder
 
 _objects: dict[str, dict[str, Any]] = {}
@@ -32,10 +32,6 @@ _objects: dict[str, dict[str, Any]] = {}
 class _Endpoint(Protocol):
     base_url: str | None
     api_key_env: str | None
-
-
-def _name(spec: str) -> str:
-    return spec.rpartition(":")[2]
 
 
 def _marker(*key: object) -> Path:
@@ -53,16 +49,16 @@ def _in_run(run: RunFolder, *key: object) -> Path:
 
 
 def _code_markers(spec: str, run: RunFolder) -> Iterator[Path]:
-    """That very text at that place; or, for the user's own run, whatever their file has since become."""
+    """Marker files that approve code: this exact content, or any later edit of a file that this run trained with."""
     files = source_files(spec)
     if file := next(iter(files), None):
-        yield _marker(str(file), _name(spec), *map(file_digest, files))
+        yield _marker(str(file), name_in(spec), *map(file_digest, files))
     if not (file and file.is_relative_to(run.path)):
-        yield _in_run(run, str(file or spec), _name(spec))
+        yield _in_run(run, str(file or spec), name_in(spec))
 
 
 def _switches(settings: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
-    """The settings that lower a guard, each with its value and what it would do."""
+    """The settings that turn a safety check off, each with its value and its effect."""
     for name, value in settings.items():
         if name.endswith("remote_code") and value:
             yield name, value, "run a model's own code"
@@ -71,7 +67,7 @@ def _switches(settings: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
 
 
 def _addresses(value: Any, prefix: str = "") -> Iterator[tuple[dict[str, str], str, str]]:
-    """Each place that something private would go to: the settings that choose it, the key's variable, and what goes."""
+    """Each server that private data would go to: the settings that select it, the key's variable, and what is sent."""
     if isinstance(value, TrlSettings):
         if value.vllm_server_base_url != TrlSettings().vllm_server_base_url and os.environ.get("VLLM_API_KEY"):
             yield {f"{prefix}vllm_server_base_url": value.vllm_server_base_url}, "VLLM_API_KEY", "VLLM_API_KEY"
@@ -85,12 +81,12 @@ def _addresses(value: Any, prefix: str = "") -> Iterator[tuple[dict[str, str], s
             yield chosen, "", "rubric file"
     if isinstance(value, BaseModel | dict | list | tuple):
         inner: Iterable[Any] = enumerate(value) if isinstance(value, list | tuple) else dict(value).items()
-        for name, own in inner:
-            yield from _addresses(own, f"{prefix}{name}.")
+        for name, item in inner:
+            yield from _addresses(item, f"{prefix}{name}.")
 
 
 def remember(recipe: Recipe, run: RunFolder) -> None:
-    """The user is training `run` with these settings, so all that they name is the user's choice."""
+    """Mark the code and servers in these settings as approved for `run`, since the user is training with them."""
     for spec in recipe.all_user_code():
         for marker in _code_markers(spec, run):
             _remember(marker)
@@ -103,10 +99,10 @@ def remember(recipe: Recipe, run: RunFolder) -> None:
 
 
 def objects_of(run: RunFolder) -> SettingsTree:
-    """The objects that this process trained `run` with, as settings. No other object answers to their names."""
+    """The Python objects that this process trained `run` with, as settings, so that no namesake takes their place."""
     stored, known = flatten(run.settings()), _objects.get(run.record()["id"], {})
     return reduce(
-        merge, (nested(name, own) for name, own in known.items() if usercode.stored(own) == stored.get(name)), {}
+        merge, (nested(name, value) for name, value in known.items() if usercode.stored(value) == stored.get(name)), {}
     )
 
 
@@ -123,7 +119,7 @@ def _refusal(run: RunFolder, deed: str, words: str) -> UserError:
 
 
 def check_code(spec: str, run: RunFolder, named: bool, words: str) -> None:
-    """`words` says how to name it."""
+    """Refuse code that the user has neither `named` nor approved before. `words` tells them how to approve it."""
     file = usercode.file_of(spec)
     if is_live(spec) or (file and not file.exists()):  # Neither can run anything of a stranger's.
         return
@@ -135,16 +131,18 @@ def check_code(spec: str, run: RunFolder, named: bool, words: str) -> None:
 
 
 def _listed(value: Any) -> list[str]:
-    return [usercode.anchored(own) for own in (value if isinstance(value, list) else [value]) if isinstance(own, str)]
+    return [
+        usercode.anchored(spec) for spec in (value if isinstance(value, list) else [value]) if isinstance(spec, str)
+    ]
 
 
 def check(run: RunFolder, settings: dict[str, Any], code: Iterable[str], given: dict[str, Any]) -> None:
-    """Refuse what `settings` have only from `run`. `given` is what the user wrote themselves."""
+    """Refuse code and unsafe settings that come only from `run`. `given` holds the settings that the user wrote."""
     settings, given = flatten(settings), flatten(given)
     named = {spec for value in given.values() for spec in _listed(value)}
     for spec in code:
         setting = next((name for name, value in settings.items() if spec in _listed(value)), "SETTING")
-        rewards = [word for own in _listed(settings.get("reward")) for word in ("--reward", own)]
+        rewards = [word for reward in _listed(settings.get("reward")) for word in ("--reward", reward)]
         words = rewards if setting == "reward" else ["--set", f"{setting}={spec}"]
         check_code(spec, run, spec in named, f"add {shlex.join(words)}")
     for name, value, deed in _switches(settings):
@@ -155,11 +153,11 @@ def check(run: RunFolder, settings: dict[str, Any], code: Iterable[str], given: 
 
 
 def check_addresses(run: RunFolder, settings: Settings, given: dict[str, Any]) -> None:
-    """Refuse to send a key where only `run` says, or a key that only `run` names."""
+    """Refuse to send an API key if the server or the key's variable comes only from `run`."""
     written = flatten(given)
     for chosen, key, what in _addresses(settings):
         marker = _address_marker(run, chosen, key)
-        named = all(any(f"{name}.".startswith(f"{own}.") for own in written) for name in chosen)
+        named = all(any(f"{name}.".startswith(f"{section}.") for section in written) for name in chosen)
         if not (named or marker.exists()):
             words = shlex.join(word for name, value in chosen.items() for word in ("--set", f"{name}={value}"))
             raise _refusal(run, f"send your {what} to {next(iter(chosen.values()))}", f"add {words}")

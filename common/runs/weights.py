@@ -36,7 +36,7 @@ class Checkpoint:
     step: int
 
     def label(self) -> dict[str, Any]:
-        """How an evaluation names it."""
+        """The checkpoint's name and step, as an evaluation records them."""
         return {"name": self.name, "step": self.step}
 
 
@@ -59,7 +59,7 @@ def _best(run: RunFolder) -> Checkpoint | None:
 
 
 def held(run: RunFolder) -> list[Checkpoint]:
-    """Every step that can be loaded."""
+    """Every checkpoint in the run that can be loaded."""
 
     def models(name: str, folders: list[Path]) -> list[Checkpoint]:
         return [Checkpoint(path, name, step_of(path)) for path in folders if run.holds(path)]
@@ -96,7 +96,7 @@ def checkpoint(run: RunFolder, wanted: int | str | None = None) -> Checkpoint:
 
 
 def keep_finished(run: RunFolder, collapsed: bool) -> None:
-    """Before a run is extended: its model and test scores stay under their step. Hard links take no room yet."""
+    """Before a run is extended, keep its final model and test scores under their step, as hard links."""
     record, after = run.record(), run.evaluation("after")
     step, scored = last(run).step, (after or {}).get("checkpoint", {}).get("step")
     if record["last_step"] is None and (scored is not None or all(line["stage"] != "rl" for line in run.history())):
@@ -120,26 +120,26 @@ def keep_finished(run: RunFolder, collapsed: bool) -> None:
 
 
 def kept_start(run: RunFolder) -> str | None:
-    """The run's own copy of the model that it started from, if it made one."""
+    """The path of the run's snapshot of its starting model, if it made one."""
     return str(run.start) if run.holds(run.start) else None
 
 
 def resumed_start(run: RunFolder) -> str | None:
-    """What it goes on from, whatever its `model` setting stands for today: its copy, or a commit on the Hub."""
+    """The starting model that a resumed run is pinned to: its snapshot, or a commit on the Hub."""
     recorded = (run.record()["start"] or {}).get("model")
     return kept_start(run) or (recorded if recorded and not Path(recorded).is_absolute() else None)
 
 
 def _model_files(folder: Path) -> list[Path]:
-    """Its own, or else those of its policies."""
+    """The model's files, or those in its subfolders if it has several policies."""
     within = "" if any(folder.glob("*config.json")) else "*/"
     return sorted({file for pattern in _MODEL_FILES for file in folder.glob(within + pattern)})
 
 
 def stamp(model: str) -> str:
-    """Changes whenever a file of the model is written, and costs no reading."""
+    """A cheap fingerprint from file sizes and times, which changes whenever a file of the model is written."""
     files = [(str(file), file.stat()) for file in _model_files(Path(model))]
-    return digest(model, [(name, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for name, own in files])
+    return digest(model, [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in files])
 
 
 def is_model(folder: str) -> bool:
@@ -156,26 +156,26 @@ def _hashed(folder: Path, stamp: str) -> str:
 
 
 def identity(model: str) -> str:
-    """The same for the same weights, wherever they are. An adapter's includes its base's."""
+    """A hash of the model's files, wherever they are, or its Hub id. An adapter's hash includes its base model's."""
     if not Path(model).is_dir():
         return model
     if not (found := adapters(Path(model))):
         return _content(Path(model))
-    own = [file_digest(file) for adapter in found for file in sorted(adapter.glob("*.safetensors"))]
-    return digest(own, identity(trained_base(found[0])))
+    hashes = [file_digest(file) for adapter in found for file in sorted(adapter.glob("*.safetensors"))]
+    return digest(hashes, identity(trained_base(found[0])))
 
 
 def start_identity(run: RunFolder) -> str | None:
-    """That of the model that the run was given, if it recorded one."""
+    """The `identity` of the run's starting model, if it was recorded."""
     start = run.record()["start"] or {}
     return start.get("identity") or start.get("sha256")
 
 
 def record_start(run: RunFolder, source: str) -> None:
-    """A folder is known by its content, since anything may overwrite it. Writing in place also reaches a hard link."""
+    """Record the starting model. A local one is hashed, since even a hard-linked snapshot can be overwritten."""
     model = kept_start(run) or source
-    own = {"sha256": _content(Path(model)), "stamp": stamp(model)} if Path(model).is_dir() else {}
-    run.update(start={"model": source, "identity": identity(source), **own})
+    hashes = {"sha256": _content(Path(model)), "stamp": stamp(model)} if Path(model).is_dir() else {}
+    run.update(start={"model": source, "identity": identity(source), **hashes})
 
 
 def check_present(run: RunFolder, model: str) -> None:
@@ -199,24 +199,24 @@ def held_adapters(run: RunFolder) -> list[Path]:
 
 
 def _on_outside_base(run: RunFolder) -> list[Path]:
-    """A base that is named relatively is in the run."""
-    bases = {own: read_json(own / ADAPTER_CONFIG)["base_model_name_or_path"] for own in held_adapters(run)}
-    return [own for own, base in bases.items() if not base.startswith("..") and not run.owns(Path(base))]
+    """The run's adapters whose base model is outside the run. A relative path always points inside it."""
+    bases = {adapter: read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"] for adapter in held_adapters(run)}
+    return [adapter for adapter, base in bases.items() if not base.startswith("..") and not run.owns(Path(base))]
 
 
 def needs_base(run: RunFolder) -> bool:
-    """Whether it holds an adapter on a model outside itself."""
+    """Whether the run holds an adapter whose base model is outside the run."""
     return bool(_on_outside_base(run))
 
 
 def repoint(run: RunFolder, folder: str) -> None:
-    """Its adapters find their start in `folder` from now on."""
+    """Make `folder` the base model of the run's adapters whose base is outside the run."""
     for adapter in _on_outside_base(run):
         set_base(adapter, folder, run.path)
 
 
 def move_start(run: RunFolder, model: str) -> None:
-    """Let `run` find its start in the folder `model` from now on."""
+    """Record that the run's starting model has moved to `model`, after checking that the weights are the same."""
     record, stored = run.record(), run.settings().get("model")
     if stored in (None, model):
         return
@@ -252,7 +252,7 @@ def adapters(model: Path) -> list[Path]:
 
 
 def anchor_adapters(model: Path, run: RunFolder, copied_from: Path | None = None) -> None:
-    """Let the adapters in `model` find a base in `run` wherever that folder moves."""
+    """Make the adapters in `model` name a base inside `run` by a relative path, so that the run can move."""
     for adapter in adapters(model):
         set_base(adapter, base_of((copied_from or model) / adapter.relative_to(model)), run.path)
 

@@ -22,7 +22,7 @@ def differing(settings: Sequence[dict[str, Any]], names: Sequence[str]) -> str:
 
 
 def _as_accuracy(run: RunFolder, when: str) -> Scores:
-    """pass@1 and accuracy are two names for the share of correct replies."""
+    """A run's scores with pass@1 renamed: it and accuracy are both the share of correct replies."""
     evaluation, rows = stored_scores(run, when)
     metrics = {"accuracy" if name == "pass@1" else name: m for name, m in evaluation["metrics"].items()}
     return evaluation | {"metrics": metrics, "headline": "accuracy"}, rows

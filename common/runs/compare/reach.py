@@ -1,4 +1,4 @@
-"""Whether a swept setting reaches a variant's training: from its stages beforehand, and from its runs afterwards."""
+"""Whether a swept setting affects a variant's training, judged by its stages beforehand and by its runs afterwards."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,7 +59,7 @@ def unread(key: str, variant: str, evidence: str = "") -> UserError:
 
 
 def trained_alike(runs: Sequence[RunFolder]) -> bool:
-    """Whether they learned something, and yet agree in every logged figure and every validation reply."""
+    """Whether the runs had gradients, and yet agree in every logged metric and every validation reply."""
 
     def course(run: RunFolder) -> list[dict[str, Any]]:
         return [{name: x for name, x in line.items() if not name.startswith("seconds/")} for line in run.history()]

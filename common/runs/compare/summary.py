@@ -62,7 +62,7 @@ def total(history: list[dict[str, Any]], name: str) -> float:
 
 
 def tokens_of(run: RunFolder) -> float:
-    """Sampled plus trained, in RL."""
+    """The tokens that a run sampled plus those that it trained on, in RL."""
     return sum(total(run.history(), name) for name in TOKENS)
 
 

@@ -158,19 +158,19 @@ class Contest:
         return Trial(variant, point, self._recipe(variant, whole, seed), RunFolder(folder / f"seed-{seed}"), steps)
 
     def pilot(self, variant: str) -> Trial:
-        """The run whose tokens stand for a variant's."""
+        """The run whose token count is used to match a variant's budget."""
         return self._trial(variant, self.points[variant][0], 0)
 
     def recipes(self) -> list[Recipe]:
-        """One of each kind that may be trained."""
+        """A recipe for every variant and swept value that may be trained."""
         return [self._recipe(name, point) for name, points in self.points.items() for point in points]
 
     def sweep_trials(self) -> list[Trial]:
-        """With the first seed only, so that more seeds later cannot change a choice."""
+        """The sweep's runs. They use seed 0 only, so that adding seeds later cannot change the chosen values."""
         return [self._trial(name, point, 0) for name, grid in self.points.items() if grid[1:] for point in grid]
 
     def final_trials(self, tried: list[Trial]) -> list[Trial]:
-        """Seed by seed, so that an interrupted comparison has whole pairs. Of equal values, the first is chosen."""
+        """The compared runs, ordered by seed so that an interruption leaves whole pairs. Ties go to the first value."""
         chosen = {}
         for name, points in self.points.items():
             scores = {t.point: score for t in tried if t.variant == name and (score := t.score()) is not None}

@@ -13,7 +13,7 @@ class TextTable(NamedTuple):
 
 
 def _figure(amount: bool, value: float, sign: str = "") -> str:
-    """What is no amount is a fraction, and is shown in percent."""
+    """A number as text. Unless it is an `amount`, it is a fraction and is shown in percent."""
     return f"{value:{sign}.3g}" if amount else f"{100 * value:{sign}.1f}"
 
 
@@ -30,7 +30,7 @@ def paired(amount: bool, difference: dict[str, Any]) -> str:
 
 
 def at_edge(trial: dict[str, Any], trials: list[dict[str, Any]]) -> list[str]:
-    """A chosen trial's numbers that are the least or the greatest of their list. Nothing lies below zero."""
+    """The chosen values that are the smallest or largest of their sweep. Zero never counts as an edge."""
     rivals, found = [other["set"] for other in trials if other["variant"] == trial["variant"]], []
     for place, assignment in enumerate(trial["set"] if trial["chosen"] else ()):
         with suppress(ValueError):  # Names have no order.
@@ -40,7 +40,7 @@ def at_edge(trial: dict[str, Any], trials: list[dict[str, Any]]) -> list[str]:
 
 
 def doubts(summary: dict[str, Any]) -> Iterator[str]:
-    """What to know before believing the verdicts."""
+    """Warnings that weaken the comparison's verdicts."""
     trials = (summary.get("sweep") or {}).get("trials", [])
     for trial in trials:
         for assignment in at_edge(trial, trials):

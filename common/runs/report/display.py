@@ -38,7 +38,7 @@ def metrics_table(columns: dict[str, dict[str, Any]]) -> Table:
 
 
 def place(evaluation: dict[str, Any]) -> str:
-    """The checkpoint that an evaluation is of."""
+    """The step and name of the checkpoint that was evaluated."""
     return "step {step} ({name})".format(**evaluation["checkpoint"])
 
 
@@ -50,7 +50,7 @@ def best_line(run: RunFolder) -> str | None:
 
 
 def evaluations(run: RunFolder) -> dict[str, dict[str, Any]]:
-    """Those on the test rows, in order, under the names that people read."""
+    """The run's test evaluations, in order, under their display names."""
     warmed = run.has_evaluation("base")
     titles = {"base": "base model", "before": "warm start", "after": "after RL"} if warmed else {}
     return {titles.get(name, name): found for name in ("base", "before", "after") if (found := run.evaluation(name))}
@@ -62,7 +62,7 @@ def drift_line(run: RunFolder) -> str | None:
 
 
 def show_result(run: RunFolder) -> None:
-    """The scores, and then whatever should make the user doubt them."""
+    """Print the run's scores and its warnings."""
     stdout.print(metrics_table(evaluations(run)))
     for line in filter(None, (best_line(run), drift_line(run))):
         stdout.print(printable(line), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""What a finished run's records say against it."""
+"""Warnings from a finished run's records: a falling score, a collapse, or a large drift from the base model."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +14,7 @@ STEPS_AVERAGED = 5
 
 
 def review(run: RunFolder) -> None:
-    """Add them to the run's warnings."""
+    """Add the findings to the run's warnings."""
     warnings, collapsed = [*run.record()["warnings"], *map(partial(_fell, run), collapse.falls(run))], None
     if collapse.has_collapsed(run):
         collapsed = {"good": next((found.step for found in collapse.good_checkpoints(run)), None)}
@@ -45,8 +45,8 @@ def _fell(run: RunFolder, fall: collapse.Fall) -> str:
 
 
 def _rewards(run: RunFolder, step: int) -> tuple[float, float] | None:
-    """The mean up to `step`, or at the start, and that at the end."""
+    """The mean training reward just before `step` (or at the start), and at the end of the run."""
     logged = {line["step"]: line["reward"] for line in run.history() if "reward" in line}
     values, count = list(logged.values()), min(STEPS_AVERAGED, len(logged) // 2)
-    until = [reward for own, reward in logged.items() if own <= step]
+    until = [reward for logged_step, reward in logged.items() if logged_step <= step]
     return (fmean(until[-count:] or values[:count]), fmean(values[-count:])) if count else None

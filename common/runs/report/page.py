@@ -47,7 +47,7 @@ class Span:
 
 def marker_of(sample: dict[str, Any]) -> str | None:
     """The first per-token value that is a mask. Its tokens are underlined."""
-    return next((name for name, own in sample["values"].items() if set(own) <= {0, 1} and any(own)), None)
+    return next((name for name, values in sample["values"].items() if set(values) <= {0, 1} and any(values)), None)
 
 
 def spans(sample: dict[str, Any]) -> Iterator[Span]:
@@ -58,8 +58,8 @@ def spans(sample: dict[str, Any]) -> Iterator[Span]:
     def look(place: int | None) -> tuple | None:
         if place is None:
             return None
-        own = tuple((name, array[place]) for name, array in values.items())
-        return advantages[place] if advantages else 0, segments[place] if segments else None, own
+        token_values = tuple((name, array[place]) for name, array in values.items())
+        return advantages[place] if advantages else 0, segments[place] if segments else None, token_values
 
     looks = [look(next(places) if generated else None) for generated in sample["generated"]]
     previous = None
@@ -68,13 +68,15 @@ def spans(sample: dict[str, Any]) -> Iterator[Span]:
         if key is None:
             yield Span(text, "inserted", 0, False, False, "not generated: no loss")
             continue
-        advantage, segment, own = key
-        named = [("advantage", advantage)] * bool(advantages) + [("segment", segment)] * bool(segments) + list(own)
+        advantage, segment, token_values = key
+        named = (
+            [("advantage", advantage)] * bool(advantages) + [("segment", segment)] * bool(segments) + list(token_values)
+        )
         yield Span(
             text,
             "up" if advantage > 0 else "down" if advantage < 0 else "none",
             round(0.12 + 0.5 * math.tanh(abs(advantage)), 2),
-            bool(dict(own).get(marker)),
+            bool(dict(token_values).get(marker)),
             segment != previous,
             ", ".join(f"{name} {value:.3g}" for name, value in named),
         )
@@ -139,7 +141,7 @@ def _rollouts(run: RunFolder, environment: Environment, room: int) -> list[dict[
 
 
 def _charts(histories: list[tuple[int, list[dict[str, Any]]]]) -> dict[str, list[list[Chart]]]:
-    """Per stage: the main curves, and the rest."""
+    """For each stage, its main charts and its other charts."""
     names: dict[str, dict[str, None]] = {}
     for record in (record for _, history in histories for record in history):
         names.setdefault(record["stage"], {}).update(dict.fromkeys(record))
@@ -148,9 +150,9 @@ def _charts(histories: list[tuple[int, list[dict[str, Any]]]]) -> dict[str, list
         main = [name for name in (*MAIN_CURVES, *EPISODE_CURVES) if name in found]
         main += [name for name in found if name.startswith(("eval/", "validation/"))][:1]
         rest = sorted(set(found) - {*main, "stage", "step"})
-        own = [(colour, [r for r in history if r["stage"] == stage]) for colour, history in histories]
+        in_stage = [(colour, [r for r in history if r["stage"] == stage]) for colour, history in histories]
         drawn = (
-            [chart(name, [(c, [(r["step"], r[name]) for r in rs if name in r]) for c, rs in own]) for name in part]
+            [chart(name, [(c, [(r["step"], r[name]) for r in rs if name in r]) for c, rs in in_stage]) for name in part]
             for part in (main, rest)
         )
         stages[stage] = [[one for one in part if one] for part in drawn]
@@ -213,14 +215,14 @@ def _token_charts(folder: Path, summary: dict[str, Any]) -> list[tuple[list[str]
         wanted.append((f"the sweep of {name}: validation {headline}", swept, _validation_by_tokens))
     found = []
     for title, groups, points in wanted:
-        runs = [(colour, RunFolder(folder / run)) for colour, own in enumerate(groups.values()) for run in own]
+        runs = [(colour, RunFolder(folder / run)) for colour, paths in enumerate(groups.values()) for run in paths]
         if drawn := chart(title, [(colour, points(run)) for colour, run in runs], "{:,.0f} tokens"):
             found.append((list(groups), drawn))
     return found
 
 
 def _runs_under(folder: Path) -> list[tuple[str, RunFolder]]:
-    """Those of a comparison, each named by its variant and swept value."""
+    """The runs in a comparison's folder, each named by its variant and swept value."""
     found = sorted([*folder.glob("*/seed-*/run.json"), *folder.glob("*/*/seed-*/run.json")])
     return [(" ".join(file.relative_to(folder).parts[:-2]), RunFolder(file.parent)) for file in found]
 
@@ -233,7 +235,7 @@ def write_report(paths: list[Path], out: Path, overwrite: bool = False) -> None:
         if is_comparison(path):
             summary = upgrades.comparison(read_json(path / "compare.json"))
             comparisons.append((summary, comparison_tables(summary), _token_charts(path, summary)))
-            runs += [(name, RunFolder(path / own)) for name, v in summary["variants"].items() for own in v["runs"]]
+            runs += [(name, RunFolder(path / run)) for name, v in summary["variants"].items() for run in v["runs"]]
         elif not RunFolder(path).exists() and (begun := _runs_under(path)):
             runs += begun
         else:

@@ -1,4 +1,4 @@
-"""The test rows before and after training, and which labels are taken for which."""
+"""The report's test rows before and after training, and its confusion matrix."""
 
 import json
 from collections import Counter
@@ -37,24 +37,26 @@ def _clipped(value: Any) -> Any:
 
 
 def _attempt(line: dict[str, Any]) -> dict[str, Any]:
-    """The first of an output's."""
+    """The first reply to a row, with the row's score."""
     text, messages = (next(iter(line.get(name) or ()), "") for name in ("outputs", "messages"))
     return {"score": line["score"], "text": text, "messages": messages, "of": len(line["outputs"])}
 
 
 def changed_rows(run: RunFolder, room: int) -> list[Kind]:
-    """Rows that were mended, that broke, and that are still wrong, in about `room` bytes. Each needs its own score."""
+    """Rows that improved, got worse or are still wrong, in about `room` bytes. Empty without per-row scores."""
     before, after = (read_jsonl(run.evals / f"{name}.jsonl") for name in ("before", "after"))
     rows = read_jsonl(run.held_out)
     ids = [[line["id"] for line in lines] for lines in (rows, before, after)]
-    if not rows or any(own != ids[0] for own in ids) or not all("score" in line for line in (*before, *after)):
+    if not rows or any(other != ids[0] for other in ids) or not all("score" in line for line in (*before, *after)):
         return []
     scores = {line["score"] for line in (*before, *after)}
     top = 1 if all(0 <= score <= 1 for score in scores) else max(scores)
     titles = ("Mended", "Broke", "Still wrong") if scores <= {0, 1} else ("Better", "Worse", "Still short")
     better, worse, same = kinds = [Kind(title) for title in titles]
     left = dict.fromkeys(titles, room // len(kinds))
-    by_change = sorted(zip(rows, before, after, strict=True), key=lambda own: -abs(own[2]["score"] - own[1]["score"]))
+    by_change = sorted(
+        zip(rows, before, after, strict=True), key=lambda trio: -abs(trio[2]["score"] - trio[1]["score"])
+    )
     for row, old, new in by_change:
         if old["score"] == new["score"] == top:
             continue
@@ -70,7 +72,9 @@ def confusion(evaluation: dict[str, Any]) -> dict[str, Any] | None:
     """`columns` and a row of counts for each right label or, with many labels, the commonest `mistakes`."""
     if not (found := evaluation.get("confusion")):
         return None
-    labels = sorted({*found, *(label for given in found.values() for label in given)}, key=lambda own: (not own, own))
+    labels = sorted(
+        {*found, *(label for given in found.values() for label in given)}, key=lambda label: (not label, label)
+    )
     if len(labels) <= MAX_LABELS:
         rows = {gold: [found[gold].get(label, 0) for label in labels] for gold in sorted(found)}
         return {"columns": [label or NO_LABEL for label in labels], "rows": rows}
