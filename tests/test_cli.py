@@ -13,6 +13,7 @@ import kit
 import pytest
 import yaml
 from grpo_recipes import recipes
+from grpo_recipes.common.resolving.parts import Selection
 from grpo_recipes.common.resolving.precedence import Choice, fields, presets, resolve, variants
 
 
@@ -59,7 +60,7 @@ def test_every_preset_and_variant_resolves_and_every_setting_is_described(cli, n
     assert {"grpo", *method.baselines} <= set(listed["variants"])
     assert list(listed["settings"]) == [setting for setting, info in fields(method.settings_type) if info.description]
     for preset in presets(method):
-        for variant in variants(method):
+        for variant in variants(Selection(method)):
             assert resolve(method, Choice(preset, variant)).variant == variant
 
 

@@ -75,20 +75,20 @@ def variants(selection: Selection) -> dict[str, SettingsTree]:
     kind, name, base = selection.kind, selection.name, selection.kind.built_in_base()
     folder, base_folder = _holder(kind, "variants.yaml"), _holder(base, "variants.yaml")
     known = read_yaml(folder / "variants.yaml") if folder else {}
-    if known and not selection.origin:
+    if known and not (selection.origin or kind.changes_method()):
         return known
-    inherited = read_yaml((base_folder or PLAIN) / "variants.yaml")
+    inherited, extends_paper = read_yaml((base_folder or PLAIN) / "variants.yaml"), base_folder not in (None, PLAIN)
     if name not in known:  # The first entry stood for the recipe that this one extends, unless it sets something.
         others = {key: entry for place, (key, entry) in enumerate(known.items()) if place or entry.get("set")}
         known = {name: {"about": selection.description["summary"]}} | others
     declared, usual = kind.settings_type.model_fields, base.settings_type.model_fields
     off = {key: usual[key].default for key in LOSS_SETTINGS if declared[key].default != usual[key].default}
-    if (off or kind.changes_method() or base.methods) and name != "grpo":
-        known["grpo"] = merge(inherited["grpo"], known.get("grpo", {}))
+    if (off or kind.changes_method() or extends_paper) and name != "grpo":
+        known["grpo"] = merge(inherited.get("grpo", {"about": "Plain GRPO"}), known.get("grpo", {}))
         off |= {"method_hooks": False} if kind.changes_method() else {}
         for baseline in {"grpo", *base.baselines} & set(known) - {"untrained"}:
             known[baseline] = merge({"set": off}, known[baseline])
-    if not base.methods:
+    if not extends_paper:
         known.setdefault("untrained", inherited["untrained"])
     return known
 

@@ -66,7 +66,7 @@ def test_requests_that_arrive_together_are_one_batch_and_a_bad_one_spoils_none(m
         generate = service.engine.generate
         service.engine.generate = lambda requests, *rest: sizes.append(len(requests)) or generate(requests, *rest)
         *good, long = [pool.submit(ask, url, text) for text in ("a", "b", "c", "long " * 99)]
-        assert [own.result().choices[0].message.content for own in good] == ["a", "b", "c"] and sizes == [3]
+        assert [future.result().choices[0].message.content for future in good] == ["a", "b", "c"] and sizes == [3]
         with pytest.raises(openai.BadRequestError, match="this server takes 50"):
             long.result()
 

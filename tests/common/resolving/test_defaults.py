@@ -47,7 +47,7 @@ def test_the_default_checker_takes_the_rows_own_answers(saved, golds, column, ch
 
 def test_the_checker_that_is_found_brings_its_preset_and_a_named_one_stays(saved):
     data = saved(["van", "till"] * 3)
-    found, named = (kit.make_recipe("expo", "demo", data=data, **own) for own in ({}, {"checker": "choice"}))
+    found, named = (kit.make_recipe("expo", "demo", data=data, **checker) for checker in ({}, {"checker": "choice"}))
     assert found.settings == named.settings != kit.make_recipe("expo", "demo").settings
     assert kit.make_recipe("expo", data=data, checker="math").settings.checker == "math"
     assert not kit.make_recipe("grpo", data=data, reward="own:score").settings.uses_checker

@@ -85,7 +85,7 @@ def test_spine_leaves_a_supervised_target_whole():
     (group,) = recipe.roll_out([Question(id="q", question="q", answer="7")], kit.scripted(lambda *_: "no"), Step(1, 2))
     target = group.samples[-1]
     weights = {term.name: term.share(target)[0] for term in recipe.method.loss(Step())}
-    assert weights.pop("explanation").all() and not any(own.any() for own in weights.values())
+    assert weights.pop("explanation").all() and not any(weight.any() for weight in weights.values())
 
 
 @pytest.mark.parametrize(

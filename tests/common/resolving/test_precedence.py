@@ -17,12 +17,12 @@ def settings_of(method="expo", text=None, tmp_path=None, **choice):
 
 @pytest.mark.parametrize("choice", [{"flags": {"data": "mine.csv"}}, {"rows": ["mine.csv"]}])
 def test_what_a_preset_sets_for_its_own_data_stays_there(choice):
-    own, other = settings_of(), settings_of(**choice)
-    assert "in one line" in own.prompt and own.filter_explanations and own.max_new_tokens == 40
+    preset, other = settings_of(), settings_of(**choice)
+    assert "in one line" in preset.prompt and preset.filter_explanations and preset.max_new_tokens == 40
     assert "one line" not in other.prompt + other.hint_prompt
     assert not other.filter_explanations and other.max_new_tokens == 96
     assert "one short sentence" not in settings_of("spine", **choice).prompt
-    assert settings_of(flags={"eval_data": "mine.csv"}).prompt == own.prompt
+    assert settings_of(flags={"eval_data": "mine.csv"}).prompt == preset.prompt
 
 
 @pytest.mark.parametrize(
@@ -30,9 +30,9 @@ def test_what_a_preset_sets_for_its_own_data_stays_there(choice):
     [("spine", "sums", (16, 24)), ("brrm", "spoiled-answers", (48, 3)), ("trimpi", "clevr", (30, 3))],
 )
 def test_what_a_demo_sets_for_its_task_does_not_reach_another_built_in_one(method, other, steps):
-    own, given = settings_of(method), settings_of(method, flags={"data": f"builtin:{other}/test"})
-    assert (own.steps, given.steps) == steps
-    assert settings_of(method, flags={"data": own.data}).steps == own.steps
+    preset, given = settings_of(method), settings_of(method, flags={"data": f"builtin:{other}/test"})
+    assert (preset.steps, given.steps) == steps
+    assert settings_of(method, flags={"data": preset.data}).steps == preset.steps
 
 
 def test_a_stored_configuration_takes_nothing_from_todays_preset(tmp_path):

@@ -49,14 +49,14 @@ def test_the_users_files_in_a_run_outlast_extending_and_replacing(cli, train):
     cli(*train, *LORA, "--validation-data", "builtin:holdout", "--out", "run")
     cli("export", "run", "--out", "merged")
     shutil.move("merged", "run/model/merged")
-    own = files("run/model/merged") | plant(
+    user_files = files("run/model/merged") | plant(
         *("run/model/README.md", "run/best/README.md", "run/evals/mine.jsonl", "run/code/mine.py", "run/notes.md"),
         *("run/rollouts/step-one.jsonl", "run/stages/rl/state/notes.txt", "run/checkpoints/rl/checkpoint-1-keep/a"),
     )
     for words in ((*RESUME, "--steps", 2), (*train, "--out", "run", "--overwrite")):
         cli(*words)
-        assert own.items() <= files("run").items()
-    assert contract.not_saved("run") == own.keys()
+        assert user_files.items() <= files("run").items()
+    assert contract.not_saved("run") == user_files.keys()
     assert "inside the run" in cli(*train, "--out", "run/stages/next", code=2).err
     assert not Path("run/model/adapter_config.json").exists()
     assert "no best checkpoint" in cli("eval", "expo", "--run", "run", "--checkpoint", "best", code=2).err
@@ -104,11 +104,11 @@ def test_checkpoints_may_be_a_link_to_another_disk(cli, train, monkeypatch):
     words = (*train, *LORA, "--model", "parent", "--out", "run", "--steps", 2, "--set", "trl.save_steps=1")
     with contract.killed_at("rl", 2):
         cli(*words)
-    own = plant("far/scratch/other.txt")
+    user_files = plant("far/scratch/other.txt")
     cli("eval", "expo", "--run", "run", "--checkpoint", 1)
     assert "Resuming" not in cli(*words, "--overwrite").err
     assert "after step 2" in cli(*RESUME, "--steps", 3).err
-    assert Path("run/checkpoints").is_symlink() and files("far") == own
+    assert Path("run/checkpoints").is_symlink() and files("far") == user_files
 
 
 def test_a_child_keeps_its_start(cli, train):
@@ -166,8 +166,8 @@ def test_compare_pools_only_what_belongs_together(cli, models, compared):
         "c",
     )
     if compared == "files":
-        own = plant("c/compare.md")
-        assert "--overwrite" in cli(*words, code=2).err and files("c") == own
+        user_files = plant("c/compare.md")
+        assert "--overwrite" in cli(*words, code=2).err and files("c") == user_files
         cli(*words, "--seeds", 1, "--overwrite")
         cli("report", "c")
         cli(*words, "--seeds", 1)

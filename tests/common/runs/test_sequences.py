@@ -51,7 +51,7 @@ def test_no_sequence_of_commands_loses_a_file_or_a_model(cli, models, seed):
     Path("project").mkdir()
     Path("project/run.json").write_text('{"status": "mine"}')
     Path("project/config.yaml").write_text("mine: true")
-    own = {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+    user_files = {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
     finished, done = {}, []
 
     def train(out=None):
@@ -70,21 +70,21 @@ def test_no_sequence_of_commands_loses_a_file_or_a_model(cli, models, seed):
             [("prepare", "expo", *rows), ("predict", "expo", "--run", run, *rows), ("report", run), ("export", run)]
         )
         ours = draw.choice(RunFolder(Path(run)).saved())
-        return None, (*words, "--out", draw.choice([*own, ours, "out.jsonl", f"{run}/evals/out.jsonl"]))
+        return None, (*words, "--out", draw.choice([*user_files, ours, "out.jsonl", f"{run}/evals/out.jsonl"]))
 
     def plant():
         file = Path(draw.choice(list(finished)), draw.choice(PLACES), draw.choice(["README.md", "mine.json"]))
         if file.parent.parts[1:2] != ("checkpoints",) or file.suffix != ".md":  # TRL writes a card there.
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(str(draw.random()))
-            own[file] = file.read_bytes()
+            user_files[file] = file.read_bytes()
 
     for number in range(14):
         target, words = train(RUNS[0]) if number == 0 else draw.choice([train, train, extend, write])()
         done.append(words)
         if succeeds(*words) and target:
             finished[target] = weights_of(target)
-        assert {file: file.read_bytes() for file in own} == own, done
+        assert {file: file.read_bytes() for file in user_files} == user_files, done
         for run, expected in finished.items():
             assert all(torch.equal(tensor, expected[name]) for name, tensor in weights_of(run).items()), done
         plant()

@@ -141,7 +141,7 @@ def test_a_swept_setting_that_no_stage_reads_is_refused_before_training(key, var
 
 def test_a_sweep_can_be_for_one_variant_and_passes_over_an_untrained_one():
     found = points("spine", "spine,lmsi,untrained", **{"spine:kl_weight": "0,1", "lmsi:learning_rate": "1,2"})
-    assert [len(own) for own in found.values()] == [2, 2, 1]
+    assert [len(entry) for entry in found.values()] == [2, 2, 1]
     assert points("spine", "spine,untrained", learning_rate="1,2")["untrained"] == [()]
 
 
@@ -166,7 +166,7 @@ def test_matching_by_tokens_gives_a_cheaper_baseline_more_steps(cli, models):
     command += (*kit.sets(prompt="{question}"), "--out", "c")
     cli(*command, "--variants", "expo,grpo")
     method, baseline = json.loads(Path("c/compare.json").read_text())["variants"].values()
-    wanted, spent = (own["tokens_sampled"] + own["tokens_trained"] for own in (method, baseline))
+    wanted, spent = (entry["tokens_sampled"] + entry["tokens_trained"] for entry in (method, baseline))
     assert baseline["steps"] > method["steps"] == 1 and spent == pytest.approx(wanted, rel=0.15)
     assert "matched by tokens" in Path("c/compare.md").read_text()
     assert ": training" not in cli(*command, "--variants", "expo,grpo").err
