@@ -43,7 +43,7 @@ _ALL_OR_NOTHING = ("math", "text", "choice")
 
 class QuestionTask(Task[Q, Question]):
     fields: ClassVar[dict[str, tuple[str, ...]]] = {**QUESTION_FIELDS, "q_lang": ()}
-    episodes: EpisodeHarness | None
+    episodes: EpisodeHarness | None = None
     """The harness, where the settings name tools, an environment or an agent."""
     rewarder: Rewarder
 

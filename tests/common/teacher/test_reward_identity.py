@@ -68,7 +68,7 @@ def test_saved_rewards_are_not_reused_under_other_weights(cli, models):
         task, problems = kit.make_recipe("grpo", reward=["model:scorer"]), [Question(id="1", question="Say it.")]
         drawn = task.draw(problems, kit.scripted(lambda *_: "Yes"))
         outputs = outputs or [{"outputs": ["Yes"]} | task.rewarder.rewarded(problems, drawn)[0]]
-        return outputs, task.reward_metrics(problems, outputs)["mean_reward"].value
+        return outputs, task.rewarder.metrics(problems, outputs)["mean_reward"].value
 
     outputs, first = outputs_and_score(0)
     assert outputs_and_score(1, outputs)[1] == outputs_and_score(1)[1] != first
