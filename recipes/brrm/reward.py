@@ -12,7 +12,6 @@ from ...common.data.turns import flatten
 from ...common.recipe import Recipe
 from ...common.resolving.precedence import Choice, resolve
 from ...common.runs.folder import RunFolder
-from ...common.system import world
 from ...common.system.errors import UserError, log
 from ...common.system.seeds import derive
 from ...common.teacher.position import PositionCheck
@@ -105,6 +104,7 @@ def judge_reward(judge: str | Path, reference: str | None = None, **settings: An
     """
     from ...common.commands.opening import for_run
     from ...common.evaluation import solving
+    from ...common.system import world
     from . import RECIPE
 
     # A second vLLM engine in the process would compete with the policy's.

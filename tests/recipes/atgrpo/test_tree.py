@@ -162,4 +162,4 @@ def test_later_prompts_stay_within_the_length_that_was_checked():
 )
 def test_impossible_settings_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
-        team(**settings).check("train")
+        team(**settings).check_all("train")

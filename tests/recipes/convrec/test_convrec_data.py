@@ -83,7 +83,7 @@ def test_catalogs_as_people_save_them(recipe, name, content):
 def test_a_bad_catalog_is_named(recipe, name, content, message):
     Path(name).write_text(content)
     with pytest.raises(UserError, match=message):
-        recipe(catalog=name).check("train")
+        recipe(catalog=name).check_all("train")
 
 
 def test_skipped_and_repeated_catalog_rows_are_reported(recipe, notices):
@@ -110,19 +110,19 @@ def test_a_bad_row_is_named(recipe, row, message):
 def test_targets_that_cannot_be_hit_are_reported(recipe, notices):
     convrec = recipe()
     read(convrec, {"dialogue": "Hi", "targets": ["Up", "Heat"], "seen": ["Up"]})
-    convrec.check("train")
+    convrec.check_all("train")
     assert "1 of 2 targets are not in the catalog" in notices.text and "already named" in notices.text
 
 
 def test_what_training_lacks_is_named(recipe):
     for settings, message in (({"catalog": ""}, "No catalog"), ({"list_length": 6}, "Lower list_length")):
         with pytest.raises(UserError, match=message):
-            recipe(**settings).check("train")
+            recipe(**settings).check_all("train")
     untaught = recipe(teacher={"model": ""})
     with pytest.raises(UserError, match=r"teacher\.model"):
-        untaught.check("train")
+        untaught.check_all("train")
     read(untaught, {"dialogue": "Hi", "targets": ["Up"], "completion": "Up (2009)"})
-    untaught.check("train")
+    untaught.check_all("train")
 
 
 def test_messages_become_a_transcript_and_predict_needs_no_targets(recipe):
