@@ -2,8 +2,8 @@
 
 import random
 
+from grpo_recipes.recipes.brrm.builtin.kinds import shown
 from grpo_recipes.recipes.brrm.config import BrrmSettings
-from grpo_recipes.recipes.brrm.kinds import shown
 
 from . import banking
 from .study import Json, Rows, Study

@@ -31,7 +31,7 @@ class LevelledTask(QuestionTask[ExpoSettings]):
         return totals.rows(name) or lookup.rows(name) or word_problems.rows(name) or super().builtin(name)
 
     def tiny_model(self) -> TinyModel:
-        if any(source.startswith(f"builtin:{totals.PREFIX}") for source in self.settings.data):
+        if any(source.startswith("builtin:totals/") for source in self.settings.data):
             return totals.MODEL
         return TinyModel(lookup.warm_up_conversation, steps=500, learning_rate=2e-3, vocabulary=270)
 

@@ -7,6 +7,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -41,14 +42,16 @@ class Call(NamedTuple):
         return json.dumps(self._asdict(), ensure_ascii=False)
 
 
+def parse_json(text: str) -> Any:
+    """A JSON object or list, or None. An object's outer braces may be missing, as when a box supplies them."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text if text.startswith(("{", "[")) else f"{{{text}}}") if text else None
+
+
 def parse_call(text: str) -> Call | None:
-    """JSON with `name` and `arguments`. Its outer braces may be missing, as when a box supplies them."""
-    try:
-        value = json.loads(text if text.lstrip().startswith("{") else f"{{{text}}}")
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(value.get("name"), str) and isinstance(value.get("arguments"), dict):
-        return Call(value["name"], value["arguments"])
+    match parse_json(text.lstrip(" \t\r\n")):
+        case {"name": str(name), "arguments": dict(arguments)}:
+            return Call(name, arguments)
     return None
 
 

@@ -1,8 +1,6 @@
 """A reply's accuracy: by the paper's rules on its two datasets, and by exact match or a checker on custom rows."""
 
-import json
 import re
-from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 from statistics import fmean
@@ -10,7 +8,7 @@ from typing import Any
 
 from ...common.grading.checkers import BUILT_IN, Checker, make_checker
 from ...common.grading.options import chosen_letter
-from .calls import Call, Similarity, bert_score, call_scores, parse_call, word_overlap
+from .calls import Call, Similarity, bert_score, call_scores, parse_call, parse_json, word_overlap
 from .config import TrimpiSettings
 from .data import Query
 from .reward import boxed_answer, normalised
@@ -21,16 +19,10 @@ _AMOUNT = re.compile(r"([$€£]?) ?([+-]?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)
 
 def unescaped(answer: str) -> str:
     """The answer without LaTeX's wrappers and escapes. JSON is returned unchanged."""
-    if _structure(answer) is not None:
+    if parse_json(answer) is not None:
         return answer
     bare = re.sub(r"\\(?:text(?:bf|tt|it|rm)?|math(?:rm|tt|bf))\{([^{}]*)\}", r"\1", answer.replace("{,}", ","))
     return re.sub(r"\\([_%$&#{} ])", r"\1", bare).strip()
-
-
-def _structure(text: str) -> Any:
-    """The text parsed as a JSON object or list, or None. An object's outer braces may be missing."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text if text.startswith(("{", "[")) else f"{{{text}}}") if text else None
 
 
 def same_value(first: Any, second: Any) -> bool:
@@ -45,23 +37,14 @@ def same_value(first: Any, second: Any) -> bool:
 def same_answer(gold: str, answer: str) -> bool:
     """JSON and amounts by their value, and other text without regard to letter case and spacing."""
     gold, answer = unescaped(gold), unescaped(answer)
-    if (value := _structure(gold)) is not None:
-        return same_value(value, _structure(answer))
+    if (value := parse_json(gold)) is not None:
+        return same_value(value, parse_json(answer))
 
     def key(text: str) -> object:
         amount = _AMOUNT.fullmatch(text := normalised(text).replace("−", "-"))
         return (amount[1], Decimal(amount[2].replace(",", "")), amount[3]) if amount else text
 
     return key(gold) == key(answer)
-
-
-def exact_call_scores(gold: Call, given: Call | None) -> tuple[float, float]:
-    """The name's score, and the share of both calls' arguments on which they agree."""
-    if given is None or given.name != gold.name:
-        return 0.0, 0.0
-    wanted, actual = gold.arguments, given.arguments
-    agreed = [name in wanted and name in actual and same_value(wanted[name], actual[name]) for name in wanted | actual]
-    return 1.0, fmean(agreed or [True])
 
 
 class Scorer:
@@ -92,11 +75,16 @@ class Scorer:
         if answer is None or self.settings.checker == "math":
             return answer
         answer = unescaped(answer)
-        return answer if _structure(answer) is None or answer.startswith(("{", "[")) else f"{{{answer}}}"
+        return answer if parse_json(answer) is None or answer.startswith(("{", "[")) else f"{{{answer}}}"
 
     def call_scores(self, query: Query, gold: Call, text: str) -> tuple[float, float]:
+        """The name's score and the arguments'. Exact matching takes the share of both calls' arguments that agree."""
         given = parse_call(self.answer(query, text) or "")
-        return exact_call_scores(gold, given) if self._is_exact(query) else call_scores(gold, given, self.similarity)
+        if not self._is_exact(query) or given is None or given.name != gold.name:
+            return call_scores(gold, given, self.similarity)
+        wanted, actual = gold.arguments, given.arguments
+        agreed = [key in wanted and key in actual and same_value(wanted[key], actual[key]) for key in wanted | actual]
+        return 1.0, fmean(agreed or [True])
 
     def accuracy(self, query: Query, text: str, gold: str | None = None) -> float:
         """The reply's accuracy against `gold`, by default the query's answer."""

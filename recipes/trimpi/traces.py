@@ -51,24 +51,19 @@ def reasoning_of(text: str) -> str:
     return re.sub(r"</?think>", "", thought).strip()
 
 
-def _shows_answer(query: Query, settings: TrimpiSettings) -> bool:
-    return query.kind == "gta" if settings.traces.show_answer is None else settings.traces.show_answer
-
-
 def teacher_traces(queries: Sequence[Query], prompts: Prompts) -> list[str | None]:
     """The teacher sees P. Unless it was told the answer, a trace counts only if it reaches that answer."""
-    settings = prompts.settings
-
-    def request(query: Query) -> Conversation:
-        note = [ANSWER_NOTE.format(query.answer)] if _shows_answer(query, settings) else []
-        return [user(*prompts.with_policy(query)[0].parts, *note)]
-
-    def kept(query: Query, text: str) -> str | None:
-        right = _shows_answer(query, settings) or prompts.scorer.accuracy(query, text) == 1
-        return (reasoning_of(text) or None) if right else None
-
-    texts = ask([request(query) for query in queries], settings.teacher) if queries else []
-    return [kept(query, text) for query, text in zip(queries, texts, strict=True)]
+    show = prompts.settings.traces.show_answer
+    told = [query.kind == "gta" if show is None else show for query in queries]
+    requests = [
+        [user(*prompts.with_policy(query)[0].parts, *[ANSWER_NOTE.format(query.answer)] * has_answer)]
+        for query, has_answer in zip(queries, told, strict=True)
+    ]
+    texts = ask(requests, prompts.settings.teacher) if queries else []
+    return [
+        (reasoning_of(text) or None) if has_answer or prompts.scorer.accuracy(query, text) == 1 else None
+        for query, has_answer, text in zip(queries, told, texts, strict=True)
+    ]
 
 
 def write_traces(queries: Sequence[Query], prompts: Prompts, folder: Path) -> None:

@@ -33,12 +33,14 @@ def _row(letters: list[str], results: list[str]) -> dict[str, Any]:
     return {"question": "".join(letters), "answer": "".join(results), "solution": f"{''.join(results)}."}
 
 
-def rows(name: str) -> list[dict[str, Any]] | None:
-    if name not in SIZES:
-        return None
+def levelled(name: str, count: int, form: Callable[[list[str]], T]) -> list[tuple[T, dict[str, int]]]:
+    """A split's questions, each with its `level` column."""
     draw = rng(name)
-    questions = [draw_question(draw, name.partition("/")[2], i % 5, list) for i in range(SIZES[name])]
-    return [_row(letters, [TABLE[p] for p in letters]) | {"level": 1 + i % 5} for i, letters in enumerate(questions)]
+    return [(draw_question(draw, name.partition("/")[2], i % 5, form), {"level": 1 + i % 5}) for i in range(count)]
+
+
+def rows(name: str) -> list[dict[str, Any]]:
+    return [_row(q, [TABLE[letter] for letter in q]) | level for q, level in levelled(name, SIZES.get(name, 0), list)]
 
 
 def warm_up_conversation(number: int) -> Conversation:

@@ -12,9 +12,8 @@ from ....common.samples import Conversation, assistant, user
 from ....common.settings.fields import fill
 from ....common.stages import TinyModel
 from ....common.system.seeds import derive, rng
-from .lookup import SEEN, WORDING, draw_question
+from .lookup import SEEN, WORDING, draw_question, levelled
 
-PREFIX = "totals/"
 SIZES = {"totals/train": 4000, "totals/validation": 500, "totals/test": 1000}
 LETTERS, LARGEST = 4, 3
 TABLE = {letter: 1 + derive("totals", letter) % LARGEST for letter in string.ascii_letters}
@@ -26,15 +25,9 @@ def _row(question: str, values: list[int]) -> dict[str, Any]:
     return {"question": question, "answer": "".join(reversed(totals)), "solution": f"{working}."}
 
 
-def rows(name: str) -> list[dict[str, Any]] | None:
-    if name not in SIZES:
-        return None
-    draw, levels = rng(name), [i % (LETTERS + 1) for i in range(SIZES[name])]
-    questions = [draw_question(draw, name.removeprefix(PREFIX), unseen, "".join) for unseen in levels]
-    return [
-        _row(question, [TABLE[letter] for letter in question]) | {"level": 1 + unseen}
-        for question, unseen in zip(questions, levels, strict=True)
-    ]
+def rows(name: str) -> list[dict[str, Any]]:
+    questions = levelled(name, SIZES.get(name, 0), "".join)
+    return [_row(question, [TABLE[letter] for letter in question]) | level for question, level in questions]
 
 
 def warm_up_conversation(number: int) -> Conversation:
