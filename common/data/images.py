@@ -31,16 +31,12 @@ def data_uri(image: Image.Image, kind: str = "PNG") -> str:
     return f"data:image/{kind.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def open_header(reference: str) -> Image.Image:
-    """Open an image without decoding its pixels. The caller must check its size."""
+def _open(reference: str) -> Image.Image:
+    """Open an image without decoding its pixels."""
     inline = reference.startswith("data:")
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         file = io.BytesIO(base64.b64decode(reference.partition(",")[2])) if inline else reference
-        return Image.open(file, formats=FORMATS)
-
-
-def _open(reference: str) -> Image.Image:
-    image = open_header(reference)
+        image = Image.open(file, formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise ValueError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")

@@ -2,9 +2,11 @@
 
 import base64
 import hashlib
+import io
 import json
 import secrets
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,12 +14,12 @@ from typing import Any
 
 from PIL import Image
 
-from ..data.images import open_header
 from ..samples import Conversation, Message, Picture, ToolCall, offering
 
 MAX_CHOICES = 16
 MOST_PIXELS = 25_000_000
 """A small file can hold an image that takes gigabytes to decode."""
+_IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 Json = dict[str, Any]
 
 
@@ -65,7 +67,8 @@ def _part(part: Any) -> str | Picture:
 
 def image_header(url: str) -> Image.Image:
     """Open the image in a `data:` URL without decoding it, and check its size."""
-    image = open_header(url)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        image = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])), formats=_IMAGE_FORMATS)
     if image.width * image.height > MOST_PIXELS:
         told = f"An image has {image.width}×{image.height} pixels, and the limit is {MOST_PIXELS:,}. Shrink it."
         raise Refusal(told, 413, "request_too_large")
