@@ -100,11 +100,7 @@ def _scene(row: Row, settings: TrimpiSettings) -> Iterator[Query]:
 def _profile(row: Row) -> gta.Profile:
     try:
         given = row.nested("profile")
-        profile: gta.Profile = {
-            "account": given["account"].upper(),
-            "credits": int(given["credits"]),
-            "age": int(given["age"]),
-        }
+        profile = {"account": given["account"].upper(), "credits": int(given["credits"]), "age": int(given["age"])}
         if profile["account"] not in ("A", "B", "C", "D"):
             raise ValueError
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -3,7 +3,7 @@
 import re
 import time
 import uuid
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -74,10 +74,8 @@ def solve(queries: Sequence[Query], sampler: Sampler, prompts: Prompts) -> list[
 
 def blind_guess(queries: Sequence[Query]) -> list[bool]:
     """Whether each answer is the commonest one for its policy: the most that ignoring the image can score."""
-    counts: dict[str | None, Counter] = defaultdict(Counter)
-    for query in queries:
-        counts[query.policy][query.answer] += 1
-    best = {policy: answers.most_common(1)[0][0] for policy, answers in counts.items()}
+    counts = Counter((query.policy, query.answer) for query in queries)
+    best = dict(pair for pair, _ in reversed(counts.most_common()))
     return [query.answer == best[query.policy] for query in queries]
 
 
