@@ -208,7 +208,7 @@ def compare(
     seeds: Annotated[int, typer.Option(min=1, help="Runs per variant, seeded from 0.")] = 3,
     sweep: o.Sweep = None,
     match: Annotated[str, typer.Option(metavar="steps|tokens", help="The budget that is held equal.")] = "steps",
-    out: Annotated[Path | None, typer.Option(help="Default: runs/compare-METHOD-PRESET.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Default: runs/compare-METHOD-PRESET; none for runs.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Compare a method with its baselines, several methods on one task, or finished runs."""

@@ -213,3 +213,20 @@ def test_finished_runs_get_paired_differences_over_their_test_rows(cli, flags):
     assert "scored differently: answer_format" in cli("compare", "a", "b", code=2).err
     kit.write_jsonl("b/evals/rows.jsonl", [row | {"question": "Other"} for row in kit.read_jsonl("b/evals/rows.jsonl")])
     assert "different rows" in cli("compare", "a", "b", code=2).err
+
+
+def test_a_settings_file_and_a_sweep_serve_several_methods_and_their_runs_pool_by_seed(cli, flags):
+    Path("both.yaml").write_text("length_weight: 0.7\nexplanation_weight: 2\ntruncated_explanations: trim")
+    Path("reward.py").write_text("def varied(completions, **_):\n    return [len(set(text)) for text in completions]")
+    options = ("--config", "both.yaml", "--reward", "reward.py:varied", "--sweep", "learning_rate=0.01,0.1")
+    cli("compare", "mine.py:Brief", "expo", *flags, *options, "--seeds", 2, "--out", "c")
+    summary = json.loads(Path("c/compare.json").read_text())
+    runs = [f"c/{run}" for arm in summary["variants"].values() for run in arm["runs"]]
+    assert (config(runs[0])["length_weight"], config(runs[-1])["explanation_weight"]) == (0.7, 2)
+    assert summary["headline"] == "mean_reward" and len(summary["sweep"]["trials"]) == 4
+    assert "different main scores" in cli("compare", runs[0], runs[-1], code=2).err
+
+    cli("compare", "mine.py:Brief", *flags, "--variants", "brief,untrained", "--seeds", 2, "--out", "d")
+    pooled = grpo_recipes.compare("d/brief/seed-1", "d/brief/seed-0", "d/untrained/seed-0", "d/untrained/seed-1")
+    expected = json.loads(Path("d/compare.json").read_text())["differences"]
+    assert pooled["seeds"] == [0, 1] and list(pooled["differences"].values()) == list(expected.values())
