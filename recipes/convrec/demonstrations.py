@@ -27,6 +27,7 @@ from .data import Dialogue, RowStats, prompt_for
 from .embeddings import Embed, check_embedder, load_embedder
 from .items import Item
 from .lists import Lines, judge
+from .task import RankingTask
 
 if TYPE_CHECKING:
     from .grounding import Scores
@@ -226,10 +227,11 @@ def check(row_stats: RowStats, settings: ConvRecSettings) -> None:
         check_teacher(settings.teacher)
 
 
-def stages(problems: list[Dialogue], catalog: Catalog, settings: ConvRecSettings) -> list[Stage]:
-    """Write the demonstrations, then train on them."""
+def stages(problems: list[Dialogue], task: RankingTask) -> list[Stage]:
+    """Write the demonstrations, then train on them. The catalog loads only then, so a dry run works offline."""
+    settings = task.settings
     teacher = tiny.teacher if settings.teacher.model == tiny.SHELF else partial(ask, settings=settings.teacher)
     return [
-        Preparation(STAGE, lambda folder: prepare(folder, problems, catalog, settings, teacher)),
+        Preparation(STAGE, lambda folder: prepare(folder, problems, task.catalog, settings, teacher)),
         Supervised("sft", settings.sft, len(chosen(problems, settings)), partial(conversations, settings=settings)),
     ]

@@ -78,7 +78,7 @@ class RankGRPO(Method[ConvRecSettings, Dialogue]):
 
     def stages(self, problems: list[Dialogue]) -> list[Stage]:
         settings = self.settings
-        sft = demonstrations.stages(problems, self.task.catalog, settings) if settings.sft.enabled else []
+        sft = demonstrations.stages(problems, self.task) if settings.sft.enabled else []
         return [*sft, Reinforcement() if settings.last_stage == "rl" else self._dpo_stage(problems)]
 
     def rollout(self, problems: Sequence[Dialogue], sampler: Sampler, step: Step[Dialogue]) -> list[Group]:
