@@ -234,7 +234,9 @@ def test_what_fails_the_probe_takes_the_eager_decoder_with_a_notice(graphs, monk
     if fault == "stale":
         monkeypatch.setattr(graphs.StaticWeights, "refresh", lambda self: not self.forwards and refresh(self))
     elif fault == "window":
-        monkeypatch.setattr(graphs._PagedAttention, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None)))
+        monkeypatch.setattr(
+            graphs._PagedAttention, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None))
+        )
     else:
         network.decoder.norm.register_forward_hook(lambda _, __, output: output * (output.sum().item() != 0))
     assert graph_decoder(network) is EagerDecoder and notice in notices.text

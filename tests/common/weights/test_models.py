@@ -102,7 +102,9 @@ def test_a_model_that_waits_to_be_sharded_is_probed_on_a_copy_of_its_first_layer
     probed, probe = [], policies_module.enable_sharing
     monkeypatch.setattr(policies_module.world, "sharded", lambda: True)
     monkeypatch.setattr(policies_module, "PROBED_LAYERS", 1)
-    monkeypatch.setattr(policies_module, "enable_sharing", lambda network: probed.append(network) or probe(network))
+    monkeypatch.setattr(
+        policies_module, "enable_sharing", lambda twin, **given: probed.append(twin) or probe(twin, **given)
+    )
     network = kit.load_policies(models("qwen3"), Settings(lora_rank=2)).first
     assert [len(twin.decoder.layers) for twin in probed] == [1]
     assert network.shares and len(network.decoder.layers) == 2
