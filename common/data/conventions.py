@@ -74,7 +74,7 @@ def meaning(row: Row, field: str, read: Callable[[Row], Readings], usual: Callab
     Where several fit and disagree, the first of `usual` holds, which a known layout gives. Otherwise it is refused.
     """
     every = read(row)
-    if not (readings := _allowed(row, every)):  # A prepared file has letters, whatever the settings say of its source.
+    if not (readings := _allowed(row, every)):  # Prepared files always use letters.
         return every.get(LETTER) if LETTER in usual() else None
     settled = row.origin.settled if row.origin else {}
     if field not in settled:

@@ -131,7 +131,7 @@ class RequestBatcher:
                     request.episode.ran_out_of = error.limit
                 request.answer.set_exception(error)
                 continue
-            if request.episode.ran_out_of == "context":  # An agent has shortened it.
+            if request.episode.ran_out_of == "context":  # The agent has shortened its context since.
                 request.episode.ran_out_of = ""
             if script := request.episode.script[len(request.episode.calls) :]:
                 request.episode.end_call(call, script[0], chat)
@@ -147,6 +147,6 @@ class RequestBatcher:
                     request.answer.set_result(call)
         finally:
             for request in requests:
-                with suppress(Exception):  # It has its answer.
+                with suppress(Exception):  # It was answered already.
                     request.answer.set_exception(CancelledError())
         return {request.episode for request in requests}

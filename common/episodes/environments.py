@@ -151,7 +151,7 @@ def ignores_seed(
 ) -> bool:
     """Whether a second reset with the same seed gives a different first observation."""
     environment, first = start(make, row, seed, made, seconds)
-    with suppress(RunError), _seeded(seed):  # It need not allow a second reset.
+    with suppress(RunError), _seeded(seed):  # An environment may forbid a second reset.
         return reset(environment, row, seed, seconds) != first
     return False
 
@@ -171,7 +171,7 @@ def in_same_state(first: tuple[Any, str], other: tuple[Any, str]) -> tuple[Any, 
     if not _closes(first[0]):
         try:
             return copy.deepcopy(first[0]), first[1]
-        except Exception:  # Whatever its parts raise.
+        except Exception:  # Copying may raise anything.
             if first[1] == other[1]:
                 return other
     raise unequal_starts(first[1], other[1])

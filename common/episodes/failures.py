@@ -21,7 +21,7 @@ def rank_last(groups: Sequence[Group], failure_reward: float | None) -> None:
         if finished := [s.reward for s in group.members if s.reward is not None and not is_broken(s.source)]:
             below[group] = min(finished) - (max(finished) - min(finished) or 1.0)
     broken = [(group, sample) for group in groups for sample in group.members if is_broken(sample.source)]
-    tied = floor(below.get(group) for group, _ in broken)  # For groups in which all are broken. It is only logged.
+    tied = floor(below.get(group) for group, _ in broken)  # For all-broken groups; only logged.
     for group, sample in broken:
         sample.reward = below.get(group, tied) if failure_reward is None else failure_reward
 

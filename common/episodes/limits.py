@@ -67,7 +67,7 @@ def _connections(thread: int) -> list[sqlite3.Connection]:
     for connection in (value for value in gc.get_objects() if issubclass(type(value), sqlite3.Connection)):
         try:
             sqlite3.Connection.cursor(connection)
-        except sqlite3.ProgrammingError as refusal:  # Nothing else tells whose it is.
+        except sqlite3.ProgrammingError as refusal:  # Only this message names the owning thread.
             found += [connection] * (f"created in thread id {thread} " in str(refusal))
         else:
             found += [connection] * (id(connection) in named)

@@ -35,7 +35,7 @@ def application(
     async def chat(request: Request) -> Response:
         key, body = key_of(request), bytearray()
         if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
-            raise Refusal("Send the request as application/json.", 415)  # A web page cannot, without leave.
+            raise Refusal("Send the request as application/json.", 415)  # Blocks cross-site form posts.
         async for piece in request.stream():
             body += piece
             if len(body) > MAX_BYTES:

@@ -48,7 +48,7 @@ class Watchdog:
         """End the process now, because of a call that is being watched."""
         with self._lock:
             self._send([name], -GRACE_SECONDS)
-            time.sleep(GRACE_SECONDS)  # No heartbeat may take it back.
+            time.sleep(GRACE_SECONDS)  # Hold the lock, so that no heartbeat cancels the kill.
 
     def _report(self) -> None:
         names = sorted({name for name, _ in self._calls.values()})

@@ -109,7 +109,7 @@ class FunctionReward(Reward):
         }
 
     def _values(self, replies: Sequence[Reply], step: Step) -> list[float | None]:
-        trial = replace(step, tally=Tally())  # A call that fails logs nothing.
+        trial = replace(step, tally=Tally())  # Merged only if the call succeeds.
         arguments = self._arguments(replies, replies, trial)
         if not self._takes_any:
             arguments = {name: value for name, value in arguments.items() if name in self.parameters}

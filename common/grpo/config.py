@@ -119,7 +119,7 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
             )
         if isinstance(self.json_schema, dict):  # A run then depends on no file.
             self.json_fields, self.json_schema = described(self.json_schema), None
-        # Written out, so that a run keeps its wording. The user's own checker is not run to find its wording.
+        # Store the default templates, so that a run keeps its prompts. A custom checker is not loaded for this.
         if self.checker in BUILT_IN:
             plain = around(self.checker, BUILT_IN[self.checker].instruction, bool(self.json_fields))
             options = OptionChecker.instruction

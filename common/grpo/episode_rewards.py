@@ -73,7 +73,7 @@ class EpisodeRewarder(Rewarder):
                 episode.answer = fill(self.task.checker_for(problem).template, answer=written).strip()
             else:
                 episode.reward = checked_reward(number, "The agent")
-                episode.answer = "" if reader.gave_text else episode.answer  # It gave a number in place of one.
+                episode.answer = "" if reader.gave_text else episode.answer  # It returned no answer this time.
 
     # Training
 

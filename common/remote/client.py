@@ -79,7 +79,7 @@ class Client:
                     return ChatReply(failure=failure, reason=str(error))
                 if (status := getattr(error, "status_code", 500)) not in _AMBIGUOUS_STATUSES:
                     raise
-                self._complete(client, ChatRequest([user("Say yes.")], question.options))  # Fails if any would.
+                self._complete(client, ChatRequest([user("Say yes.")], question.options))  # Raises if a setting is bad.
                 return ChatReply(failure="server_error" if status == 500 else "rejected", reason=str(error))
 
         def work(key: K) -> None:

@@ -216,7 +216,7 @@ class RemoteModel:
             return outputs
         if len(problems) == 1:
             return [outputs[0] | {"unanswered": engine.failures[failed].failure}]
-        engine.asked = asked  # A task does not say which row a request is for. Each is replayed alone, unpaid.
+        engine.asked = asked  # To find the rows that failed, replay each one alone, from the cache.
         return [output for problem in problems for output in self._solve(harness, [problem])]
 
     def discard(self) -> None:

@@ -80,7 +80,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
             if target.is_file() and file.stat().st_nlink == 1:
                 shutil.copymode(target, file)
         folders = {path, *(target.parent for target in targets.values())}
-        # The configuration goes first and comes last, so that no mixture of the two is ever taken for a model.
+        # The config is deleted first and moved in last, so that a mix of old and new files never loads as a model.
         for old in (old for names in (CONFIGS, MODEL_NAMES) for folder in folders for old in named(folder, names)):
             old.unlink()
         for file, target in sorted(targets.items(), key=lambda pair: pair[0].name in CONFIGS):
