@@ -52,7 +52,8 @@ def test_a_validation_score_that_falls_while_the_reward_rises_is_warned_of(cli, 
     monkeypatch.setattr(ExPO, "score", score)
     monkeypatch.setattr(ExPO, "reward", lambda *_: float(next(rewards)))
     validation = kit.write_jsonl("validation.jsonl", [{"id": "v", "question": "Say 1.", "answer": 1}])
-    cli("train", "expo", *contract.small_flags(models()), "--steps", 2, "--validation-data", validation, "--out", "run")
+    flags = (*contract.small_flags(models()), "--set", "truncation_penalty=0")  # Every reply here is cut off.
+    cli("train", "expo", *flags, "--steps", 2, "--validation-data", validation, "--out", "run")
     record = contract.record("run")
     [told] = [text for text in record["warnings"] if "score fell" in text]
     assert "validation score fell from 90.0%" in told and "reward rose (3.5 → 11.5)" in told
