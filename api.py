@@ -109,7 +109,7 @@ class Run:
         """The logged metrics, one dict per stage and step."""
         return self._folder.history()
 
-    def evaluation(self, name: Literal["base", "before", "after", "validation"] = "after") -> Json:
+    def evaluation(self, name: Literal["base", "before", "after", "unconfined", "validation"] = "after") -> Json:
         """A stored evaluation, as `eval --json` prints it."""
         if (found := self._folder.evaluation(name)) is None:
             held = [file.stem for file in sorted(self._folder.evals.glob("*.json"))]

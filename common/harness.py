@@ -27,7 +27,8 @@ class Harness(Component):
         self, problems: Sequence[Any], sampler: Sampler, n: int, prompts: Prompts = (), policy: str = DEFAULT_POLICY
     ) -> list[list[Sample]]:
         """`n` attempts at each problem."""
-        return sampler.sample(list(map(sampler.chat.prompt, self.conversations(problems, prompts))), n, policy)
+        encoded = list(map(sampler.chat.prompt, self.conversations(problems, prompts)))
+        return sampler.sample(encoded, n, policy, grammars=list(map(self.task.confining, problems)))
 
     def conversations(self, problems: Sequence[Any], prompts: Prompts) -> list[Conversation]:
         given = prompts or [None] * len(problems)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Share = Callable[[Sample], tuple[np.ndarray, float]]
-Need = Literal["entropy", "reference", "divergence"]
+Need = Literal["entropy", "reference", "divergence", "allowed_mass"]
 MAX_LOG_RATIO = 40.0
 """Keeps exp() finite, so that a token with zero weight can never turn a gradient into NaN."""
 
@@ -43,7 +43,7 @@ class Scores:
     correction: Tensor | float = 1.0
     """Trainer over sampler probability, capped."""
     extras: dict[Need, Tensor] = field(default_factory=dict)
-    """What the terms asked for: entropies, reference log-probabilities, full-vocabulary KL(π ‖ π_ref)."""
+    """What the terms asked for: entropies, reference log-probabilities, full-vocabulary KL(π ‖ π_ref), log π(A)."""
     tally: Tally = field(default_factory=Tally)
     known: Collection[str] = ()
     """The names in `values` of the run's other samples."""
@@ -193,6 +193,20 @@ def kl_term(weight: float, share: Share) -> Term:
         weight,
         needs=("reference",),
         role=Role.ANCHOR,
+    )
+
+
+def format_term(weight: float) -> Term:
+    """−log π(A), for the tokens A that a grammar allows. It teaches the model to keep the format without one."""
+
+    def share(sample: Sample) -> tuple[np.ndarray, float]:
+        weights = np.zeros(sample.length)
+        for start, length, _ in sample.confined if sample.compared else ():
+            weights[start : start + length] = 1
+        return weights, weights.sum()
+
+    return Term(
+        "format", lambda scores: -scores.extras["allowed_mass"], share, weight, ("allowed_mass",), Role.REGULARISER
     )
 
 

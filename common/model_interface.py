@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .grammar import Grammar
 from .samples import DEFAULT_POLICY, Conversation, Message, Prompt, Sample
 from .settings import Settings
 
@@ -58,9 +59,10 @@ class Sampler(Protocol):
         n: int = 1,
         policy: str = DEFAULT_POLICY,
         seeds: Sequence[int] = (),
+        grammars: Sequence[Grammar | None] = (),
         **changes: Any,
     ) -> list[list[Sample]]:
-        """`n` samples of each prompt."""
+        """`n` samples of each prompt, confined to its grammar if it has one."""
 
     def seeds(self, count: int) -> list[int]:
         """The next seeds, for draws whose order is not fixed."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from .component import Component, Purpose
+from .loss import Term, format_term
 from .method import HOOKS, Method, PlainGRPO
 from .model_interface import Sampler, Workload
 from .samples import Conversation, Group
@@ -98,6 +99,10 @@ class Recipe(Method[S, P], Task[S, P]):
             needs_reference=bool(needs & {"reference", "divergence"}),
         )
 
+    def terms(self, step: Step[P]) -> list[Term]:
+        """The method's loss, and the term that acts on any confined reply."""
+        return [*self.method.loss(step), format_term(self.settings.grammar_weight)]
+
     def restore(self, state: dict[str, Any]) -> None:
         """In place, since its components share it."""
         kept = dict(state)
@@ -109,6 +114,7 @@ class Recipe(Method[S, P], Task[S, P]):
     def survey_all(self, problems: list[P], purpose: Purpose) -> None:
         for component in self.components:
             component.survey(problems, purpose)
+        self.task.settle_confinement(problems)
 
     def check_all(self, purpose: Purpose) -> None:
         for component in self.components:

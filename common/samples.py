@@ -1,13 +1,15 @@
 """What flows through training: prompts, samples and groups. Token ids are the truth."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from PIL import Image
+
+from .grammar import Grammar
 
 DEFAULT_POLICY = "default"
 
@@ -122,6 +124,8 @@ class Sample:
     """None unless these tokens were sampled under `prompt`."""
     sampled_under: Prompt | None = None
     """The context of sampling, when it is not `prompt`."""
+    confined: Sequence[tuple[int, int, Grammar]] = ()
+    """The turns that were drawn under a grammar: where each starts among the generated tokens, and its length."""
 
     reward: float | None = None
     """None: unscorable. The sample then stays out of its group's baseline."""
@@ -178,6 +182,10 @@ class Sample:
             mask=self.mask + [False] * len(inserted) + turn.mask,
             text=f"{self.text}\n{turn.text}",
             truncated=self.truncated or turn.truncated,
+            confined=[
+                *self.confined,
+                *((self.length + start, length, grammar) for start, length, grammar in turn.confined),
+            ],
             sampler_logprobs=_joined(self.sampler_logprobs, turn.sampler_logprobs),
             sampler_entropy=_joined(self.sampler_entropy, turn.sampler_entropy),
         )

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from .component import Component, Purpose
+from .grammar import Grammar, pattern_grammar
 from .harness import Harness, Prompts
 from .metrics import Metrics, Tally, fraction
 from .model_interface import Sampler
@@ -15,7 +16,7 @@ from .samples import DEFAULT_POLICY, Conversation, Group, Sample
 from .settings import Settings
 from .settings.fields import fill
 from .stages import TinyModel
-from .system.errors import UserError
+from .system.errors import UserError, log
 
 Output = dict[str, Any]
 """What a model did with one problem, as JSON. `outputs` is always there: a list of texts."""
@@ -151,6 +152,49 @@ class Task(Component, ABC, Generic[S, P]):
     def generated_tokens(self) -> int:
         """The most generated tokens that one context can come to hold."""
         return max(self.settings.max_new_tokens, self.settings.eval.max_new_tokens or 0)
+
+    # Confined replies
+
+    def grammar(self, problem: P) -> Grammar | None:
+        """What the task can read as a reply to this problem, if a grammar can say so."""
+        return None
+
+    def gold_reply(self, problem: P) -> str | None:
+        """A right reply, spelled as its grammar would write it."""
+        return None
+
+    def confines_by_default(self, problems: list[P]) -> bool:
+        return all(map(self.grammar, problems))
+
+    def confining(self, problem: P) -> Grammar | None:
+        """The grammar that the settings hold a reply to."""
+        if not self.settings.constrain:
+            return None
+        return pattern_grammar(self.settings.reply_pattern) if self.settings.reply_pattern else self.grammar(problem)
+
+    def settle_confinement(self, problems: list[P]) -> None:
+        """Decide `constrain` by the first rows that are loaded, and turn it off at a gold that it would rule out."""
+        settings = self.settings
+        if settings.constrain is None:
+            settings.constrain = bool(settings.reply_pattern) or self.confines_by_default(problems)
+        if not (settings.constrain and problems):
+            return
+        grammars = list(map(self.confining, problems))
+        if not any(grammars):
+            raise UserError(
+                f"constrain=true needs labels, options, a JSON Schema or a catalog, and {self.name} has none for these "
+                "rows. Describe the replies with --set reply_pattern=REGEX, or set constrain=false."
+            )
+        if settings.reply_pattern or self.transductive:
+            return
+        golds = {(grammar, self.gold_reply(row)): row for row, grammar in zip(problems, grammars, strict=True)}
+        for (grammar, gold), problem in golds.items():
+            if grammar and gold is not None and not grammar.accepts(gold):
+                log.warning(
+                    f"Replies are not confined, since that would rule out the answer of id {problem.id}: {gold[:80]}"
+                )
+                settings.constrain = False
+                return
 
     # Running the model
 

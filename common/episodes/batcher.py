@@ -141,7 +141,7 @@ class RequestBatcher:
         try:
             for (policy, stop), batch in batches.items():
                 prompts, seeds = [call.prompt for _, call in batch], [call.seed for _, call in batch]
-                drawn = self.sampler.sample(prompts, 1, policy, seeds, **({"stop": stop} if stop else {}))
+                drawn = self.sampler.sample(prompts, 1, policy, seeds, (), **({"stop": stop} if stop else {}))
                 for (request, call), (sample,) in zip(batch, drawn, strict=True):
                     request.episode.end_call(call, sample, chat)
                     request.answer.set_result(call)

@@ -1,5 +1,6 @@
 """Running a model on problems, with the prompts and parsers of training."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,19 +56,26 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
 
 
 def solve(
-    recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, journal: Journal | None = None
+    recipe: Recipe,
+    problems: list[Any],
+    engine: Engine,
+    chat: Chat,
+    journal: Journal | None = None,
+    confine: bool = True,
 ) -> list[Output]:
     """One output per problem, each made on exactly one process."""
     seed = derive(recipe.settings.seed, "evaluation", world.rank())
-    sampler = Sampler(engine, chat, Sampling.for_evaluation(recipe.settings), seed)
+    sampler = Sampler(engine, chat, replace(Sampling.for_evaluation(recipe.settings), confine=confine), seed)
     chunk = CHUNK if engine.exact else ENGINE_CHUNK
     with engine.session():
         return world.split_work(problems, lambda share: in_chunks(recipe, share, sampler, journal, chunk))
 
 
-def evaluate(recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, model: str) -> Evaluation:
-    return Evaluation.of(recipe, model, problems, solve(recipe, problems, engine, chat))
+def evaluate(
+    recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, model: str, confine: bool = True
+) -> Evaluation:
+    return Evaluation.of(recipe, model, problems, solve(recipe, problems, engine, chat, confine=confine))
 
 
-def evaluate_model(recipe: Recipe, problems: list[Any], model: str, chat: Chat) -> Evaluation:
-    return evaluate(recipe, problems, load_engine(recipe.workload(), model, chat), chat, model)
+def evaluate_model(recipe: Recipe, problems: list[Any], model: str, chat: Chat, confine: bool = True) -> Evaluation:
+    return evaluate(recipe, problems, load_engine(recipe.workload(), model, chat), chat, model, confine)

@@ -44,6 +44,10 @@ def _schema(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
     raise ValueError(f"{str(given)[:200]} has no 'properties'. Add them")
 
 
+def _read_schema(given: dict[str, Any] | str | None) -> dict[str, Any] | None:
+    return given if isinstance(given, dict) else _schema(given)
+
+
 def around(checker: str, instruction: str, fields: bool = False) -> str:
     """The default prompt template. Labels or fields come first, so that all prompts share that prefix."""
     lead = "Labels: {labels}\n\n" * (checker == "choice") + "Fields: {fields}\n\n" * (fields and checker == "json")
@@ -74,6 +78,8 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
     """The fields that `json` tells the model. Unset: those of the training rows' answers."""
     json_schema: Annotated[dict[str, Any] | str | None, AfterValidator(_schema)] = None
     """A JSON Schema, or its file, from which `json_fields` is written."""
+    reply_schema: Annotated[dict[str, Any] | str | None, AfterValidator(_read_schema), Resume.BEFORE_RL] = None
+    """A JSON Schema, or its file, that confines replies. Unset: `json_schema`, or that of the training answers."""
     partial_credit: Annotated[bool, Resume.BEFORE_RL] = True
     """Reward a reply that `json` or your own checker finds partly right."""
     answer_format: AnswerFormat = "plain"
@@ -104,6 +110,11 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
             or isinstance(self, NeedsAnswers)
         )
 
+    @property
+    def teaches_reasoning(self) -> bool:
+        """Whether a method's targets reason before they answer, so that a confined reply must be free to."""
+        return getattr(self, "targets", "answer") != "answer" and bool(getattr(self, "explanation_weight", 0))
+
     def set_json_fields(self, fields: list[str]) -> None:
         """Set the JSON fields, and add them to the prompt if that is the default one."""
         self.json_fields, instruction = fields, BUILT_IN["json"].instruction
@@ -118,7 +129,7 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
                 "Give one for each --reward"
             )
         if isinstance(self.json_schema, dict):  # A run then depends on no file.
-            self.json_fields, self.json_schema = described(self.json_schema), None
+            self.json_fields, self.reply_schema, self.json_schema = described(self.json_schema), self.json_schema, None
         # Store the default templates, so that a run keeps its prompts. A custom checker is not loaded for this.
         if self.checker in BUILT_IN:
             plain = around(self.checker, BUILT_IN[self.checker].instruction, bool(self.json_fields))

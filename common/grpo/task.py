@@ -22,6 +22,7 @@ from ..grading.checkers import BUILT_IN, Checker, OptionChecker, make_checker
 from ..grading.fitting import check_golds, checker_for_questions, settle_labels, warn_unless_math
 from ..grading.objects import MAX_FIELDS, described, field_scores, json_value, schema_of
 from ..grading.options import lettered
+from ..grammar import Grammar
 from ..harness import Harness
 from ..metrics import Metrics, fraction
 from ..model_interface import Sampler
@@ -30,6 +31,7 @@ from ..samples import Conversation, Group, Sample, user
 from ..settings.fields import fill
 from ..system.errors import RunError, UserError
 from ..task import Ability, Known, Output, Purpose, Step, Task, truncation_rate
+from . import reply_grammars
 from .config import NeedsAnswers, QuestionSettings, around
 from .episode_rewards import broken_in
 from .episodes import EpisodeHarness
@@ -98,6 +100,8 @@ class QuestionTask(Task[Q, Question]):
             return
         if settings.checker == "json" and settings.json_fields is None and not self.transductive:
             settings.set_json_fields(described(schema_of(list(map(json_value, answers)))))
+        if settings.checker == "json" and not self.transductive and settings.constrain is not False:
+            settings.reply_schema = settings.reply_schema or schema_of(list(map(json_value, answers)))
         if not self._surveyed:
             self._surveyed = True
             if settings.checker == "math":
@@ -207,6 +211,22 @@ class QuestionTask(Task[Q, Question]):
             return conversation
         return [*conversation[:index], message.with_text(text), *conversation[index + 1 :]]
 
+    def grammar(self, problem: Question) -> Grammar | None:
+        return reply_grammars.grammar_of(problem, self.settings)
+
+    def gold_reply(self, problem: Question) -> str | None:
+        return reply_grammars.gold_reply(problem, self.settings)
+
+    def confines_by_default(self, problems: list[Question]) -> bool:
+        """Not where the user's rewards read the reply, or the prompt asks for working."""
+        settings = self.settings
+        checked = settings.checker in ("choice", "json") and not settings.reward
+        if not (checked or settings.reply_schema) or any(
+            reply_grammars.asks_for_working(p, settings) for p in problems
+        ):
+            return False
+        return super().confines_by_default(problems)
+
     def lacks(self, ability: Ability) -> str | None:
         if ability == "known answers" and self.labels_for("train") == "hidden":
             return "it trains without reading any label"
@@ -217,6 +237,10 @@ class QuestionTask(Task[Q, Question]):
         hint = around("" if problem.choices else self.settings.checker, checker.hint, bool(self.settings.json_fields))
         working, right = partial(checker.working, answer), partial(self.is_right, problem)
         derives = partial(checker.derives, answer)
+        if self.confining(problem) and not self.settings.reply_pattern:  # It is then taught as the grammar writes it.
+            return Known(
+                self.gold_reply(problem) or answer, "\n{answer}", hint, working, right, derives, problem.solution
+            )
         return Known(answer, checker.template, hint, working, right, derives, problem.solution)
 
     def is_right(self, problem: Question, text: str) -> bool | None:

@@ -137,6 +137,9 @@ def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
     for donor in selection.donors if not stored or "parts" in flags else ():
         tree = merge(_part_preset(donor, preset, asked), tree)
     tree = tree if stored else merge(tree, implied(method, tree, asked))
+    as_published = not stored and (preset.startswith("paper") or not _has_user_data(method, preset, asked))
+    if as_published and not asked.get("reply_pattern"):
+        tree = {"constrain": False} | tree  # Learning the format is part of the papers, and of the built-in tasks.
     for layer in upper:
         if "data" in layer and layer["data"] != tree.get("data"):
             # A preset's test set says nothing about the user's own data.

@@ -95,6 +95,8 @@ def _scores(run: RunFolder, found: Checkpoint) -> list[str]:
     validated = next(filter(is_of_step, (run.evaluation("validation"), best_score(run))), None)
     if tested:
         rows, columns = "test", ({"Before": before} if before else {}) | {"After": tested}
+        if (free := run.evaluation("unconfined")) and is_of_step(free):
+            columns["After, without the grammar"] = free
     elif validated:
         rows, columns = "validation", {"After": validated}
     else:

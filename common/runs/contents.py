@@ -15,7 +15,11 @@ REPLACEMENT = ".replacement"
 PARTS = ("rollouts", "checkpoints", "stages", "model", "best", "evals", "code", REPLACEMENT)
 FILES = (
     *("config.yaml", "metrics.jsonl", "report.html", "evals/rows.jsonl", "evals/general.jsonl", "stages/*/pairs.jsonl"),
-    *(f"evals/{name}.json{lines}" for name in ("before", "base", "after", "validation") for lines in ("", "l")),
+    *(
+        f"evals/{name}.json{lines}"
+        for name in ("before", "base", "after", "unconfined", "validation")
+        for lines in ("", "l")
+    ),
 )
 _TRAINER_STATE = (
     *(MARKER, "trainer_state.json", "training_args.bin", "README.md"),

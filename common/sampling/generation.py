@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..grammar import Grammar
 from ..samples import DEFAULT_POLICY, Prompt, Sample
 from ..settings import Settings
 from ..system.errors import Diverged
@@ -27,6 +28,8 @@ class Sampling:
     """Text that ends a turn and stays part of it."""
     min_new_tokens: int = 0
     """No stop token is drawn before this many others."""
+    confine: bool = True
+    """Off: grammars are ignored."""
 
     @classmethod
     def for_training(cls, settings: Settings) -> "Sampling":
@@ -42,6 +45,7 @@ class Sampling:
 class Request:
     prompt: Prompt
     seed: int
+    grammar: Grammar | None = None
 
 
 @dataclass
@@ -65,6 +69,10 @@ class Engine(ABC):
     def session(self) -> Iterator[None]:
         """Make the current weights ready for sampling. All processes enter together, then sample independently."""
         yield
+
+    def enforced(self, grammar: Grammar) -> Grammar:
+        """As much of the grammar as it holds replies to. vLLM cannot rule out a repeated line."""
+        return grammar if self.exact else replace(grammar, unique_lines="")
 
     def check_gap(self, gap: float) -> None:  # noqa: B027
         """Called after each step with the mean difference between its log-probabilities and the trainer's."""
@@ -96,12 +104,15 @@ class Sampler:
         n: int = 1,
         policy: str = DEFAULT_POLICY,
         seeds: Sequence[int] = (),
+        grammars: Sequence[Grammar | None] = (),
         **changes: Any,
     ) -> list[list[Sample]]:
         """`n` samples of each prompt. `changes` replaces fields of `Sampling` for this call."""
         sampling = replace(self.sampling, **changes)
         repeated = [prompt for prompt in prompts for _ in range(n)]
-        requests = list(map(Request, repeated, seeds or self.seeds(len(repeated))))
+        enforced = [self.engine.enforced(grammar) if grammar and sampling.confine else None for grammar in grammars]
+        each = [grammar for grammar in enforced or [None] * len(prompts) for _ in range(n)]
+        requests = list(map(Request, repeated, seeds or self.seeds(len(repeated)), each))
         completions = self.engine.generate(requests, sampling, policy) if requests else []
         if getattr(self.chat, "has_ids", True) and any(
             np.isnan(completion.logprobs).any() for completion in completions
@@ -118,8 +129,9 @@ class Sampler:
                 sampling.temperature or 1.0,
                 np.array(completion.logprobs),
                 sampler_entropy=np.array(completion.entropies) if completion.entropies else None,
+                confined=[(0, len(completion.ids), grammar)] if grammar else (),
             )
-            for prompt, completion in zip(repeated, completions, strict=True)
+            for prompt, grammar, completion in zip(repeated, each, completions, strict=True)
         ]
         self.tokens += sum(len(sample.ids) for sample in samples)
         return [samples[i * n : (i + 1) * n] for i in range(len(prompts))]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
@@ -13,6 +14,7 @@ from ..kernels.activations import lean_activations
 from ..kernels.vocabulary import project
 from ..samples import Prompt, Sample
 from ..weights.loading import vision_parameters
+from .confined import allowed_sets, confine
 from .network import Network, padded_inputs
 from .packing import Pack
 from .tree.attention import PastStates, TreeAttention
@@ -34,6 +36,8 @@ class Scored(NamedTuple):
 
     Both are means over layers and sums over all its tokens, the prompt's too.
     """
+    allowed_mass: Tensor | None = None
+    """log π(A), for the tokens A that a grammar allowed. None if no sample was confined."""
 
 
 def score(
@@ -68,7 +72,7 @@ def score(
         if scored.routing is not None:  # The backward pass must reach a prefix pack's routing, which has no loss.
             logprobs = logprobs + 0 * scored.routing.sum()
         kept = tuple(x if x is None else x.detach().clone() for x in scored.distribution) if keep else ()
-        return logprobs, scored.entropy, scored.divergence, kept, scored.likeliest, scored.routing
+        return logprobs, scored.entropy, scored.divergence, kept, scored.likeliest, scored.routing, scored.allowed_mass
 
     scored = Scored(*network.run(forward))
     return scored if batch.samples else scored._replace(logprobs=scored.logprobs[:0])
@@ -182,7 +186,17 @@ def _score_tree(
         divergence, _ = ChunkedDivergenceFunction.apply(*both, 1.0, temperature, *transform, *transform)
     entropies, divergence = (x if x is None else x.index_select(0, back) for x in (entropies, divergence))
     distribution = hidden, weight, bias
-    return Scored(logprobs.index_select(0, back), entropies, divergence, distribution, likeliest[back], routes)
+    logprobs, mass = logprobs.index_select(0, back), None
+
+    def logits(chosen: Tensor, tokens: Tensor | None) -> Tensor:
+        part = (x if x is None or tokens is None else x.index_select(0, tokens) for x in (weight, bias))
+        return transform(F.linear(hidden.index_select(0, chosen), *part).float()) / temperature
+
+    if sets := allowed_sets(network.chat, samples):
+        logprobs, entropies, mass = confine(
+            logprobs, entropies, sets, rows[1], pairs % len(weight), logits, len(weight)
+        )
+    return Scored(logprobs, entropies, divergence, distribution, likeliest[back], routes, mass)
 
 
 def _score_plain(network: Network, samples: list[Sample], entropy: bool, against: Scored | None, whole: bool) -> Scored:
@@ -193,10 +207,14 @@ def _score_plain(network: Network, samples: list[Sample], entropy: bool, against
     indices = np.concatenate([row * logits.shape[1] + at for row, at in enumerate(positions)])
     chosen, targets = (torch.from_numpy(x).to(logits.device) for x in (indices, np.concatenate(ids)))
     every = (logits.flatten(0, 1)[chosen].float() / samples[0].temperature).log_softmax(-1)
-    return Scored(
-        every.gather(1, targets[:, None])[:, 0],
-        -(every.exp() * every).sum(-1) if entropy else None,
-        None if against is None else (every.exp() * (every - against.distribution[0])).sum(-1),
-        (every,),
-        every.argmax(-1) == targets,
-    )
+    logprobs, mass = every.gather(1, targets[:, None])[:, 0], None
+    entropies = -(every.exp() * every).sum(-1) if entropy else None
+
+    def part(rows: Tensor, tokens: Tensor | None) -> Tensor:
+        return every[rows] if tokens is None else every[rows[:, None], tokens]
+
+    if sets := allowed_sets(network.chat, samples):
+        rows, tokens = np.arange(len(every)), np.concatenate(ids)
+        logprobs, entropies, mass = confine(logprobs, entropies, sets, rows, tokens, part, every.shape[1])
+    divergence = None if against is None else (every.exp() * (every - against.distribution[0])).sum(-1)
+    return Scored(logprobs, entropies, divergence, (every,), every.argmax(-1) == targets, None, mass)

@@ -293,6 +293,12 @@ class Settings(Section):
     """Nucleus sampling mass."""
     top_k: Annotated[NonNegativeInt, Resume.RL] = 0
     """0 keeps every token."""
+    constrain: Annotated[bool | None, Resume.BEFORE_RL] = None
+    """Confine replies to what the task can read. Unset: on for your own labels, JSON, catalog or `reply_pattern`."""
+    reply_pattern: Annotated[str, Resume.BEFORE_RL] = ""
+    """A regular expression that confines each reply after its thinking, in place of the task's own grammar."""
+    grammar_weight: Annotated[NonNegativeFloat, Resume.RL] = 1.0
+    """Weight of the term that teaches the model to keep a grammar's format without it."""
     chat_template_kwargs: dict[str, Any] = {}
     """Passed to the chat template, such as `enable_thinking`."""
     image_size: PositiveInt | None = None

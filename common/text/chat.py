@@ -16,6 +16,7 @@ from ..samples import Conversation, Message, Picture, Prompt, Sample, ToolCall, 
 from ..system.errors import UserError, log
 from . import tool_format
 from .channels import channels_of
+from .matching import Grammars
 
 EXPANSIONS_KEPT = 1024
 _PIECE, _CUT_TOKENS = 8192, 8
@@ -67,11 +68,15 @@ class Chat:
         self.end_id: int = closing[0] if closing else self.tokenizer.eos_token_id
         """The token that ends an assistant's turn."""
         self.stop_ids = {self.end_id, self.tokenizer.eos_token_id, *stop_ids} - {None}
-        self._channels = channels_of(processor.chat_template)
+        self.channels = channels_of(processor.chat_template)
         self._expanded: dict[tuple, tuple[int, ...]] = {}
         self._opens_thinking = self._render([user("a")], open_turn=True).rstrip().endswith("<think>")
         self.piece = lru_cache(maxsize=None)(lambda token: self.tokenizer.decode([token]))
         """One token's own text."""
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self)
 
     def inert(self, text: str) -> str:
         """Escape control tokens with a zero-width space, so that text can never end a turn."""
@@ -81,8 +86,8 @@ class Chat:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int], control: bool = False) -> str:
-        if self._channels and not control:
-            return self._control.sub("", self._channels.read(self.tokenizer.decode(list(ids))))
+        if self.channels and not control:
+            return self._control.sub("", self.channels.read(self.tokenizer.decode(list(ids))))
         return self.tokenizer.decode([token for token in ids if control or token not in self._special])
 
     def image(self, picture: Picture) -> Image.Image:
@@ -204,7 +209,7 @@ class Chat:
         """The text that every tool call begins with."""
         text = self.decode(self._call_ids(Message("assistant", ("",), (tool_format.TRIAL,))), control=True)
         before = text.partition(tool_format.TRIAL.name)[0].rpartition("</think>")[2].strip()
-        return tag[0] if (tag := tool_format.TAG.match(before)) and not self._channels else before or tool_format.OPEN
+        return tag[0] if (tag := tool_format.TAG.match(before)) and not self.channels else before or tool_format.OPEN
 
     def _call_ids(self, message: Message) -> list[int]:
         """A turn with calls as the model would generate it."""
@@ -228,7 +233,7 @@ class Chat:
 
     def reply(self, prompt: Prompt, text: str) -> Sample:
         """A finished reply that was written, not sampled."""
-        written = self._channels.write(self.inert(text)) if self._channels else self.inert(text)
+        written = self.channels.write(self.inert(text)) if self.channels else self.inert(text)
         ids = [*self.encode(written), self.end_id]
         return Sample(prompt, ids, [True] * len(ids), text)
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..grammar import Grammar
 from ..metrics import Tally
 from ..recipe import Recipe
 from ..samples import Group, Picture, Prompt, Sample
@@ -83,7 +84,7 @@ def _waiting(tally: Tally) -> Iterator[None]:
 
 def _written(value: Any) -> str:
     """As JSON, because reading a pickle from a copied run would run its code. A shared prompt is written once."""
-    shared: dict[Prompt | Picture, int] = {}
+    shared: dict[Prompt | Picture | Grammar, int] = {}
 
     def plain(item: Any) -> Any:
         if isinstance(item, np.generic):
@@ -94,13 +95,13 @@ def _written(value: Any) -> str:
             return {_KIND: "sample", **vars(item), "source": None}
         if isinstance(item, Group):
             return {_KIND: "group", **vars(item)}
-        if not isinstance(item, Prompt | Picture):
+        if not isinstance(item, Prompt | Picture | Grammar):
             raise TypeError(f"With rollout_lag, what a rollout returns must be JSON, and {type(item).__name__} is not")
         if item in shared:
             return {_KIND: "again", "number": shared[item]}
         shared[item] = number = len(shared)
-        if isinstance(item, Prompt):
-            return {_KIND: "prompt", "number": number, **vars(item)}
+        if isinstance(item, Prompt | Grammar):
+            return {_KIND: type(item).__name__.lower(), "number": number, **vars(item)}
         item.load().save(file := io.BytesIO(), "PNG", compress_level=1)
         return {_KIND: "picture", "number": number, "key": item.key, "png": base64.b64encode(file.getvalue()).decode()}
 
@@ -108,7 +109,7 @@ def _written(value: Any) -> str:
 
 
 def _read(text: str) -> Any:
-    shared: dict[int, Prompt | Picture] = {}
+    shared: dict[int, Prompt | Picture | Grammar] = {}
 
     def built(stored: dict[str, Any]) -> Any:
         match stored.pop(_KIND, None):
@@ -121,6 +122,8 @@ def _read(text: str) -> Any:
             case "prompt":
                 unexpanded = stored["unexpanded"] and tuple(stored["unexpanded"])
                 shared[stored["number"]] = Prompt(tuple(stored["ids"]), tuple(stored["pictures"]), unexpanded)
+            case "grammar":
+                shared[stored["number"]] = Grammar(**{key: part for key, part in stored.items() if key != "number"})
             case "picture":
                 image = Image.open(io.BytesIO(base64.b64decode(stored["png"]))).copy()
                 shared[stored["number"]] = Picture(stored["key"], lambda: image)

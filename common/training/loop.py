@@ -71,7 +71,7 @@ class Loop:
         """Leave step `number`'s gradient on the weights. Returns its loss, its norm and the metrics."""
         rollout, update = divmod(number, self.settings.steps_per_rollout)
         step = self._step(number, Tally())
-        terms = self.recipe.method.loss(step)
+        terms = self.recipe.terms(step)
         if update == 0:
             with timed(step.tally, "rollout"):
                 pending = self.lag.take(number, step.tally) if self.lag else None

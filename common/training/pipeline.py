@@ -145,6 +145,7 @@ def _reopen(recipe: Recipe, run: RunFolder, stages: list[Stage], record: dict[st
     extends = any(isinstance(stage, Reinforcement) and stage.name not in found.finished_stages for stage in stages)
     if extends and run.holds(run.model):
         weights.keep_finished(run, has_collapsed(run))
+        run.forget_evaluation("unconfined")
     if changes:
         _forget_stale(run, stages)
     stage = next((later.name for later in stages if later.name not in found.finished_stages), None)
@@ -202,7 +203,7 @@ def _run_stages(job: Job, stages: list[Stage], rows: RunRows) -> None:
 
     def measure(name: str, problems: list[Any], model: str, **more: Any) -> None:
         if problems and not world.on_main(lambda: run.has_evaluation(name)):
-            evaluation = evaluate_model(job.recipe, problems, model, job.chat)
+            evaluation = evaluate_model(job.recipe, problems, model, job.chat, confine=name != "unconfined")
             world.on_main(lambda: run.save_evaluation(name, evaluation, **more))
 
     if not reinforces:
@@ -228,6 +229,7 @@ def _run_stages(job: Job, stages: list[Stage], rows: RunRows) -> None:
         label = world.on_main(lambda: weights.last(run).label())
         drift.measure(job)
         measure("validation", rows.validation, str(run.model), checkpoint=label)
+        measure("unconfined", rows.held_out if job.recipe.settings.constrain else [], str(run.model), checkpoint=label)
         measure("after", rows.held_out, str(run.model), checkpoint=label)
     world.on_main(lambda: review(run))
     if job.trackers:

@@ -38,8 +38,8 @@ class _Evaluations(TrainerCallback):
         self.trainer: Any = None
         self.latest: Evaluation | None = None
 
-    def _evaluate(self, problems: list[Any], model: str) -> Evaluation:
-        return evaluate(self.job.recipe, problems, self.loop.engine, self.job.chat, model)
+    def _evaluate(self, problems: list[Any], model: str, confine: bool = True) -> Evaluation:
+        return evaluate(self.job.recipe, problems, self.loop.engine, self.job.chat, model, confine)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step == 0:
@@ -121,6 +121,9 @@ class _Evaluations(TrainerCallback):
         if self.rows.validation:
             last = self.latest or self._validate(self.loop.total)
             world.on_main(lambda: self.run.save_evaluation("validation", last, checkpoint=label))
+        if self.loop.settings.constrain:
+            free = self._evaluate(self.rows.held_out, str(self.run.model), confine=False)
+            world.on_main(lambda: self.run.save_evaluation("unconfined", free, checkpoint=label))
         after = self._evaluate(self.rows.held_out, str(self.run.model))
         world.on_main(lambda: self.run.save_evaluation("after", after, checkpoint=label))
         # If only the scores reveal a collapse, the rollouts missed it, and so cannot vouch for the snapshot.

@@ -126,6 +126,7 @@ class Updater:
         extras: dict[Need, Any] = {
             "entropy": scored.entropy,
             "divergence": scored.divergence,
+            "allowed_mass": scored.allowed_mass,
             "reference": reference and reference.logprobs,
         }
         scores = Scores(samples, scored.logprobs, scored.logprobs.detach(), 1.0, {n: extras[n] for n in needs}, tally)

@@ -34,13 +34,15 @@ class Lesson:
     """E(q, a*), the prompt that also gives the answer."""
     ending: str
     """The formatted answer that ends a target."""
+    confined: bool = False
+    """Whether replies to it are held to a grammar."""
 
 
 def lesson_of(problem: Problem, task: Task) -> Lesson:
     known, settings = task.known(problem), task.settings
     hinted = task.reworded(problem, settings.hint_prompt or known.hint, answer=known.answer)
     ending = fill(settings.answer_template or known.template, answer=known.answer)
-    return Lesson(problem, known, task.conversation(problem), hinted, ending)
+    return Lesson(problem, known, task.conversation(problem), hinted, ending, bool(task.confining(problem)))
 
 
 class Reasoning(NamedTuple):

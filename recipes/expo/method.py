@@ -44,7 +44,9 @@ def explain(task: Task, lessons: Sequence[Lesson], sampler: Sampler, tally: Tall
     """c̃ ~ π(· | E(q, a*)) for each problem, or None where the explanation is unusable."""
     problems, hinted = [lesson.problem for lesson in lessons], [lesson.explaining for lesson in lessons]
     chat, found = sampler.chat, []
-    for lesson, (sample,) in zip(lessons, task.draw(problems, sampler, 1, prompts=hinted), strict=True):
+    with sampler.using(confine=False):
+        drawn = task.draw(problems, sampler, 1, prompts=hinted)
+    for lesson, (sample,) in zip(lessons, drawn, strict=True):
         replied = sample.text or not sample.source
         reasoning = reasoning_in(sample, lesson.known, chat, task.settings, tally) if replied else None
         prompt = task.harness.under_training_prompt(lesson.problem, sample, chat).prompt
@@ -60,6 +62,9 @@ def with_answer(lesson: Lesson, reasoning: Reasoning, chat: Chat) -> Sample:
     if start:
         prompt = Prompt(tuple(reasoning.ids[:start]), prompt.pictures)
     ids, mask = reasoning.ids[start:], reasoning.mask[start:]
+    if lesson.confined and ids and all(mask) and "</think>" not in chat.decode(ids):  # The only place for free text.
+        ids = [*chat.encode("<think>" * (not chat.opens_thinking())), *ids, *chat.encode("</think>")]
+        mask = [True] * len(ids)
     new_line = not ids or not mask[-1] or chat.piece(ids[-1]).endswith("\n")
     reply = chat.reply(prompt, lesson.ending.lstrip() if new_line else lesson.ending)
     ids, mask = ids + reply.ids, mask + reply.mask

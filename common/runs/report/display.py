@@ -56,6 +56,13 @@ def evaluations(run: RunFolder) -> dict[str, dict[str, Any]]:
     return {titles.get(name, name): found for name in ("base", "before", "after") if (found := run.evaluation(name))}
 
 
+def unconfined_line(run: RunFolder) -> str | None:
+    if (free := run.evaluation("unconfined")) is None:
+        return None
+    score = interval(free["headline"], free)
+    return f"These replies were confined to a grammar. Without it, the trained model has {free['headline']} {score}."
+
+
 def drift_line(run: RunFolder) -> str | None:
     drift = run.record().get("drift")
     return None if drift is None else f"Moved from its base on general prompts: {drift:.2f} nats per token."
@@ -64,7 +71,7 @@ def drift_line(run: RunFolder) -> str | None:
 def show_result(run: RunFolder) -> None:
     """Print the run's scores and its warnings."""
     stdout.print(metrics_table(evaluations(run)))
-    for line in filter(None, (best_line(run), drift_line(run))):
+    for line in filter(None, (unconfined_line(run), best_line(run), drift_line(run))):
         stdout.print(printable(line), soft_wrap=True)
     for warning in run.record()["warnings"]:
         say(f"Warning: {warning}", "yellow")

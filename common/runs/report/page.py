@@ -18,7 +18,7 @@ from ..compare.tables import comparison_tables
 from ..folder import RunFolder
 from ..outputs import OutputFile, paths_in
 from .charts import HEIGHT, WIDTH, Chart, chart
-from .display import best_line, drift_line, evaluations, interval, place
+from .display import best_line, drift_line, evaluations, interval, place, unconfined_line
 from .rows import changed_rows, confusion
 
 GROUP_BYTES = 6_000_000
@@ -250,6 +250,7 @@ def write_report(paths: list[Path], out: Path, overwrite: bool = False) -> None:
             "label": label,
             "record": run.record(),
             "config": run.config.read_text(encoding="utf-8") if run.config.exists() else "",
+            "unconfined": unconfined_line(run),
             "best": best_line(run),
             "drift": drift_line(run),
             "evaluations": evaluations(run),

@@ -1,14 +1,28 @@
 """Sampling tokens from logits."""
 
+from collections import deque
+from collections.abc import Iterable
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...text.chat import Chat
+from ...text.matching import TokenSet
 from ..generation import Completion, Request, Sampling
+
+Restriction = TokenSet | frozenset[int]
+"""What a row may sample next: the tokens that its grammar allows, or without one, all but these."""
+
+
+def mask_of(restriction: Restriction, vocabulary: int) -> np.ndarray:
+    if isinstance(restriction, TokenSet):
+        return restriction.mask(vocabulary)
+    mask = np.ones(vocabulary, dtype=bool)
+    mask[list(restriction)] = False
+    return mask
 
 
 class Drawn(NamedTuple):
@@ -26,12 +40,17 @@ def draw(
     top_k: int,
     top_p: Tensor | float | None,
     allowed: Tensor | None,
+    confined: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sample from [rows, vocabulary] logits, once for each of [rows, draws] `uniforms` in (0, 1]. None is greedy.
 
-    Returns the tokens, their log-probabilities and each row's entropy. It reads nothing back from the device.
+    Returns the tokens, their log-probabilities and each row's entropy, which for rows that are `confined` are those
+    of the `allowed` tokens alone. It reads nothing back from the device.
     """
-    logprobs = (logits.float() / temperature).log_softmax(-1)
+    logits = logits.float() / temperature
+    if allowed is not None and confined is not None:
+        logits = logits.masked_fill(confined & ~allowed, -torch.inf)
+    logprobs = logits.log_softmax(-1)
     weights, order = logprobs.exp(), None
     entropies = -(weights * logprobs).nansum(-1)
     if allowed is not None:
@@ -63,29 +82,60 @@ class Draws:
         self._banned_early = self._banned | chat.stop_ids
         self._generators = [np.random.default_rng(request.seed) for request in requests]
         self._tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1
+        self._matchers = {row: chat.grammars.matcher(r.grammar) for row, r in enumerate(requests) if r.grammar}
+        self._forced: dict[int, deque[TokenSet]] = {row: deque() for row in self._matchers}
+        """The coming tokens that have no alternative. The row's matcher is already past them."""
+        for row in self._matchers:
+            self._look_ahead(row)
 
-    def banned(self, row: int) -> frozenset[int]:
-        """The tokens that the row may not sample next."""
+    def restriction(self, row: int) -> Restriction:
+        if row in self._matchers:
+            return self._forced[row][0] if self._forced[row] else self._matchers[row].allowed
         return self._banned_early if len(self.completions[row].ids) < self.sampling.min_new_tokens else self._banned
 
+    def is_forced(self, row: int) -> bool:
+        return bool(self._forced.get(row))
+
+    def is_decided(self, row: int) -> bool:
+        """Whether the row is finished, or only forced tokens are left of it."""
+        if self.finished[row] or not (forced := self._forced.get(row)):
+            return self.finished[row]
+        length = len(self.completions[row].ids) + len(forced)
+        return forced[-1].only in self.chat.stop_ids or length == self.sampling.max_new_tokens
+
+    def append_forced(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            while self.is_forced(row) and not self.finished[row]:
+                self.append([row], [Drawn(cast(int, self._forced[row][0].only), 0.0, 0.0)])
+
+    def _look_ahead(self, row: int) -> None:
+        matcher, forced = self._matchers[row], self._forced[row]
+        while not self.is_decided(row) and (token := matcher.allowed.only) is not None:
+            forced.append(matcher.allowed)
+            matcher.consume(token)
+
     def uniforms(self, rows: list[int]) -> list[float]:
-        """Each row's next random number, in (0, 1]."""
-        return [1 - self._generators[row].random() for row in rows]
+        """Each row's next random number, in (0, 1]. A forced token uses none, whether or not it is in a step."""
+        return [1.0 if self.is_forced(row) else 1 - self._generators[row].random() for row in rows]
 
     def from_logits(self, logits: Tensor, rows: list[int], logit_rows: list[int]) -> list[Drawn]:
-        """Sample for rows of equal length. `logit_rows` maps each to a row of `logits`, which several may share."""
-        sampling, uniforms, allowed, columns = self.sampling, None, None, [0] * len(rows)
+        """`logit_rows` maps each row to one of `logits`, which several may share."""
+        sampling, uniforms, allowed, confined, columns = self.sampling, None, None, None, [0] * len(rows)
+        if any(restrictions := [self.restriction(row) for row in rows]):
+            pairs = list(zip(logit_rows, restrictions, strict=True))
+            distinct = {pair: number for number, pair in enumerate(dict.fromkeys(pairs))}
+            logits, logit_rows = logits[[index for index, _ in distinct]], [distinct[pair] for pair in pairs]
+            masks = {restriction: mask_of(restriction, logits.shape[1]) for restriction in set(restrictions)}
+            allowed = torch.from_numpy(np.stack([masks[restriction] for _, restriction in distinct])).to(logits.device)
+            confined = allowed.new_tensor([[isinstance(restriction, TokenSet)] for _, restriction in distinct])
         if sampling.temperature:
             counters = [count() for _ in range(len(logits))]
             columns = [next(counters[index]) for index in logit_rows]
             grid = np.zeros((len(logits), max(columns) + 1))
             grid[logit_rows, columns] = self.uniforms(rows)
             uniforms = logits.new_tensor(grid, dtype=torch.float32)
-        if banned := self.banned(rows[0]):
-            allowed = logits.new_ones(logits.shape[1], dtype=torch.bool)
-            allowed[list(banned)] = False
         top_p = sampling.top_p if sampling.top_p < 1 else None
-        found = draw(logits, uniforms, sampling.temperature or 1.0, sampling.top_k, top_p, allowed)
+        found = draw(logits, uniforms, sampling.temperature or 1.0, sampling.top_k, top_p, allowed, confined)
         tokens, logprobs, entropies = (part.tolist() for part in found)
         return [Drawn(tokens[i][j], logprobs[i][j], entropies[i]) for i, j in zip(logit_rows, columns, strict=True)]
 
@@ -101,3 +151,8 @@ class Draws:
                 stopped = any(text in tail for text in self.sampling.stop)
             completion.truncated = not stopped and len(completion.ids) == self.sampling.max_new_tokens
             self.finished[row] = stopped or completion.truncated
+            if self.is_forced(row):
+                self._forced[row].popleft()
+            elif row in self._matchers and not self.finished[row]:
+                self._matchers[row].consume(token)
+                self._look_ahead(row)

@@ -59,10 +59,12 @@ class _Batch:
         self.cascade = CascadeAttention(cache, prompts, slots, recurrent, self.draws.sampling.max_new_tokens)
         self.sequence_of = {row: seq for seq, (_, rows) in enumerate(taken) for row in rows}
         self.cache_rows = [self.proj_cache.find(prompt)[-1] for prompt in prompts] if self.proj_cache else []
+        self.starts = {row: len(self.draws.completions[row].ids) for row in self.sequence_of}
+        """How many of each row's tokens were part of its prefill."""
         return list(self.sequence_of)
 
     def step(self, rows: list[int]) -> list[Drawn]:
-        if self.draws.completions[rows[0]].ids:
+        if len(self.draws.completions[rows[0]].ids) > self.starts[rows[0]]:
             self._forward_last_tokens()
         return self.draws.from_logits(self.network.logits(self.hidden), rows, [self.sequence_of[row] for row in rows])
 
@@ -79,6 +81,7 @@ class _Batch:
         self.hidden = output.last_hidden_state[0]
 
     def retire(self, rows: list[int]) -> None:
-        self.cascade.finish({self.sequence_of.pop(row): self.draws.completions[row].ids[:-1] for row in rows})
+        completions = self.draws.completions
+        self.cascade.finish({self.sequence_of.pop(row): completions[row].ids[self.starts[row] : -1] for row in rows})
         if not self.sequence_of:
             del self.cascade  # Before the next prompts are prefilled.

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,7 @@ def generate(
     draws = Draws(requests, sampling, network.chat, network.suppressed)
     try:
         if network.uses_tree(rows_of):
-            paths = [(network.vision.path(prompt), members) for prompt, members in rows_of.items()]
-            decoder = decoder or EagerDecoder(network, rows)
-            with decoder.batch(draws) as batch:
-                decode(batch, _queue(paths, decoder.rows, lambda path: path.key_bytes), draws)
+            _decode_on_tree(network, decoder or EagerDecoder(network, rows), draws)
         else:
             paths = [(TokenPath(np.array(p.ids), np.arange(len(p.ids))), members) for p, members in rows_of.items()]
             waiting = _queue(paths, rows, len)
@@ -73,6 +71,18 @@ def generate(
     finally:
         network.module.train(training)
     return draws.completions
+
+
+def _decode_on_tree(network: Network, decoder: Decoder, draws: Draws) -> None:
+    rows, path_of = list(range(len(draws.requests))), cache(network.vision.path)
+    draws.append_forced(rows)
+    with decoder.batch(draws) as batch:
+        while rows := [row for row in rows if not draws.finished[row]]:
+            rows_of: dict[tuple[Prompt, tuple[int, ...]], list[int]] = {}
+            for row in rows:
+                rows_of.setdefault((draws.requests[row].prompt, tuple(draws.completions[row].ids)), []).append(row)
+            paths = [(path_of(prompt).extended(ids), members) for (prompt, ids), members in rows_of.items()]
+            decode(batch, _queue(paths, decoder.rows, lambda path: path.key_bytes), draws)
 
 
 def _queue(paths: list[tuple[TokenPath, list[int]]], rows: int, order: Callable[[TokenPath], Any]) -> Waiting:

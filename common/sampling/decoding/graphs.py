@@ -20,8 +20,9 @@ from ...scoring.network import Network
 from ...scoring.tree.interface import AttentionOptions, ScanStep
 from ...scoring.tree.layout import TokenPath, stacked
 from ...scoring.tree.switch import replaced
+from ...text.matching import TokenSet
 from .capture import Replay, capture
-from .draws import Drawn, Draws, draw
+from .draws import Drawn, Draws, Restriction, draw, mask_of
 from .loop import Waiting, take
 from .prefix_cache import PrefixCache
 from .static_weights import StaticWeights
@@ -108,9 +109,9 @@ class GraphDecoder:
         return replay().cpu().tolist()
 
     def step(self, shape: StepShape, inputs: Tensor) -> Tensor:
-        """From `inputs`, [7, size], the rows' tokens, log-probabilities and entropies, with no host sync."""
+        """From `inputs`, [8, size], the rows' tokens, log-probabilities and entropies, with no host sync."""
         network, integers, numbers = self.network, inputs[:4].long(), inputs[4:, :, None].float()
-        (table_rows, lengths, slots, positions), (uniforms, temperature, top_p) = integers, numbers
+        (table_rows, lengths, slots, positions), (uniforms, confined, temperature, top_p) = integers, numbers
         # A cast that autocast had kept would go on giving the weights as they were at capture.
         with torch.autocast(network.device.type, torch.bfloat16, network.bfloat16, cache_enabled=False):
             tokens, logprobs, entropies = draw(
@@ -120,6 +121,7 @@ class GraphDecoder:
                 shape.top_k,
                 top_p if shape.nucleus else None,
                 self.allowed.index_select(0, table_rows),
+                confined > 0,
             )
             self.table.view(-1).index_copy_(0, table_rows * self.table.shape[1] + lengths - 1, slots.int())
             attention = _PagedAttention(self, table_rows, lengths, slots)
@@ -158,8 +160,8 @@ class _Batch:
         self.decoder, self.cache, self.draws = decoder, decoder.cache, draws
         self.running: dict[int, _Sequence] = {}
         self.free = list(range(decoder.rows))
-        self.banned: dict[int, frozenset[int]] = {}
-        """By table row, the tokens that `allowed` excludes."""
+        self.restrictions: dict[int, Restriction] = {}
+        """By table row, what its row of `allowed` stands for."""
         self.has_room = True
         """Whether rows have finished since the last prompts were admitted or turned away."""
 
@@ -204,12 +206,13 @@ class _Batch:
         for slot, (row, uniform) in enumerate(zip(rows, self.draws.uniforms(rows), strict=True), cache.size):
             sequence = self.running[row]
             sequence.slots.append(slot)
-            columns.append((sequence.table_row, len(sequence.slots), slot, sequence.position, uniform))
+            confined = isinstance(self.restrictions[sequence.table_row], TokenSet)
+            columns.append((sequence.table_row, len(sequence.slots), slot, sequence.position, uniform, confined))
             sequence.position += 1
         cache.size += len(rows)
-        columns += [(self.decoder.rows, 1, cache.size, 0, 1.0)] * (size + 1 - len(rows))
-        inputs = np.empty((7, size + 1))
-        inputs[:5], inputs[5], inputs[6] = np.transpose(columns), sampling.temperature or 1.0, sampling.top_p
+        columns += [(self.decoder.rows, 1, cache.size, 0, 1.0, False)] * (size + 1 - len(rows))
+        inputs = np.empty((8, size + 1))
+        inputs[:6], inputs[6], inputs[7] = np.transpose(columns), sampling.temperature or 1.0, sampling.top_p
         shape = StepShape(size, not sampling.temperature, sampling.top_k, sampling.top_p < 1)
         tokens, logprobs, entropies = self.decoder.run(shape, inputs)
         return list(map(Drawn, map(int, tokens[: len(rows)]), logprobs, entropies))
@@ -219,23 +222,24 @@ class _Batch:
         for row in rows:
             sequence = self.running.pop(row)
             self.free.append(sequence.table_row)
-            path, slots = sequence.prompt.extended(self.draws.completions[row].ids), np.array(sequence.slots)
+            sampled = self.draws.completions[row].ids[len(sequence.prompt) - len(sequence.slots) :]
+            path, slots = sequence.prompt.extended(sampled), np.array(sequence.slots)
             self.cache.insert(path, slots)
             states = {module: x[sequence.table_row] for module, x in self.decoder.states.items()}
             self.cache.save_snapshot(path, slots, states)
 
     def _write_masks(self, rows: list[int]) -> None:
         """Upload the masks of allowed tokens that have changed."""
-        changed: dict[frozenset[int], list[int]] = {}
-        for row in rows:
-            table_row, banned = self.running[row].table_row, self.draws.banned(row)
-            if self.banned.get(table_row) is not banned:
-                self.banned[table_row] = banned
-                changed.setdefault(banned, []).append(row)
-        for banned, members in changed.items():
-            mask = np.ones(self.decoder.allowed.shape[1], dtype=bool)
-            mask[list(banned)] = False
-            self.decoder.allowed.index_copy_(0, self._table_rows(members), self._upload(mask).expand(len(members), -1))
+        changed = [
+            row for row in rows if self.restrictions.get(self.running[row].table_row) is not self.draws.restriction(row)
+        ]
+        if changed:
+            restrictions, allowed = list(map(self.draws.restriction, changed)), self.decoder.allowed
+            self.restrictions.update(zip((self.running[row].table_row for row in changed), restrictions, strict=True))
+            numbers = {restriction: number for number, restriction in enumerate(dict.fromkeys(restrictions))}
+            masks = self._upload(np.stack([mask_of(restriction, allowed.shape[1]) for restriction in numbers]))
+            index = self._upload([numbers[restriction] for restriction in restrictions])
+            allowed.index_copy_(0, self._table_rows(changed), masks.index_select(0, index))
 
     def _table_rows(self, rows: list[int]) -> Tensor:
         return self._upload([self.running[row].table_row for row in rows])

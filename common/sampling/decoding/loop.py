@@ -25,7 +25,7 @@ class Batch(Protocol):
         """The next token of each running row."""
 
     def retire(self, rows: list[int]) -> None:
-        """Drop finished rows. Their keys and values may stay in the prefix cache, for a later turn."""
+        """Drop these rows. Their keys and values may stay in the prefix cache, for a later turn."""
 
 
 class Decoder(Protocol):
@@ -44,14 +44,21 @@ class Decoder(Protocol):
 
 
 def decode(batch: Batch, waiting: Waiting, draws: Draws) -> None:
-    """Complete every waiting row."""
+    """Decode every waiting row until it is finished, or until all running rows are at forced tokens.
+
+    So no step is taken for forced tokens alone. They are appended at once, and the next prefill reads them.
+    """
     running: list[int] = []
     while waiting or running:
         running += batch.admit(waiting) if waiting else []
         draws.append(running, batch.step(running))
-        if finished := [row for row in running if draws.finished[row]]:
-            batch.retire(finished)
-            running = [row for row in running if not draws.finished[row]]
+        staying = [row for row in running if not draws.is_decided(row)]
+        staying = [] if all(map(draws.is_forced, staying)) else staying
+        if len(staying) < len(running):
+            kept = set(staying)
+            batch.retire(leaving := [row for row in running if row not in kept])
+            draws.append_forced(leaving)
+        running = staying
 
 
 def take(waiting: Waiting, rows: int, too_long: Callable[[list[TokenPath]], bool]) -> list[tuple[TokenPath, list[int]]]:

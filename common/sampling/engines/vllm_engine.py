@@ -16,6 +16,7 @@ import torch
 from trl.trainer.utils import ensure_master_addr_port
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.sampling_params import StructuredOutputsParams
 
 from ...model_interface import Workload
 from ...samples import Prompt
@@ -127,6 +128,7 @@ def _engine(policies: Policies, workload: Workload, expected: Sequence[Workload]
                 trust_remote_code=trl.trust_remote_code,
                 distributed_executor_backend="external_launcher",
                 logprobs_mode="processed_logprobs",
+                structured_outputs_config={"backend": "guidance"},
                 **(sync.media_limits([other.settings for other in workloads]) if network.chat.sees_images else {}),
                 **({"enable_lora": True, "max_lora_rank": rank_limit(rank), "max_loras": slots} if rank else {}),
             )
@@ -193,7 +195,7 @@ class VllmEngine(Engine):
         prompts = {prompt: self._prompt(prompt) for prompt in dict.fromkeys(request.prompt for request in requests)}
         outputs = self.engine.llm.generate(
             [prompts[request.prompt] for request in requests],
-            [SamplingParams(**sync.sampling_options(self.chat, sampling), seed=request.seed) for request in requests],
+            [self._parameters(request, sampling) for request in requests],
             lora_request=self.adapters[policy] if self.policies.adapters else None,
             use_tqdm=False,
         )
@@ -204,6 +206,14 @@ class VllmEngine(Engine):
             logprobs = [step[token].logprob for token, step in zip(drawn.token_ids, drawn.logprobs, strict=True)]
             completions.append(Completion(list(drawn.token_ids), logprobs, drawn.finish_reason == "length"))
         return completions
+
+    def _parameters(self, request: Request, sampling: Sampling) -> SamplingParams:
+        structure = sync.structured_outputs(self.chat, request)
+        return SamplingParams(
+            **sync.sampling_options(self.chat, sampling),
+            seed=request.seed,
+            structured_outputs=structure and StructuredOutputsParams(**structure),
+        )
 
     def _prompt(self, prompt: Prompt) -> dict[str, Any]:
         if not prompt.pictures:

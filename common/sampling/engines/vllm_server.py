@@ -134,7 +134,13 @@ class ServerEngine(Engine):
         prompts = {prompt: self._prompt(prompt) for prompt in dict.fromkeys(request.prompt for request in requests)}
         options = sync.sampling_options(self.chat, sampling)
         common = {"model": self.adapters.get(policy), "return_token_ids": True}
-        bodies = [common | prompts[r.prompt] | {"sampling_params": options | {"seed": r.seed}} for r in requests]
+        bodies = []
+        for request in requests:
+            parameters = options | {
+                "seed": request.seed,
+                "structured_outputs": sync.structured_outputs(self.chat, request),
+            }
+            bodies.append(common | prompts[request.prompt] | {"sampling_params": parameters})
         replies = self.client.post_all("/inference/v1/generate", bodies)
         return [self._completion(request.prompt, reply) for request, reply in zip(requests, replies, strict=True)]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from llguidance import LLMatcher
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -16,7 +17,7 @@ from ...scoring.network import Network
 from ...settings import Settings
 from ...system.errors import RunError
 from ...text.chat import Chat
-from ..generation import Sampling
+from ..generation import Request, Sampling
 from ..policies import Policies
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -85,6 +86,11 @@ def sampling_options(chat: Chat, sampling: Sampling) -> dict[str, Any]:
         "logit_bias": dict.fromkeys(chat.visual_ids, -100.0) or None,
         "logprobs": 0,
     }
+
+
+def structured_outputs(chat: Chat, request: Request) -> dict[str, str] | None:
+    """vLLM's guidance backend is llguidance too, so it allows the tokens that the trainer expects."""
+    return {"grammar": LLMatcher.grammar_from_lark(chat.grammars.lark(request.grammar))} if request.grammar else None
 
 
 def image_options(chat: Chat) -> dict[str, Any]:

@@ -1,0 +1,129 @@
+"""Grammars, which say what a reply may be. They are written in llguidance's dialect of Lark, and need no tokenizer."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+
+from .system.errors import UserError
+
+MAX_SCHEMA_CHARS = 100_000
+MAX_PATTERN_CHARS = 10_000
+_ONE_LINE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+"""JSON as `json.dumps` writes it. With free white space, a model can run on without ever ending."""
+
+
+class GrammarError(UserError):
+    """A schema or a pattern that cannot confine a reply."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What follows a reply's thinking, if it has any. Thinking itself is always free."""
+
+    rules: str
+    """They define `reply`."""
+    schema: str = ""
+    """The JSON Schema that a remote server is sent. Unless `is_json`, it is that of the reply as a JSON string."""
+    is_json: bool = False
+    thinks: bool = False
+    """Whether a `<think>` block is allowed also to a model that has no tokens for one."""
+    unique_lines: str = ""
+    """The lines that a reply may consist of, none of which it may repeat."""
+
+    @classmethod
+    def one_of(cls, texts: Iterable[str]) -> "Grammar":
+        choices = list(dict.fromkeys(texts))
+        return cls(f"reply: CHOICE\nCHOICE: {_alternatives(choices)}", json.dumps({"type": "string", "enum": choices}))
+
+    @classmethod
+    def of_lines(cls, lines: Iterable[str], count: int) -> "Grammar":
+        """`count` different ones of `lines`."""
+        choices = list(dict.fromkeys(lines))
+        earlier = f'(LINE "\\n"){{{count - 1}}} ' if count > 1 else ""
+        rules = f"reply: {earlier}LINE\nLINE: {_alternatives(choices)}"
+        return cls(rules, unique_lines="\n".join(choices))
+
+    @classmethod
+    def of_schema(cls, schema: Mapping[str, Any]) -> "Grammar":
+        """An object's properties come in the schema's order."""
+        return _checked(cls(f"reply: {json_rule(schema)}", json.dumps(schema), is_json=True), "The JSON Schema")
+
+    def accepts(self, text: str) -> bool:
+        matcher = _byte_matcher(self.rules).deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+@lru_cache(maxsize=64)
+def pattern_grammar(pattern: str) -> Grammar:
+    """The whole reply, after any thinking, matches the regular expression."""
+    if len(pattern) > MAX_PATTERN_CHARS:
+        raise GrammarError(f"reply_pattern has over {MAX_PATTERN_CHARS:,} characters. Shorten it.")
+    schema = json.dumps({"type": "string", "pattern": f"^(?:{pattern})$"})
+    return _checked(Grammar(f"reply: /{regex_to_lark(pattern)}/", schema), "reply_pattern")
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The right side of a Lark rule for the values of a schema."""
+    if len(text := json.dumps(_closed(dict(schema)) | _ONE_LINE)) > MAX_SCHEMA_CHARS:
+        raise GrammarError(f"The JSON Schema has over {MAX_SCHEMA_CHARS:,} characters. Shorten it.")
+    return f"%json {text}"
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties has no others, unless it says so. The parts of an `allOf` stay open."""
+    if not isinstance(schema, dict):
+        return list(map(_closed, schema)) if isinstance(schema, list) else schema
+    closed = {key: part if key in ("allOf", "enum", "const") else _closed(part) for key, part in schema.items()}
+    lists = schema.get("properties") and "object" in (schema.get("type") or "") and "allOf" not in schema
+    return {"additionalProperties": False} | closed if lists else closed
+
+
+def in_schema_order(value: Any, schema: Any) -> Any:
+    """The JSON value with each object's keys in the order that the schema's grammar writes them in."""
+
+    def orders(part: Any) -> Iterator[list[str]]:
+        if isinstance(part, dict) and isinstance(part.get("properties"), dict):
+            yield list(part["properties"])
+        for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+            yield from orders(inner)
+
+    def ordered(item: Any) -> Any:
+        if not isinstance(item, dict):
+            return list(map(ordered, item)) if isinstance(item, list) else item
+        keys = next((order for order in known if set(item) <= set(order)), item)
+        return {key: ordered(item[key]) for key in keys if key in item}
+
+    known = list(orders(schema))
+    return ordered(value)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _alternatives(texts: list[str]) -> str:
+    return " | ".join(map(quoted, texts))
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+@lru_cache(maxsize=64)
+def _byte_matcher(rules: str) -> LLMatcher:
+    return LLMatcher(_bytes(), LLMatcher.grammar_from_lark(f"start: reply\n{rules}"), log_level=0)
+
+
+def _checked(grammar: Grammar, called: str) -> Grammar:
+    matcher = _byte_matcher(grammar.rules).deep_copy()
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        lines = matcher.get_error().splitlines()
+        reason = next((line for line in lines if line.startswith("error: ")), lines[0]).removeprefix("error: ")
+        raise GrammarError(f"{called} is not supported ({reason.split('): ', 1)[-1][:200]}). Simplify it.")
+    return grammar

@@ -1,0 +1,58 @@
+"""The grammars of the question task: a label, an option's letter, or JSON of a schema."""
+
+import json
+import re
+from dataclasses import replace
+from functools import lru_cache
+from string import ascii_uppercase
+from typing import Any
+
+from ..data.questions import Question
+from ..grading.labels import label_key
+from ..grading.objects import json_value
+from ..grammar import Grammar, in_schema_order
+from .config import QuestionSettings
+
+_ASKS_FOR_WORKING = re.compile(r"(?i)step.by.step|\b(reason|think|explain|justify)|\\boxed")
+
+
+def _wording(problem: Question, settings: QuestionSettings) -> str:
+    return (settings.choice_prompt if problem.choices else settings.prompt) or ""
+
+
+def asks_for_working(problem: Question, settings: QuestionSettings) -> bool:
+    """Whether the prompt asks for text outside a `<think>` block, which confining the reply would forbid."""
+    wording = _wording(problem, settings)
+    return "<think>" not in wording and bool(_ASKS_FOR_WORKING.search(wording))
+
+
+def grammar_of(problem: Question, settings: QuestionSettings) -> Grammar | None:
+    thinks = "<think>" in _wording(problem, settings) or settings.teaches_reasoning
+    if problem.tools or settings.plays:
+        return None
+    if problem.choices:
+        return _one_of(tuple(ascii_uppercase[: len(problem.choices)]), thinks)
+    if settings.checker == "choice" and settings.labels:
+        return _one_of(tuple(settings.labels), thinks)
+    return _of_schema(json.dumps(settings.reply_schema), thinks) if settings.reply_schema else None
+
+
+@lru_cache(maxsize=64)
+def _one_of(labels: tuple[str, ...], thinks: bool) -> Grammar:
+    return replace(Grammar.one_of(labels), thinks=thinks)
+
+
+@lru_cache(maxsize=64)
+def _of_schema(schema: str, thinks: bool) -> Grammar:
+    return replace(Grammar.of_schema(json.loads(schema)), thinks=thinks)
+
+
+def gold_reply(problem: Question, settings: QuestionSettings) -> str | None:
+    """A right answer, spelled as the grammar would write it."""
+    golds: list[Any] = problem.golds()
+    if settings.checker == "choice" and not problem.choices:
+        spellings = {label_key(label): label for label in settings.labels}
+        return next((spellings[key] for key in map(label_key, golds) if key in spellings), problem.answer)
+    if golds and settings.checker == "json" and not problem.choices:
+        return json.dumps(in_schema_order(json_value(golds[0]), settings.reply_schema), ensure_ascii=False)
+    return problem.answer if problem.choices else None

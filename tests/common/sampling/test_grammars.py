@@ -1,0 +1,166 @@
+"""Confined replies: what is sampled, and that training scores that same distribution."""
+
+import json
+import re
+from dataclasses import replace
+from os.path import commonprefix
+
+import kit
+import numpy as np
+import pytest
+import torch
+from grpo_recipes.common.grammar import Grammar, GrammarError, pattern_grammar
+from grpo_recipes.common.loss import format_term, grpo_terms
+from grpo_recipes.common.metrics import Tally
+from grpo_recipes.common.samples import user
+from grpo_recipes.common.sampling.decoding import eager
+from grpo_recipes.common.sampling.decoding.engine import LocalEngine
+from grpo_recipes.common.sampling.generation import Sampler, Sampling
+from grpo_recipes.common.scoring import confined
+from grpo_recipes.common.scoring.score import score
+from grpo_recipes.common.settings import Settings
+from grpo_recipes.common.training.update import Updater
+
+LABELS = ["box 1", "box 12", "box 2", "the sum", "no"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Graz"]}, "days": {"type": "integer", "minimum": 1, "maximum": 30}},
+    "required": ["city", "days"],
+}
+
+
+def sampler_of(policies, tokens=60, **sampling):
+    return Sampler(LocalEngine(policies, 64), policies.first.chat, Sampling(tokens, **sampling))
+
+
+def drawn(policies, grammars, n=6, **sampling):
+    sampler = sampler_of(policies, **sampling)
+    prompts = [sampler.chat.prompt([user("The sum " * (number + 1))]) for number in range(len(grammars))]
+    with sampler.engine.session():
+        return sampler.sample(prompts, n, grammars=grammars)
+
+
+@pytest.fixture(scope="module")
+def policies(models):
+    return kit.load_policies(models())
+
+
+def test_each_kind_of_grammar_is_kept_beside_free_replies(policies):
+    titles = ["Heat (1995)", "Heat 2 (2027)", "Her (2013)", "Up (2009)"]
+    grammars = [Grammar.one_of(LABELS), Grammar.of_schema(SCHEMA), pattern_grammar(r"\d{2}-[ab]+!")]
+    labels, objects, patterns, lists, free = drawn(policies, [*grammars, Grammar.of_lines(titles, 4), None], n=12)
+    assert len({s.text for s in labels}) > 1 and {s.text for s in labels} <= set(LABELS)
+    assert all(
+        json.loads(s.text)["city"] in ("Oslo", "Graz") and 1 <= json.loads(s.text)["days"] <= 30 for s in objects
+    )
+    assert all(re.fullmatch(r"\d{2}-[ab]+!", s.text) for s in patterns)
+    assert all(sorted(s.text.split("\n")) == titles for s in lists) and len({s.text for s in lists}) > 3
+    assert not any(s.confined or s.text in LABELS for s in free)
+
+
+def test_thinking_is_free_and_the_answer_after_it_is_not(policies):
+    chat, grammar = policies.first.chat, replace(Grammar.one_of(LABELS), thinks=True)
+
+    def allows(text):
+        matcher = chat.grammars.matcher(grammar)
+        for token in [*chat.encode(text), chat.end_id]:
+            if not matcher.allowed.mask(len(chat.tokenizer))[token]:
+                return False
+            matcher.consume(token)
+        return True
+
+    assert allows("no") and allows("<think>Any {thing}\nat all.</think>\n\nno")
+    assert not allows("<think>Any thing.</think>maybe") and not allows("I think no") and not allows("<think>no")
+
+
+@pytest.mark.parametrize("name", ["llama", *list(kit.ARCHITECTURES)[1:][::3]])
+def test_the_trainer_scores_what_was_sampled(models, name):
+    policies = kit.load_policies(models(name))
+    groups = drawn(policies, [Grammar.one_of(LABELS), Grammar.of_schema(SCHEMA), None], n=3, tokens=40, temperature=0.8)
+    samples = [sample for group in groups for sample in group]
+    with torch.no_grad():
+        scored = score(policies.first, samples, entropy=True)
+    assert scored.logprobs.numpy() == pytest.approx(np.concatenate([s.sampler_logprobs for s in samples]), abs=2e-4)
+    assert scored.entropy.numpy() == pytest.approx(np.concatenate([s.sampler_entropy for s in samples]), abs=2e-4)
+
+
+def allowed_by_enumeration(chat, before):
+    """Every token after which the text still begins some label. Text without an alternative has one spelling."""
+    text = chat.decode(before)
+    rests = [label[len(text) :] for label in LABELS if label.startswith(text)]
+    if forced := commonprefix(rests):  # noqa: RUF071
+        return chat.encode(forced)[:1]
+    ordinary = set(range(len(chat.tokenizer))) - set(chat.tokenizer.added_tokens_decoder)
+    going_on = [token for token in ordinary if any(label.startswith(text + chat.piece(token)) for label in LABELS)]
+    return going_on + [chat.end_id] * (text in LABELS)
+
+
+@pytest.mark.parametrize(("on_tree", "few"), [(True, 1024), (True, 0), (False, 1024)])
+def test_the_gradient_equals_that_of_an_enumerated_grammar(models, monkeypatch, on_tree, few):
+    monkeypatch.setattr(confined, "FEW_TOKENS", few)
+    settings = Settings(trl={"max_grad_norm": 0})
+    policies = kit.load_policies(models(), settings)
+    policies.first.shares = on_tree
+    chat, module = policies.first.chat, policies.first.module
+    samples = [s for group in drawn(policies, [Grammar.one_of(LABELS)] * 2, temperature=0.8) for s in group]
+    for number, sample in enumerate(samples):
+        sample.advantages, sample.reward = float(number % 3 - 1), 0.0
+    Updater(policies, settings).backward(samples, [grpo_terms(settings)[0], format_term(0.5)], Tally())
+    actual, loss = kit.gradient(policies), 0
+
+    for sample in samples:
+        logits = module(torch.tensor([[*sample.prompt.ids, *sample.ids]])).logits[0, len(sample.prompt.ids) - 1 : -1]
+        for place, (token, logprobs) in enumerate(zip(sample.ids, (logits / 0.8).log_softmax(-1), strict=True)):
+            allowed = allowed_by_enumeration(chat, sample.ids[:place])
+            mass = logprobs[allowed].logsumexp(0)
+            assert token in allowed
+            loss -= sample.advantages * (logprobs[token] - mass) + 0.5 * mass
+    (loss / sum(len(sample.ids) for sample in samples)).backward()
+    kit.assert_close(actual, kit.gradient(policies), 1e-3)
+
+
+def test_a_forced_token_takes_no_decoding_step(policies, monkeypatch):
+    steps, step = [], eager._Batch.step
+    monkeypatch.setattr(eager._Batch, "step", lambda self, rows: steps.append(rows) or step(self, rows))
+    ((sample,),) = drawn(policies, [Grammar.of_schema(SCHEMA)], n=1)
+    sets = policies.first.chat.grammars.allowed_at(sample.confined[0][2], tuple(sample.ids))
+    choices = sum(allowed.count > 1 for allowed in sets)
+    assert len(steps) == choices < len(sample.ids) / 3
+
+
+def test_a_reply_does_not_depend_on_the_rest_of_its_batch(policies):
+    sampler, grammar = sampler_of(policies), Grammar.of_schema(SCHEMA)
+    prompt = sampler.chat.prompt([user("The sum")])
+    with sampler.engine.session():
+        together = sampler.sample([prompt] * 4, seeds=[1, 2, 3, 4], grammars=[grammar, grammar, None, grammar])
+        alone = [sampler.sample([prompt], seeds=[seed], grammars=[grammar])[0] for seed in (1, 2, 4)]
+    assert [together[row][0].ids for row in (0, 1, 3)] == [sample.ids for (sample,) in alone]
+
+
+def test_a_confined_turn_is_found_after_text_that_the_model_did_not_write(policies):
+    sampler = sampler_of(policies, tokens=20)
+    with sampler.engine.session():
+        ((first,),) = sampler.sample([sampler.chat.prompt([user("The sum")])], max_new_tokens=3)
+        inserted = sampler.chat.encode(" and then")
+        prompt = replace(first.prompt, ids=(*first.prompt.ids, *first.ids, *inserted))
+        ((second,),) = sampler.sample([prompt], grammars=[Grammar.one_of(LABELS)])
+    whole = first.then(inserted, second)
+    with torch.no_grad():
+        scored = score(policies.first, [whole])
+    assert scored.logprobs.numpy() == pytest.approx(whole.sampler_logprobs, abs=2e-4)
+    assert not scored.allowed_mass[:3].any() and (scored.allowed_mass[3:] < 0).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Grammar.of_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (lambda: Grammar.of_schema({"$ref": "#/$defs/missing"}), "not supported"),
+        (lambda: Grammar.of_schema({"enum": [f"value {n}" for n in range(20_000)]}), "100,000 characters"),
+        (lambda: pattern_grammar(r"(a)\1"), "reply_pattern is not supported"),
+        (lambda: pattern_grammar("a" * 10_001), "10,000 characters"),
+    ],
+)
+def test_what_cannot_confine_a_reply_is_refused(make, message):
+    with pytest.raises(GrammarError, match=message):
+        make()
