@@ -14,7 +14,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from ..data.images import data_uri
-from ..episodes.config import WAYS_IN
+from ..episodes.config import EPISODE_OPTIONS
 from ..grading.rewards import Classifier
 from ..resolving.precedence import Choice
 from ..resolving.yamltext import SettingsTree, merge, nested
@@ -124,7 +124,7 @@ def choice(settings: dict[str, Any], folder: Path, scored: Data | None = None) -
     shown = None if isinstance(settings.get("demonstrations"), Mapping) else settings.pop("demonstrations", None)
     if isinstance(settings.get("env"), Mapping):  # TRL's factories by name, which are no section of the settings.
         settings["env"] = usercode.register(settings["env"])
-    settings = {name: value for name, value in settings.items() if value is not None or name not in WAYS_IN}
+    settings = {name: value for name, value in settings.items() if value is not None or name not in EPISODE_OPTIONS}
     flags: SettingsTree = plain(settings, []) | data
     if shown is not None:
         flags = merge(flags, {"warm_start": {"data": sources(shown, "demonstrations", folder)}})

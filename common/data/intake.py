@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Intake:
+class RowLoader:
     source: str
     skip_bad: bool
     rows_word: str = "rows"

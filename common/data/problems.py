@@ -16,13 +16,13 @@ from ..system.files import replacing
 from ..system.seeds import derive, rng
 from ..task import Problem, Purpose, Task
 from .conventions import SETTINGS
-from .intake import Intake
+from .intake import RowLoader
 from .near_copies import near_copies
 from .questions import Question
 from .sources import BUILTIN, Unreachable, as_rows, embedded, numbered, read_rows
 
 
-def essence(problem: Problem, rewarded: bool) -> dict[str, Any]:
+def data_record(problem: Problem, rewarded: bool) -> dict[str, Any]:
     """A problem's record, without the parts that only a reward of the user's looks at."""
     unused = ("columns", "chat") if isinstance(problem, Question) and not rewarded else ()
     return {name: value for name, value in problem.record().items() if name not in unused}
@@ -41,7 +41,7 @@ class Splits:
             digest.update(path.read_bytes() if path.is_file() else b"")
         for problems in (self.train, self.held_out):
             for problem in problems:
-                digest.update(json.dumps(essence(problem, self.rewarded), sort_keys=True).encode())
+                digest.update(json.dumps(data_record(problem, self.rewarded), sort_keys=True).encode())
             digest.update(b"|")
         return digest.hexdigest()
 
@@ -96,7 +96,7 @@ def stream(
 
     for source in sources:
         theirs = columns is None and not source.startswith(BUILTIN)
-        intake = Intake(source, settings.bad_rows == "skip", names_columns=theirs and not rewarded)
+        intake = RowLoader(source, settings.bad_rows == "skip", names_columns=theirs and not rewarded)
         yield from intake.take(_rows(task, source, purpose, schema, intake.passed), read)
         if not intake.kept:
             raise UserError(f"{source} has no usable rows. Check the file and the recipe's filters.")
@@ -176,7 +176,7 @@ def load_splits(recipe: Recipe) -> Splits:
         splits = hold_out(train, settings.eval.holdout, near)
         log.info(f"Holding out {len(splits.held_out):,} of {len(train):,} rows for evaluation.")
     if not recipe.task.transductive:
-        splits.train = apart_from(splits.held_out, "test", splits.train, recipe, near and bool(settings.eval_data))
+        splits.train = without_overlap(splits.held_out, "test", splits.train, recipe, near and bool(settings.eval_data))
     splits.held_out, splits.rewarded = subset(splits.held_out, settings.eval.limit), recipe.task.gives_columns
     return splits
 
@@ -187,7 +187,7 @@ def near_any(scored: list[Any], others: list[Any]) -> set[int]:
     return {place for places in sets for place in places if place < len(others)}
 
 
-def apart_from(scored: list[Any], kind: str, train: list[Any], recipe: Recipe, near: bool) -> list[Any]:
+def without_overlap(scored: list[Any], kind: str, train: list[Any], recipe: Recipe, near: bool) -> list[Any]:
     """The training rows that are not also among the rows that are scored, nor `near` copies of them."""
     parts = {derive(part) for problem in scored for part in problem.parts()}
     shared = [not parts.isdisjoint(map(derive, problem.parts())) for problem in train]

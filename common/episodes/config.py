@@ -9,7 +9,7 @@ from ..settings import usercode
 from ..settings.fields import Resume, Section, Strings
 from ..settings.usercode import Code
 
-WAYS_IN = ("tools", "env", "agent")
+EPISODE_OPTIONS = ("tools", "env", "agent")
 EPISODE_TOKENS = 4096
 """The default `max_prompt_tokens` for episodes, where it limits the context of every turn."""
 CALL_TOKENS = 96

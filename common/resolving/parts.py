@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import create_model
 
-from ..episodes.config import CALL_TOKENS, EPISODE_TOKENS, WAYS_IN
+from ..episodes.config import CALL_TOKENS, EPISODE_OPTIONS, EPISODE_TOKENS
 from ..grading.rewards import Opener
 from ..grpo.demonstrations import Demonstrations
 from ..grpo.task import QuestionTask
@@ -88,7 +88,7 @@ def outside(found: Any, spec: str) -> type[Recipe]:
 def implied(method: type[Recipe], tree: SettingsTree, asked: SettingsTree) -> SettingsTree:
     """The defaults for episodes and demonstrations. They override the preset, and what was `asked` overrides them."""
     found: SettingsTree = {}
-    if issubclass(method, QuestionTask) and any(asked.get(name) for name in WAYS_IN):
+    if issubclass(method, QuestionTask) and any(asked.get(name) for name in EPISODE_OPTIONS):
         found["max_prompt_tokens"] = max(tree.get("max_prompt_tokens", 0), EPISODE_TOKENS)
         found["max_new_tokens"] = max(tree.get("max_new_tokens", 256), CALL_TOKENS)
         if (asked.get("env") or asked.get("agent")) and not asked.get("data"):

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from .. import grpo
 from ..data.fitting import checker_settings
 from ..data.sources import BUILTIN
-from ..episodes.config import WAYS_IN
+from ..episodes.config import EPISODE_OPTIONS
 from ..recipe import Recipe
 from ..settings import Settings
 from ..system.errors import UserError, suggest
@@ -107,7 +107,7 @@ def stored_and_named(method: type[Recipe], choice: Choice, in_run: bool) -> tupl
     """
     config = upgrades.config(read_settings(choice.config), choice.config) if choice.config else {}
     stored = config if in_run or "format_version" in config else {}
-    ways = [text for text in choice.assignments if text.partition("=")[0] in WAYS_IN]
+    ways = [text for text in choice.assignments if text.partition("=")[0] in EPISODE_OPTIONS]
     return stored, ({} if stored else config) | choice.flags | parse_assignments(method.settings_type, ways)
 
 
@@ -149,7 +149,7 @@ def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
     unnamed = not stored and "checker" not in tree
     if unnamed and (found := _fitting(method, settings, asked, _has_user_data(method, preset, asked), choice)):
         # A preset's `by_checker` is for replies of one turn. A team's `env` is no episode of that kind.
-        if not (issubclass(method, grpo.QuestionTask) and any(asked.get(name) for name in WAYS_IN)):
+        if not (issubclass(method, grpo.QuestionTask) and any(asked.get(name) for name in EPISODE_OPTIONS)):
             return resolve(selection, replace(choice, flags=choice.flags | found))
         settings = validate(selection.settings_type, tree | found)
     return selection.build(settings, preset, variant)
@@ -192,7 +192,7 @@ def _refuse_misplaced(method: Selection, given: SettingsTree) -> None:
             f"--reward does not apply to {method.name}, whose reward is part of the method. "
             "Train grpo or expo with it; --with spine adds SPINE's part to either."
         )
-    if unknown := [way for way in WAYS_IN if given.get(way) and way not in method.settings_type.model_fields]:
+    if unknown := [way for way in EPISODE_OPTIONS if given.get(way) and way not in method.settings_type.model_fields]:
         raise UserError(
             f"--{unknown[0]} does not apply to {method.name}, whose task is its own. Train grpo, expo, spine or atgrpo "
             "with it; --with trimpi adds PolicyRollout to those."
@@ -209,7 +209,7 @@ def _preset(method: type[Recipe], name: str, asked: SettingsTree) -> SettingsTre
     on_preset_task = not borrowed and all(
         _matches_preset(key, asked[key], tree, method) for key in method.subject if key in asked
     )
-    plays = issubclass(method, grpo.QuestionTask) and any(asked.get(way) for way in WAYS_IN)
+    plays = issubclass(method, grpo.QuestionTask) and any(asked.get(way) for way in EPISODE_OPTIONS)
     on_preset_task, episodes = on_preset_task and not plays, tree.pop("with_episodes", {})
     other = merge(other, episodes) if plays else other
     for setting, values in tree.pop("unless_set", {}).items():

@@ -6,7 +6,7 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
-from ..data.problems import essence
+from ..data.problems import data_record
 from ..grading.checkers import ChoiceChecker, OptionChecker
 from ..grpo.task import QuestionTask
 from ..metrics import Metric, Metrics, fraction, quantity, with_interval_of
@@ -113,7 +113,7 @@ def _distinct_intervals(recipe: Recipe, problems: list[Any], outputs: list[Outpu
     """Compute intervals over distinct problems, so that duplicates count once. Values stay means over all rows."""
     copies: dict[str, list[int]] = {}
     for number, problem in enumerate(problems):
-        content = essence(problem, recipe.task.gives_columns) | {"id": None}
+        content = data_record(problem, recipe.task.gives_columns) | {"id": None}
         copies.setdefault(repr(content), []).append(number)
     if len(copies) == len(problems):
         return metrics

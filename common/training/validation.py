@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..data.problems import Splits, apart_from, hold_out, load, load_splits, near_any, seeks_near_copies, subset
+from ..data.problems import Splits, hold_out, load, load_splits, near_any, seeks_near_copies, subset, without_overlap
 from ..recipe import Recipe
 from ..system.errors import UserError, log
 
@@ -37,7 +37,7 @@ def load_rows(recipe: Recipe) -> RunRows:
     elif settings.validation_data:
         rows.validation = _without_test_rows(load(recipe, settings.validation_data, "eval"), rows, near)
     if rows.validation:
-        rows.train = apart_from(
+        rows.train = without_overlap(
             rows.validation, "validation", rows.train, recipe, near and not recipe.task.transductive
         )
     rows.validation = subset(rows.validation, settings.eval.limit)

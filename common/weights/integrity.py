@@ -27,7 +27,7 @@ LOADING = threading.RLock()
 _RESTORE = "Restore it from a copy, or use another."
 
 
-def load_whole(loader: Any, source: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
+def load_verified(loader: Any, source: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
     """`loader.from_pretrained`, with every tensor checked. Those whose names start as in `unused` may be absent."""
     name, revision = name_and_revision(source)
     try:

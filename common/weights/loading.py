@@ -22,7 +22,7 @@ from ..system import world
 from ..system.errors import UserError, first_line, log
 from ..system.files import FOUR_BITS, link
 from ..text.chat import Chat
-from .integrity import check_finite, load_adapter, load_whole
+from .integrity import check_finite, load_adapter, load_verified
 from .locating import (
     base_mark,
     check_files,
@@ -139,7 +139,7 @@ def load_model(source: str, settings: Settings, frozen: bool = False, host: bool
         loader = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
         dtype = torch.bfloat16 if frozen and uses_bfloat16(settings) else torch.float32
         options = four_bits(device()) if frozen and settings.quantize else {"dtype": dtype}
-        model = load_whole(loader, source, trust_remote_code=trusted, **options)
+        model = load_verified(loader, source, trust_remote_code=trusted, **options)
         if is_quantized(model):
             set_compute_dtype(model, dtype)
             if (Path(source) / FOUR_BITS).is_file():
@@ -178,10 +178,10 @@ def load_reward_model(source: str, trust_remote_code: bool = False) -> tuple[Any
     dtype = torch.bfloat16 if uses_bfloat16(Settings()) else torch.float32
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     if is_adapter(source):  # As TRL's `RewardTrainer` saves it: one score, from a head that the adapter holds.
-        model = load_whole(AutoModelForSequenceClassification, base, _saved_heads(source), num_labels=1, **options)
+        model = load_verified(AutoModelForSequenceClassification, base, _saved_heads(source), num_labels=1, **options)
         model = load_adapter(model, source)
     else:
-        model = load_whole(AutoModelForSequenceClassification, source, **options)
+        model = load_verified(AutoModelForSequenceClassification, source, **options)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # By which it finds a row's last token.

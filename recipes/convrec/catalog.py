@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ...common.data.intake import Intake
+from ...common.data.intake import RowLoader
 from ...common.data.sources import as_rows, numbered, read_rows
 from ...common.data.text import lines_of
 from ...common.rows.row import Row, Schema
@@ -175,7 +175,7 @@ def _read(settings: ConvRecSettings) -> Iterator[Entry]:
         yield from (Entry(item, number) for number, item in redial.catalog_items(path).items())
         return
     schema = Schema(FIELDS, {str(k): v for k, v in settings.catalog_columns.items()})
-    intake = Intake(settings.catalog, settings.bad_rows == "skip", "catalog rows")
+    intake = RowLoader(settings.catalog, settings.bad_rows == "skip", "catalog rows")
     if path.suffix == ".dat":  # MovieLens 1M and 10M
         cells = (dict(zip(("id", "title", "genres"), line.split("::"), strict=False)) for line in lines_of(path))
         rows = as_rows(numbered(cells, "line"), settings.catalog, schema, path)

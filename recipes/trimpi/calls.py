@@ -109,12 +109,12 @@ def bert_score(model: str, layer: int) -> Similarity:
     import torch
     from transformers import AutoModel, AutoTokenizer
 
-    from ...common.weights.integrity import ENCODER_UNUSED, load_whole
+    from ...common.weights.integrity import ENCODER_UNUSED, load_verified
 
     try:
         with torch.random.fork_rng(devices=[]):
             tokenizer = AutoTokenizer.from_pretrained(model)
-            encoder = load_whole(AutoModel, model, ENCODER_UNUSED)
+            encoder = load_verified(AutoModel, model, ENCODER_UNUSED)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load similarity_model '{model}' ({first_line(error)}). Name an encoder, or leave it empty."

@@ -104,7 +104,7 @@ def test_the_gradient_equals_that_of_an_enumerated_grammar(models, monkeypatch, 
     chat, module = policies.first.chat, policies.first.module
     samples = [s for group in drawn(policies, [Grammar.one_of(LABELS)] * 2, temperature=0.8) for s in group]
     for number, sample in enumerate(samples):
-        sample.advantages, sample.reward = float(number % 3 - 1), 0.0
+        sample.advantages, sample.reward = np.full(sample.length, number % 3 - 1.0), 0.0
     Updater(policies, settings).backward(samples, [grpo_terms(settings)[0], format_term(0.5)], Tally())
     actual, loss = kit.gradient(policies), 0
 
@@ -114,7 +114,7 @@ def test_the_gradient_equals_that_of_an_enumerated_grammar(models, monkeypatch, 
             allowed = allowed_by_enumeration(chat, sample.ids[:place])
             mass = logprobs[allowed].logsumexp(0)
             assert token in allowed
-            loss -= sample.advantages * (logprobs[token] - mass) + 0.5 * mass
+            loss -= sample.advantages[place] * (logprobs[token] - mass) + 0.5 * mass
     (loss / sum(len(sample.ids) for sample in samples)).backward()
     kit.assert_close(actual, kit.gradient(policies), 1e-3)
 

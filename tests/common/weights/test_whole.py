@@ -151,7 +151,7 @@ def test_an_encoder_that_another_library_loaded_may_lack_only_its_pooler(tmp_pat
     config = tf.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
     tf.BertForMaskedLM(config).save_pretrained(tmp_path)
     whole.check_loaded(tf.AutoModel.from_pretrained(tmp_path), "encoder")
-    whole.load_whole(tf.AutoModel, str(tmp_path), whole.ENCODER_UNUSED)
+    whole.load_verified(tf.AutoModel, str(tmp_path), whole.ENCODER_UNUSED)
     without("query.weight")(tmp_path)
     with pytest.raises(UserError, match=r"lacks 1 of its tensors: encoder\.layer\.0\.attention\.self\.query\.weight"):
         whole.check_loaded(tf.AutoModel.from_pretrained(tmp_path), "encoder")
