@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ..grammar import Grammar
 from ..model_interface import Sampler
 from ..samples import DEFAULT_POLICY, Conversation
 from .episode import Call, Episode, OutOfRoom
@@ -43,6 +44,7 @@ class _Request:
     policy: str
     role: str
     stop: tuple[str, ...]
+    grammar: Grammar | None
     answer: Future[Call] = field(default_factory=Future)
 
 
@@ -64,9 +66,10 @@ class RequestBatcher:
         policy: str = DEFAULT_POLICY,
         role: str = "",
         stop: Sequence[str] = (),
+        grammar: Grammar | None = None,
     ) -> Future[Call]:
         """Queue one model call. It fails with `OutOfRoom` once the turn or context limit is reached."""
-        request = _Request(episode, conversation, policy, role, tuple(stop))
+        request = _Request(episode, conversation, policy, role, tuple(stop), grammar)
         return self._post(request, request.answer)
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -141,7 +144,8 @@ class RequestBatcher:
         try:
             for (policy, stop), batch in batches.items():
                 prompts, seeds = [call.prompt for _, call in batch], [call.seed for _, call in batch]
-                drawn = self.sampler.sample(prompts, 1, policy, seeds, (), **({"stop": stop} if stop else {}))
+                grammars = [request.grammar for request, _ in batch]
+                drawn = self.sampler.sample(prompts, 1, policy, seeds, grammars, **({"stop": stop} if stop else {}))
                 for (request, call), (sample,) in zip(batch, drawn, strict=True):
                     request.episode.end_call(call, sample, chat)
                     request.answer.set_result(call)
