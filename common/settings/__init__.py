@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from .distill import DistillSettings
 from .fields import Fraction, Resume, Section, Source, Sources, Strings
 
 Schedule = Literal["constant_with_warmup", "constant", "linear", "cosine", "cosine_with_min_lr"]
@@ -212,6 +213,8 @@ class Settings(Section):
     """Evaluation sources. Empty: part of `data` is held out."""
     validation_data: Sources = []
     """Scored every `eval.every` steps, to keep the best checkpoint. Never trained on."""
+    data_weights: Annotated[list[NonNegativeFloat], Resume.BEFORE_RL] = []
+    """Each `data` source's share of a rollout. Empty: by task, and within a task by rows."""
     columns: dict[str, str] = {}
     """Field → the name of its column in your files."""
     bad_rows: Literal["error", "skip"] = "error"
@@ -247,6 +250,8 @@ class Settings(Section):
     """Passes over each rollout (μ)."""
     dynamic_sampling: Annotated[NonNegativeInt, Resume.RL] = 0
     """Most extra draws of problems made to replace tied groups."""
+    tied_weight: Annotated[float, Field(ge=0.01, le=1), Resume.BEFORE_RL] = 1.0
+    """Each tie in a row halves a problem's chance of being drawn, down to this. 1 draws all alike."""
     rollout_lag: Annotated[int, Field(ge=0, le=1), Resume.BEFORE_RL] = 0
     """1 samples the next rollout during the update, from the weights before it. Needs a vLLM server."""
     learning_rate: Annotated[PositiveFloat, Resume.RL] = 1e-6
@@ -327,6 +332,7 @@ class Settings(Section):
     """Problems in each saved transcript."""
     eval: Annotated[EvalSettings, Resume.BEFORE_RL] = EvalSettings()
     warm_start: WarmStart = WarmStart(epochs=0)
+    distill: DistillSettings = DistillSettings()
     collapse: Annotated[CollapseSettings, Resume.ALWAYS] = CollapseSettings()
     trl: TrlSettings = TrlSettings()
     hardware: Annotated[Hardware, Resume.ALWAYS] = Hardware()
@@ -335,6 +341,8 @@ class Settings(Section):
     def _check_batches(self) -> Self:
         if self.minibatches > self.problems:
             raise ValueError(f"minibatches ({self.minibatches}) must not exceed problems ({self.problems})")
+        if self.data_weights and (len(self.data_weights) != len(self.data) or not any(self.data_weights)):
+            raise ValueError(f"data_weights needs one value for each of the {len(self.data)} --data, and one above 0")
         return self
 
     @property
