@@ -85,7 +85,14 @@ class Recipe(Method[S, P], Task[S, P]):
 
     def roll_out(self, problems: Sequence[P], sampler: Sampler, step: Step[P]) -> list[Group]:
         """The method's rollout, within the harness."""
-        return self.harness.rollout(self.method, problems, sampler, step)
+        groups = self.harness.rollout(self.method, problems, sampler, step)
+        drawn = [sample for group in groups for sample in group.members if sample.length]
+        if self.settings.constrain and self.settings.reply_pattern and drawn and not any(s.confined for s in drawn):
+            raise UserError(
+                f"{self.name} does not hold these replies to reply_pattern. Unset it, or in a recipe of your own, "
+                "draw with super().draw."
+            )
+        return groups
 
     def workload(self) -> Workload:
         """What the samplers and the memory estimate need to know of this recipe."""

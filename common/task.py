@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from .component import Component, Purpose
@@ -170,7 +170,14 @@ class Task(Component, ABC, Generic[S, P]):
         """The grammar that the settings hold a reply to."""
         if not self.settings.constrain:
             return None
-        return pattern_grammar(self.settings.reply_pattern) if self.settings.reply_pattern else self.grammar(problem)
+        if pattern := self.settings.reply_pattern:
+            return replace(pattern_grammar(pattern), thinks=self.thinks(problem))
+        return self.grammar(problem)
+
+    def thinks(self, problem: P) -> bool:
+        """Whether replies are asked or taught to open with a `<think>` block, which a grammar must then allow."""
+        taught = getattr(self.settings, "teaches_reasoning", False)
+        return taught or any("<think>" in message.text for message in self.conversation(problem))
 
     def settle_confinement(self, problems: list[P]) -> None:
         """Decide `constrain` by the first rows that are loaded, and turn it off at a gold that it would rule out."""
@@ -179,13 +186,16 @@ class Task(Component, ABC, Generic[S, P]):
             settings.constrain = bool(settings.reply_pattern) or self.confines_by_default(problems)
         if not (settings.constrain and problems):
             return
+        if settings.reply_pattern:
+            pattern_grammar(settings.reply_pattern)  # Raises if it is not supported.
+            return
         grammars = list(map(self.confining, problems))
         if not any(grammars):
             raise UserError(
                 f"constrain=true needs labels, options, a JSON Schema or a catalog, and {self.name} has none for these "
                 "rows. Describe the replies with --set reply_pattern=REGEX, or set constrain=false."
             )
-        if settings.reply_pattern or self.transductive:
+        if self.transductive:
             return
         golds = {(grammar, self.gold_reply(row)): row for row, grammar in zip(problems, grammars, strict=True)}
         for (grammar, gold), problem in golds.items():
@@ -277,6 +287,24 @@ class Task(Component, ABC, Generic[S, P]):
     def answer(self, problem: P, output: Output) -> dict[str, Any]:
         """What `predict` adds to a row."""
         return output
+
+    # Serving
+
+    def request_cells(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        """The row that a plain chat request stands for."""
+        return {"prompt": messages}
+
+    def response(self, problem: P, output: Output) -> str:
+        """The text that a request is answered with."""
+        return self.answer(problem, output).get("response") or output["outputs"][0]
+
+    def roles(self) -> dict[str, str]:
+        """The roles that a request may name as its `model` to get one reply, each with its policy."""
+        return {}
+
+    def role_conversation(self, role: str, conversation: Conversation) -> Conversation:
+        """A request's messages as that role reads them."""
+        return conversation
 
 
 def output_of(samples: Sequence[Sample]) -> Output:

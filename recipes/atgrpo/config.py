@@ -1,6 +1,6 @@
 """AT-GRPO's settings."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -71,6 +71,8 @@ class AtgrpoSettings(TruncationSettings, Settings):
     """Questions: how answers are found and compared. math, choice, text, json, or your own as FILE.py:NAME."""
     labels: LabelList = []
     """The labels of `checker=choice`. Empty: the training rows' distinct answers, which the run then keeps."""
+    reply_schema: Annotated[dict[str, Any] | str | None, Resume.BEFORE_RL] = None
+    """Questions: a JSON Schema, or its file, that confines replies. Unset: that of the training answers."""
     answer_format: AnswerFormat = "plain"
     """Questions: a box counts as the answer; also a marked one; also one plainly stated; or the last number."""
     programs: bool | None = None

@@ -13,6 +13,8 @@ class Instance(Problem):
     task: Task
     public: Task
     """The task without its secret fields."""
+    turn: tuple[Any, str] | None = None
+    """While a role is asked for its reply: the state, and that role."""
 
     def record(self) -> dict[str, Any]:
         return {"id": self.id, **self.task}

@@ -1,11 +1,15 @@
 """AT-GRPO's task: an environment, played by a team."""
 
+import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ...common.data.questions import Question
 from ...common.episodes.config import OPENENV
+from ...common.grammar import Grammar
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
 from ...common.rows.row import Row
@@ -19,6 +23,7 @@ from . import data, envs, evaluate
 from .builtin import generated, tiny
 from .config import AtgrpoSettings
 from .data import Instance
+from .envs.mathematics import Mathematics
 from .team import FRAMING_TOKENS, Team, TurnHarness
 
 
@@ -88,6 +93,34 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
         replies = [super().generated_tokens(), *(role.max_new_tokens or 0 for role in self.settings.roles.values())]
         return max(replies) + self.settings.history_bytes + FRAMING_TOKENS
 
+    def grammar(self, problem: Instance) -> Grammar | None:
+        """That of the role whose turn it is. Outside an episode, the first that any role has at its start."""
+        if problem.turn:
+            grammar = self.env.grammar(*problem.turn)
+            return replace(grammar, thinks=True) if grammar and self.thinks(problem) else grammar
+        state = self.team.begin(problem).state
+        return next(filter(None, (self.env.grammar(state, role) for role in self.team.roles)), None)
+
+    def confining(self, problem: Instance) -> Grammar | None:
+        """`reply_pattern` is for the role that gives the answer. The others keep the environment's grammars."""
+        if self.settings.constrain and problem.turn and problem.turn[1] != self.team.answerer:
+            return self.grammar(problem)
+        return super().confining(problem)
+
+    def thinks(self, problem: Instance) -> bool:
+        asked = self.team.conversation(*problem.turn) if problem.turn else self.conversation(problem)
+        return any("<think>" in message.text for message in asked or ())
+
+    def gold_reply(self, problem: Instance) -> str | None:
+        env = self.env
+        return env.questions.gold_reply(Question(id="", **problem.task)) if isinstance(env, Mathematics) else None
+
+    def confines_by_default(self, problems: list[Instance]) -> bool:
+        """Only a user's labels or JSON, as under plain GRPO."""
+        if not (self.settings.asks_questions and isinstance(env := self.env, Mathematics)):
+            return False
+        return env.questions.confines_by_default([Question(id="", **problem.task) for problem in problems])
+
     def lacks(self, ability: Ability) -> str | None:
         return "a team's result comes from several roles and turns, so there is no one reply to teach or compare"
 
@@ -99,6 +132,25 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
 
     def answer(self, problem: Instance, output: Output) -> dict[str, Any]:
         return {"result": output["episodes"][0]["result"], **output}
+
+    def request_cells(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        """Questions take the whole conversation. Elsewhere its last message fills the first public field."""
+        if isinstance(self.env, Mathematics):
+            return super().request_cells(messages)
+        content = messages[-1].get("content") or ""
+        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        return dict.fromkeys([name for name in self.env.fields if name not in self.env.secret][:1], text)
+
+    def response(self, problem: Instance, output: Output) -> str:
+        """The team's result, as JSON unless it is text. Empty if the team reached none."""
+        result = self.answer(problem, output)["result"]
+        return "" if result is None else result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+
+    def roles(self) -> dict[str, str]:
+        return {role: self.team.policy(role, evaluating=True) for role in self.team.roles}
+
+    def role_conversation(self, role: str, conversation: Conversation) -> Conversation:
+        return self.team.with_system(role, conversation)
 
 
 def names_episodes(named: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -45,7 +45,7 @@ class TurnHarness(Harness):
                     f"Problem {problem.id}: the prompt of a turn has {len(prompt.ids):,} tokens, over {most:,}. "
                     "Quote earlier replies through `self.history`, or raise history_bytes."
                 )
-        return sampler.sample(encoded, n, policy)
+        return sampler.sample(encoded, n, policy, grammars=list(map(self.task.confining, problems)))
 
 
 class Team:
@@ -78,11 +78,14 @@ class Team:
     def conversation(self, state: Any, role: str) -> Conversation | None:
         if (text := self.env.prompt(state, role)) is None:
             return None
+        return self.with_system(role, [*self.env.opening(state), user(text)])
+
+    def with_system(self, role: str, messages: Conversation) -> Conversation:
+        """The role's system message comes first, joined to the conversation's if that has one."""
         system = self.settings.role(role).system
         system = self.settings.system if system is None else system
-        messages = [*self.env.opening(state), user(text)]
         if system and messages[0].role == "system":
-            system = f"{system}\n\n{messages.pop(0).text}"
+            return [messages[0].with_text(f"{system}\n\n{messages[0].text}"), *messages[1:]]
         return [Message("system", (system,)), *messages] if system else messages
 
     def begin(self, problem: Instance) -> TeamEpisode:
@@ -120,7 +123,8 @@ class Team:
                 options = self.settings.role(role)
                 asked = [] if turn in options.skip_turns else [(e, self.conversation(e.state, role)) for e in live]
                 if prompts := {episode: conversation for episode, conversation in asked if conversation}:
-                    problems, count = [episode.problem for episode in prompts], 1 if options.frozen else candidates
+                    problems = [replace(episode.problem, turn=(episode.state, role)) for episode in prompts]
+                    count = 1 if options.frozen else candidates
                     draw_options = {"prompts": list(prompts.values()), "policy": self.policy(role, evaluating)}
                     with sampler.using(**self._sampling(role, evaluating)):
                         replies = self.draw(problems, sampler, count, **draw_options)

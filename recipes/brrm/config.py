@@ -88,6 +88,11 @@ class BrrmSettings(Settings):
                 f"max_trace_tokens ({self.max_trace_tokens}) counts the prompt, so it must be above "
                 f"max_prompt_tokens ({self.max_prompt_tokens}). Raise it, or set it to null"
             )
+        if self.reply_pattern and self.procedure in ("two_turns", "no_branching"):
+            raise ValueError(
+                f"reply_pattern describes one reply, and procedure={self.procedure} has two that differ. "
+                "Unset it, and set constrain=true to hold each turn to its blocks"
+            )
         if self.eval.samples != 1:
             raise ValueError("eval.samples must be 1: each pair is judged once in each order")
         return self

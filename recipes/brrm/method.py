@@ -20,6 +20,7 @@ from ...common.system.seeds import rng
 from ...common.task import Step
 from .config import BrrmSettings, Rewards
 from .data import Comparison
+from .grammars import turn_grammars
 from .protocol import STRENGTHS, TURNS, Case, Reading, dialogue, grade_of, message, read_trace, templated_trace
 from .turns import sample_turns
 
@@ -45,6 +46,7 @@ def sample_traces(
     In evaluation with `eval_history=rendered`, turn 2 sees turn 1 as the chat template renders it again.
     """
     chat, (_, *later) = sampler.chat, TURNS[settings.procedure]
+    grammars = turn_grammars(settings)
     prefill = "<think>" if chat.opens_thinking() else ""
     rendered = not training and settings.eval_history == "rendered"
     budget = settings.max_trace_tokens if training or not settings.eval.max_new_tokens else None
@@ -52,7 +54,7 @@ def sample_traces(
     prompts = [prompt for opening in openings for prompt in [chat.prompt(opening)] * n]
     traces = [
         Trace(sample, [prefill + sample.text] + [""] * len(later))
-        for sample in sample_turns(prompts, sampler, settings, budget, has_verdict=not later)
+        for sample in sample_turns(prompts, sampler, settings, budget, has_verdict=not later, grammar=grammars[0])
     ]
     unfinished = [(cases[i // n], trace) for i, trace in enumerate(traces) if later and not trace.sample.truncated]
     inserted = [chat.next_turn(t.sample, message(later[0], case, settings, t.replies[0])) for case, t in unfinished]
@@ -60,7 +62,7 @@ def sample_traces(
         chat.prompt(dialogue(case, trace.replies[:1], settings)) if rendered else trace.sample.context(ids)
         for (case, trace), ids in zip(unfinished, inserted, strict=True)
     ]
-    second_turns = sample_turns(contexts, sampler, settings, budget, has_verdict=True)
+    second_turns = sample_turns(contexts, sampler, settings, budget, has_verdict=True, grammar=grammars[-1])
     for (_, trace), ids, second in zip(unfinished, inserted, second_turns, strict=True):
         if not second.ids:  # The token budget ran out inside the rethink message.
             trace.sample.truncated = True

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...common.grammar import Grammar
 from ...common.harness import Harness, Prompts
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
@@ -14,6 +15,7 @@ from ...common.task import Ability, Output, Purpose, Task
 from . import builtin, data, evaluate
 from .config import BrrmSettings
 from .data import Comparison
+from .grammars import turn_grammars
 from .method import sample_traces
 from .protocol import TURNS, dialogue, worst_case_first_turn
 from .turns import most_generated
@@ -52,6 +54,10 @@ class JudgingTask(Task[BrrmSettings, Comparison]):
 
     def generated_tokens(self) -> int:
         return most_generated(self.settings)
+
+    def confining(self, problem: Comparison) -> Grammar | None:
+        """That of the turn with the verdict."""
+        return turn_grammars(self.settings)[-1]
 
     def lacks(self, ability: Ability) -> str | None:
         return "its answer is a verdict on a pair that is shown in both orders, and not one reply to one prompt"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...common.grammar import Grammar
 from ...common.model_interface import Sampler
 from ...common.samples import Prompt, Sample
 from .config import BrrmSettings
@@ -22,34 +23,50 @@ def most_generated(settings: BrrmSettings) -> int:
     return kept + (max(per_turn, evaluated) // BUCKETS if uneven else 0)
 
 
-def _draw(prompts: Sequence[Prompt], limits: Sequence[int], stop: tuple[str, ...], sampler: Sampler) -> list[Sample]:
+def _draw(
+    prompts: Sequence[Prompt],
+    limits: Sequence[int],
+    stop: tuple[str, ...],
+    sampler: Sampler,
+    grammar: Grammar | None = None,
+) -> list[Sample]:
     """One sample per prompt, cut at that prompt's limit. A limit below 1 gives an empty, truncated sample."""
     width = sampler.sampling.max_new_tokens // BUCKETS + 1
     samples = [Sample(prompt, [], [], truncated=True) for prompt in prompts]
     for bucket in sorted({limit // width for limit in limits if limit > 0}):
         indices = [i for i, limit in enumerate(limits) if limit > 0 and limit // width == bucket]
-        drawn = sampler.sample([prompts[i] for i in indices], stop=stop, max_new_tokens=max(limits[i] for i in indices))
+        batch, most = [prompts[i] for i in indices], max(limits[i] for i in indices)
+        drawn = sampler.sample(batch, grammars=[grammar] * len(batch), stop=stop, max_new_tokens=most)
         for i, (sample,) in zip(indices, drawn, strict=True):
             if len(sample.ids) > (limit := limits[i]):
                 sample.ids, sample.mask, sample.truncated = sample.ids[:limit], sample.mask[:limit], True
                 sample.text = sampler.chat.decode(sample.ids)
                 if sample.sampler_logprobs is not None:
                     sample.sampler_logprobs = sample.sampler_logprobs[:limit]
+                if sample.sampler_entropy is not None:
+                    sample.sampler_entropy = sample.sampler_entropy[:limit]
+                sample.confined = [(0, limit, enforced) for _, _, enforced in sample.confined]
             samples[i] = sample
     return samples
 
 
 def sample_turns(
-    prompts: Sequence[Prompt], sampler: Sampler, settings: BrrmSettings, budget: int | None, has_verdict: bool
+    prompts: Sequence[Prompt],
+    sampler: Sampler,
+    settings: BrrmSettings,
+    budget: int | None,
+    has_verdict: bool,
+    grammar: Grammar | None = None,
 ) -> list[Sample]:
     """A turn for each prompt. `budget` counts the prompt too, and `has_verdict` marks the last turn."""
     chat, max_tokens = sampler.chat, sampler.sampling.max_new_tokens
     limits = [min(max_tokens, budget - len(prompt.ids)) if budget else max_tokens for prompt in prompts]
     closing = settings.markers.verdict[1]
     stop = (closing,) if has_verdict and settings.stop_at_verdict else ()
-    if not (settings.stop_in_thinking or getattr(chat, "has_ids", True)):
-        stop = ()  # A remote server cannot resume a reply after a stop string.
-    samples = _draw(prompts, limits, stop, sampler)
+    resumable = getattr(chat, "has_ids", True) and not (grammar and sampler.sampling.confine)
+    if not (settings.stop_in_thinking or resumable):
+        stop = ()  # Neither a remote server nor a grammar can resume a reply after a stop string.
+    samples = _draw(prompts, limits, stop, sampler, grammar)
 
     def stopped_at(sample: Sample, marker: str) -> bool:
         """Whether generation stopped because the last token completed `marker`."""

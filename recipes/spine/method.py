@@ -131,7 +131,17 @@ def forking_mask(entropy: np.ndarray, settings: ForkingSettings, seed: int = 0) 
     return np.ones(len(entropy), dtype=bool)
 
 
+def unforced(sample: Sample) -> np.ndarray:
+    """The tokens that S is chosen from. One that a grammar forced has no alternative, and so an entropy of 0."""
+    free = np.ones(sample.length, dtype=bool)
+    for start, length, _ in sample.confined:
+        free[start : start + length] = sample.values["entropy"][start : start + length] > 0
+    return free
+
+
 def band_of(selected: np.ndarray, settings: ForkingSettings) -> tuple[float, float]:
+    if not len(selected):
+        return 0.0, 0.0
     if settings.band == "mad":
         return mad_band(selected)
     return quantile_band(selected, settings.band_low_quantile, settings.band_high_quantile)
@@ -193,7 +203,9 @@ class Forking(Method[Any, P]):
         settings = self.settings
         for sample in group.members if settings.reads_entropy else ():
             entropy, seed = sample.values["entropy"], derive(settings.seed, sample.prompt.ids, sample.ids)
-            mask = sample.values[FORKING] = forking_mask(entropy, settings, seed)
+            mask = sample.values[FORKING] = unforced(sample)
+            if mask.any():
+                mask[mask.copy()] = forking_mask(entropy[mask], settings, seed)
             if settings.band != "off":
                 sample.info["band"] = list(band_of(entropy[mask], settings))
 

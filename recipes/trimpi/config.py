@@ -1,6 +1,6 @@
 """TriMPI's settings."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -124,6 +124,8 @@ class TrimpiSettings(TruncationSettings, Settings):
     """Replaces `prompt` when `reasoning` is off."""
     checker: CheckerName | None = None
     """For custom rows. math, choice, text or json compares the boxed answer; FILE.py:NAME grades the whole reply."""
+    answer_schema: Annotated[dict[str, Any] | None, Resume.BEFORE_RL] = None
+    """For custom rows: the JSON Schema, or the `enum` of labels, that confines the box. Unset: that of the answers."""
     matching: Literal["exact", "paper"] = "exact"
     """For custom rows without a checker. `exact` is right or wrong; `paper` gives tool calls partial credit."""
     similarity_model: Source = ""

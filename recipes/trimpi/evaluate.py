@@ -9,6 +9,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from ...common.data.problems import subset
+from ...common.grammar import Grammar
 from ...common.metrics import Metrics, by_key, fraction, quantity
 from ...common.model_interface import Sampler
 from ...common.samples import Conversation, Prompt, user
@@ -47,14 +48,17 @@ def _prefill_seconds(prompt: Prompt, sampler: Sampler) -> float:
     return time.perf_counter() - start
 
 
-def solve(queries: Sequence[Query], sampler: Sampler, prompts: Prompts) -> list[Output]:
+def solve(
+    queries: Sequence[Query], sampler: Sampler, prompts: Prompts, grammar_of: Callable[[Query], Grammar | None]
+) -> list[Output]:
     checks, chat, n = prompts.settings.checks, sampler.chat, prompts.settings.eval.samples
     asked = [chat.prompt(context(query, prompts)) for query in queries]
-    outputs = [output_of(samples) for samples in sampler.sample(asked, n)]
+    outputs = [output_of(samples) for samples in sampler.sample(asked, n, grammars=list(map(grammar_of, queries)))]
     pairs = list(zip(queries, outputs, strict=True))
 
     def add_outputs(name: str, chosen: Pairs, build: Callable[[Query], Conversation]) -> None:
-        drawn = sampler.sample([chat.prompt(build(query)) for query, _ in chosen], n)
+        grammars = [grammar_of(query) for query, _ in chosen]
+        drawn = sampler.sample([chat.prompt(build(query)) for query, _ in chosen], n, grammars=grammars)
         for (_, output), samples in zip(chosen, drawn, strict=True):
             output[name] = [sample.text for sample in samples]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.credit import penalise_truncated
+from ...common.grammar import Grammar
 from ...common.metrics import Metrics
 from ...common.model_interface import Sampler
 from ...common.rows.row import Row
@@ -14,7 +15,7 @@ from ...common.stages import TinyModel
 from ...common.system.errors import UserError, log
 from ...common.task import Ability, Known, Output, Purpose, Step, Task
 from ...common.teacher import check_teacher
-from . import data, evaluate, traces
+from . import data, evaluate, grammars, traces
 from .builtin import gta_examples, scenes, tiny, trays
 from .config import TrimpiSettings
 from .data import Query
@@ -42,6 +43,10 @@ class PolicyTask(Task[TrimpiSettings, Query]):
                     "Name its Markdown file with --set policy=FILE."
                 )
             yield query
+
+    def survey(self, problems: list[Query], purpose: Purpose) -> None:
+        if self.settings.constrain is not False and self.settings.answer_schema is None:
+            self.settings.answer_schema = grammars.schema_of_answers(problems, self.settings)
 
     def builtin(self, name: str) -> Iterable[dict[str, Any]] | None:
         task, _, split = name.partition("/")
@@ -91,6 +96,21 @@ class PolicyTask(Task[TrimpiSettings, Query]):
     def shortest_reply(self, problem: Query) -> str | None:
         return problem.answer and f"\\boxed{{{problem.answer}}}"
 
+    def grammar(self, problem: Query) -> Grammar | None:
+        return grammars.grammar_of(problem, self.settings)
+
+    def gold_reply(self, problem: Query) -> str | None:
+        return grammars.gold_reply(problem, self.settings)
+
+    def thinks(self, problem: Query) -> bool:
+        return self.settings.reasoning
+
+    def confines_by_default(self, problems: list[Query]) -> bool:
+        """A user's labels or JSON, unless the prompt leaves the reasoning outside a `<think>` block."""
+        settings = self.settings
+        in_block = "<think>" in settings.prompt or not settings.reasoning
+        return in_block and bool(settings.answer_schema) and any(problem.kind == "custom" for problem in problems)
+
     def lacks(self, ability: Ability) -> str | None:
         return None if ability == "known answers" else super().lacks(ability)
 
@@ -131,7 +151,7 @@ class PolicyTask(Task[TrimpiSettings, Query]):
             group.info["answer"] = query.answer
 
     def solve(self, problems: Sequence[Query], sampler: Sampler) -> list[Output]:
-        return evaluate.solve(problems, sampler, self.prompts)
+        return evaluate.solve(problems, sampler, self.prompts, self.confining)
 
     def score(self, problems: Sequence[Query], outputs: Sequence[Output]) -> Metrics:
         return evaluate.score(problems, outputs, self.prompts)

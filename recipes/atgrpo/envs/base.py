@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ....common.grading.answers import after_thinking
+from ....common.grammar import Grammar
 from ....common.rows.row import Row
 from ....common.samples import Conversation
 from ....common.sandbox import Sandbox
@@ -85,6 +86,10 @@ class Environment(ABC):
     @abstractmethod
     def prompt(self, state: Any, role: str) -> str | None:
         """What the role is asked. None skips its turn."""
+
+    def grammar(self, state: Any, role: str) -> Grammar | None:
+        """The replies that `act` can read, if a grammar can say so. `constrain=true` holds the role to them."""
+        return None
 
     @abstractmethod
     def act(self, state: Any, role: str, reply: str) -> bool:

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from ....common.grading.answers import after_thinking
+from ....common.grammar import Grammar, pattern_grammar
 from ....common.rows.row import Row
 from ....common.system.errors import UserError
 from ..config import AtgrpoSettings
@@ -98,6 +99,17 @@ class Game(Environment):
     def parse_moves(self, text: str) -> Any:
         """None unless the text is a list of moves."""
         return directions(text, self.game.loose_moves)
+
+    def moves_pattern(self, board: Any) -> str:
+        """A regular expression for lists that `parse_moves` reads, and that are played whole."""
+        move = "([UDLR]|up|down|left|right)"
+        return f"{move}(,? {move}){{0,{self.game.moves_per_turn - 1}}}"
+
+    def grammar(self, state: Play, role: str) -> Grammar | None:
+        """A list of moves. A program is free."""
+        if proposes(role) and self.game.tool == "python":
+            return None
+        return pattern_grammar(f"(####)? ?({self.moves_pattern(state.board)})")
 
     def read(self, row: Row, labelled: bool) -> Task:
         row.need("board")

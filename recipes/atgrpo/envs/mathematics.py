@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ....common.data.questions import QUESTION_FIELDS, Question
 from ....common.grading.answers import after_thinking, final_answer
 from ....common.grading.checkers import Checker, MathChecker
+from ....common.grammar import Grammar
 from ....common.grpo.config import QuestionSettings, around
 from ....common.grpo.task import QuestionTask
 from ....common.rows.row import Row
@@ -27,7 +28,12 @@ class _Questions(QuestionTask[QuestionSettings]):
 
     def __init__(self, settings: AtgrpoSettings) -> None:
         self.settings = QuestionSettings(
-            checker=settings.checker, labels=settings.labels, answer_format=settings.answer_format, language=""
+            checker=settings.checker,
+            labels=settings.labels,
+            answer_format=settings.answer_format,
+            constrain=settings.constrain,
+            reply_schema=settings.reply_schema,
+            language="",
         )
 
 
@@ -75,6 +81,7 @@ class Mathematics(Environment):
     def survey(self, tasks: Sequence[Task], training: bool) -> None:
         self.questions.survey([Question(id="", **task) for task in tasks], "train" if training else "eval")
         self.settings.labels = self.questions.settings.labels
+        self.settings.reply_schema = self.questions.settings.reply_schema
 
     def start(self, task: Task) -> Discussion:
         return Discussion(task)
@@ -91,6 +98,9 @@ class Mathematics(Environment):
         introduction = JUDGE if role == "judge" else DISAGREED if self.settings.team else REVISE
         earlier = f"{introduction}{history}\n\n" if history else ""
         return self._asked(state.task, earlier + self._request(state.task, role))[-1].text.rstrip()
+
+    def grammar(self, state: Discussion, role: str) -> Grammar | None:
+        return None if self._writes_program(role) else self.questions.grammar(Question(id="", **state.task))
 
     def _writes_program(self, role: str) -> bool:
         return self.programs and kind_of(role) == "tool"

@@ -148,6 +148,11 @@ class Sudoku(Game):
         lengths = set(map(len, moves))
         return moves if lengths == {3} or (len(moves) in (4, 9) and lengths == {len(moves)}) else None
 
+    def moves_pattern(self, board: Puzzle) -> str:
+        place, digit, more = f"[0-{board.side - 1}]", f"[1-{board.side}]", board.side - 1
+        fill, row = rf"\[{place}, {place}, {digit}\]", rf"\[{digit}(, {digit}){{{more}}}\]"
+        return rf"\[({fill}(, {fill}){{0,{self.game.moves_per_turn - 1}}}|{row}(, {row}){{{more}}})\]"
+
     def play(self, board: Puzzle, moves: Moves) -> tuple[Puzzle, float]:
         return write(board, moves if len(moves[0]) > 3 else moves[: self.game.moves_per_turn])
 
