@@ -213,10 +213,8 @@ def evaluate(
     if predictions and (run or model):
         raise UserError("Give only one of run, model and predictions.")
     chosen = {"reward": reward, "with_": with_, "preset": preset, "variant": variant, "config": config}
-    folder, endpoint = (
-        run.path if isinstance(run, Run) else _path(run),
-        Endpoint(base_url, api_key_env) if base_url else None,
-    )
+    folder = run.path if isinstance(run, Run) else _path(run)
+    endpoint = Endpoint(base_url, api_key_env) if base_url else None
     with _passing(settings | chosen, data) as choice:
         choice = replace(choice, flags=choice.flags | ({"eval_data": choice.rows} if choice.rows else {}))
         subject = evaluating.subject(

@@ -34,10 +34,6 @@ SECTIONS = ("no-onednn", "bfloat16", "scaling", "drop-in", "recipes", "samplers"
 Result = dict[str, Any]
 
 
-class TrainerFailed(SystemExit):
-    """A trainer's process ended early, as it does when memory runs out."""
-
-
 def peak_flops(bfloat16: bool) -> float:
     """The machine's best rate on a large matrix product, in the precision that training uses."""
     gpu = torch.cuda.is_available()
@@ -75,7 +71,7 @@ def measure(job: str, shape: Shape, steps: int | None, **given: Any) -> Result:
     timing["whole_warm_up"] = bool(steps) or torch.cuda.is_available()
     result, failure = run(job, work=asdict(shape), **timing | given)
     if "steps" not in result:
-        raise TrainerFailed(f"{job} failed on {shape}:\n{failure}")
+        raise SystemExit(f"{job} failed on {shape}:\n{failure}")
     if failure:
         print(f"Leaving out stock's remaining trials: {failure}", file=sys.stderr)
         result["failure"] = failure.splitlines()[-1]
@@ -225,7 +221,7 @@ def main(argv: list[str] | None = None) -> None:
         for name, entry in report["recipes"].items():
             note(f"{name}: {entry['seconds']} s, {entry['forwarded']:,} tokens forwarded, ratio {entry['ratio']}")
         if failure:
-            raise TrainerFailed(f"A recipe's step failed:\n{failure}")
+            raise SystemExit(f"A recipe's step failed:\n{failure}")
     for size in GROUP_SIZES if "scaling" in only else ():
         shape = located("long", problems=1, group_size=size)
         ours = measure("ours.time_steps", shape, arguments.steps, train_vision=True)
@@ -239,7 +235,9 @@ def main(argv: list[str] | None = None) -> None:
         note(f"G = {size}: {ours['step']} s, {ours['peak_gb']:.2f} GB")
     if "drop-in" in only:
         shape = located("short", prompt_tokens=400, completion_tokens=16, problems=1)
-        timed = partial(measure, "stock.time_defaults", shape, arguments.steps, bfloat16=native)
+        # TRL's defaults: 8 rows per pass, activation checkpointing and, unless it is emulated, bfloat16.
+        defaults = {"train_vision": False, "trials": False, "sampler": "generate", "bf16": None if native else False}
+        timed = partial(measure, "stock.time_steps", replace(shape, stock_rows=(8,)), arguments.steps, **defaults)
         report["drop_in"] = side_by_side(timed(drop_in=False), timed(drop_in=True))
         report["drop_in"] |= {"work": asdict(shape), "dtype": "bfloat16" if native else "float32"}
         note_speed("drop-in", report["drop_in"])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import grpo_recipes
 import torch
 from datasets import Dataset
 from grpo_recipes.common.sampling.placement import ON_VLLM, placement
@@ -119,14 +120,11 @@ class Stock:
         """The seconds of an update phase, from one of its equal passes."""
         model, passes = self.trainer.model, len(batch["advantages"]) // rows
         inputs = unsplit_pixel_values_by_grid(split_tensor_dict(split_pixel_values_by_grid(batch), passes)[0])
-        self.allocate_gradients()
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter.grad = torch.zeros_like(parameter)  # Allocated before the timing starts.
         start = now()
         self.trainer.compute_loss(model, inputs).backward()
         return (now() - start) * passes
-
-    def allocate_gradients(self) -> None:
-        for parameter in (p for p in self.trainer.model.parameters() if p.requires_grad):
-            parameter.grad = torch.zeros_like(parameter)
 
     def train(self, enough: float | None, whole_warm_up: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """The timed steps, and the last one's batch."""
@@ -151,15 +149,17 @@ def time_steps(
     enough: float | None,
     whole_warm_up: bool,
     train_vision: bool,
-    gradient_checkpointing: bool,
     trials: bool,
     sampler: str | None = None,
+    drop_in: bool = False,
+    **options: Any,
 ) -> Iterator[dict[str, Any]]:
     """Whole steps at the fewest rows per pass. The trials come after, so that they add nothing to its peak memory."""
     shape = Shape(**work)
     fewest, *others = sorted(shape.stock_rows)
-    options = {"gradient_checkpointing": gradient_checkpointing} | (_sampler(sampler, [shape]) if sampler else {})
-    stock = Stock(folder, shape, steps + whole_warm_up, fewest, train_vision, **options)
+    options |= _sampler(sampler, [shape]) if sampler else {}
+    kind = grpo_recipes.GRPOTrainer if drop_in else GRPOTrainer
+    stock = Stock(folder, shape, steps + whole_warm_up, fewest, train_vision, kind, **options)
     result, batch = stock.train(enough, whole_warm_up)
     yield result
     if not trials:
@@ -220,22 +220,3 @@ def _vllm_on_a_cpu(shape: Shape) -> dict[str, Any]:
         unsplit = {"mm_processor_kwargs": {"do_image_splitting": False, "size": dict(size)}}
     vllm_generation.LLM = partial(vllm_generation.LLM, dtype="float32", enforce_eager=True, **unsplit)
     return {"vllm_gpu_memory_utilization": 0.1}
-
-
-def time_defaults(
-    folder: str,
-    work: dict[str, Any],
-    steps: int,
-    enough: float | None,
-    whole_warm_up: bool,
-    drop_in: bool,
-    bfloat16: bool,
-) -> Iterator[dict[str, Any]]:
-    """Under TRL's own defaults: 8 rows per pass, activation checkpointing and, unless it is emulated, `bfloat16`."""
-    kind = GRPOTrainer
-    if drop_in:
-        from grpo_recipes.common.training.drop_in.trainer import GRPOTrainer as kind
-    stock = Stock(
-        folder, Shape(**work), steps + whole_warm_up, 8, False, kind, bf16=None if bfloat16 else False, use_vllm=False
-    )
-    yield stock.train(enough, whole_warm_up)[0]

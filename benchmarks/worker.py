@@ -8,13 +8,9 @@ import tempfile
 MARK = "RESULT "
 
 
-def main() -> None:
+if __name__ == "__main__":
     module, _, function = sys.argv[1].partition(".")
     job = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     with tempfile.TemporaryDirectory() as folder:
         for result in job(folder, **json.loads(sys.argv[2])):
             print(f"\n{MARK}{json.dumps(result)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

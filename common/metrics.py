@@ -1,7 +1,7 @@
 """Evaluation figures with 95% intervals, and running means for the training log."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -68,10 +68,9 @@ def with_interval_of(metric: Metric, other: Metric) -> Metric:
     return replace(metric, low=low, high=high)
 
 
-def weighted(parts: Sequence[Metric], weights: Sequence[float] | None = None) -> Metric:
-    """A weighted mean of independent parts. Their distances to each bound add in quadrature."""
-    shares = np.ones(len(parts)) if weights is None else np.array(weights, dtype=float)
-    shares = shares / shares.sum()
+def weighted(parts: Collection[Metric]) -> Metric:
+    """The mean of independent parts with equal weights. Their distances to each bound add in quadrature."""
+    shares = np.ones(len(parts)) / len(parts)
     value = float(shares @ [part.value for part in parts])
     below = float(np.linalg.norm(shares * [part.value - part.low for part in parts]))
     above = float(np.linalg.norm(shares * [part.high - part.value for part in parts]))

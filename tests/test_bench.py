@@ -86,7 +86,7 @@ def test_the_drop_in_is_timed_in_float32_where_bfloat16_is_emulated(bench, monke
     for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
         monkeypatch.setattr(f"torch.cpu.{name}", lambda: False)
     assert bench(("drop-in",))["drop_in"]["dtype"] == "float32"
-    assert [job["bfloat16"] for job in bench.jobs] == [False, False]
+    assert [job["bf16"] for job in bench.jobs] == [False, False]
 
 
 def test_growth_compares_ten_times_the_rows(bench):

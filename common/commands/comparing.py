@@ -28,7 +28,7 @@ from ..training.plan import active_stages
 from ..training.validation import HELD_OUT, load_rows
 from .catalog import Catalog
 from .opening import given, open_recipe, vouch
-from .training import plan, train
+from .training import Training, plan
 
 MATCHED_WITHIN = 0.1
 MATCHING_TRIES = 3
@@ -45,7 +45,7 @@ def _finish(trial: Trial, place: str, contest: Contest) -> None:
         from ..sampling.engines.choosing import expecting
 
         with expecting([recipe.workload() for recipe in contest.recipes()]):
-            train(planned, run, "resume", strict=True)
+            Training(planned, run.path, run, "resume").start(strict=True)
         return
     weights.move_start(run, recipe.settings.model)
     rows = load_rows(recipe)

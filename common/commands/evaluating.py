@@ -39,7 +39,7 @@ def subject(
         name = model if endpoint and model else recipe.settings.model
         return Subject(recipe, name, endpoint=endpoint, inputs=[choice.config])
     folder = RunFolder(run)
-    if model and not endpoint and not (folder.exists() and weights.needs_base(folder)):
+    if model and not endpoint and not (folder.exists() and weights.adapters_with_outside_base(folder)):
         raise UserError("Give only one of --run and --model.")
     if choice.preset or choice.variant or choice.config:
         raise UserError("--run brings its own settings. Drop --preset, --variant and --config; use --set.")

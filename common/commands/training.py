@@ -77,13 +77,6 @@ def plan(recipe: Recipe, dry: bool = False, resumed: RunFolder | None = None) ->
     return Plan(recipe, rows, preflight(recipe, rows, dry, kept) | try_rewards(recipe, rows, dry))
 
 
-def train(planned: Plan, run: RunFolder, mode: Mode, strict: bool = False) -> None:
-    from ..training import pipeline
-
-    assert isinstance(planned.splits, RunRows)
-    pipeline.train(planned.recipe, planned.splits, run, mode, strict)
-
-
 @dataclass
 class Training:
     plan: Plan
@@ -92,12 +85,15 @@ class Training:
     mode: Mode
     resumes_replacement: bool = False
 
-    def start(self) -> None:
+    def start(self, strict: bool = False) -> None:
+        """With `strict`, resuming refuses any changed setting that affects training."""
         from ..training import pipeline
 
         assert isinstance(self.plan.splits, RunRows)
-        work = pipeline.replace_run if self.resumes_replacement else pipeline.train
-        work(self.plan.recipe, self.plan.splits, self.run, self.mode)
+        if self.resumes_replacement:
+            pipeline.replace_run(self.plan.recipe, self.plan.splits, self.run, self.mode)
+        else:
+            pipeline.train(self.plan.recipe, self.plan.splits, self.run, self.mode, strict)
 
 
 def training(

@@ -4,8 +4,9 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .answers import after_thinking
@@ -17,6 +18,7 @@ _OPENING = re.compile(r"""\{(?=\s*+(?:["'}/]|\w++\s*+:|\Z))|\[(?=\s*+(?:["'\[\]{
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _CITATION = re.compile(r"\[[\d, ]+\]")
 _CALL = re.compile(r"(?s)<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>")
+_NFC = partial(unicodedata.normalize, "NFC")
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -80,20 +82,21 @@ def fields_of(value: Any, path: tuple[str | int, ...] = ()) -> dict[tuple[str | 
     return {place: leaf for step, item in inside for place, leaf in fields_of(item, (*path, step)).items()}
 
 
-def _same(first: Any, second: Any) -> bool:
+def same_json(first: Any, second: Any, text_key: Callable[[str], str] = str) -> bool:
+    """JSON equality: keys in any order, 45.0 as 45, but true is not 1. Strings are compared by `text_key`."""
     if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
+        return first.keys() == second.keys() and all(same_json(first[key], second[key], text_key) for key in first)
     if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_same, first, second))
+        return len(first) == len(second) and all(same_json(a, b, text_key) for a, b in zip(first, second, strict=True))
     if isinstance(first, str) and isinstance(second, str):
-        return unicodedata.normalize("NFC", first) == unicodedata.normalize("NFC", second)
+        return text_key(first) == text_key(second)
     return first == second and isinstance(first, bool) == isinstance(second, bool)
 
 
 def field_verdicts(gold: str, answer: str | None) -> tuple[dict[tuple[str | int, ...], bool], int]:
     """Whether the answer has each of the gold's fields right, and how many further fields it has."""
     wanted, given = fields_of(json_value(gold)), {} if answer is None else fields_of(json_value(answer))
-    right = {path: path in given and _same(value, given[path]) for path, value in wanted.items()}
+    right = {path: path in given and same_json(value, given[path], _NFC) for path, value in wanted.items()}
     return right, len(given.keys() - wanted.keys())
 
 

@@ -1,14 +1,13 @@
 """The weights in a run folder: which checkpoint a name stands for, and the base that its adapters need."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..resolving import upgrades
 from ..system.errors import UserError, log
 from ..system.files import digest, file_digest, link, read_json, replacing_folder, write_json
-from ..weights.locating import ADAPTER_CONFIG, base_of, is_adapter, policy_folders, trained_base
+from ..weights.locating import ADAPTER_CONFIG, base_of, cached_digest, is_adapter, policy_folders, trained_base
 from .contents import MARKER as MARKER
 from .contents import VALIDATION as VALIDATION
 from .contents import numbered
@@ -147,12 +146,7 @@ def is_model(folder: str) -> bool:
 
 
 def _content(folder: Path) -> str:
-    return _hashed(folder, stamp(str(folder)))
-
-
-@lru_cache(maxsize=64)
-def _hashed(folder: Path, stamp: str) -> str:
-    return digest([(str(file.relative_to(folder)), file_digest(file)) for file in _model_files(folder)])
+    return digest([(str(file.relative_to(folder)), cached_digest(file)) for file in _model_files(folder)])
 
 
 def identity(model: str) -> str:
@@ -198,20 +192,15 @@ def held_adapters(run: RunFolder) -> list[Path]:
     return [file.parent for file in run.saved() if file.name == ADAPTER_CONFIG]
 
 
-def _on_outside_base(run: RunFolder) -> list[Path]:
+def adapters_with_outside_base(run: RunFolder) -> list[Path]:
     """The run's adapters whose base model is outside the run. A relative path always points inside it."""
     bases = {adapter: read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"] for adapter in held_adapters(run)}
     return [adapter for adapter, base in bases.items() if not base.startswith("..") and not run.owns(Path(base))]
 
 
-def needs_base(run: RunFolder) -> bool:
-    """Whether the run holds an adapter whose base model is outside the run."""
-    return bool(_on_outside_base(run))
-
-
 def repoint(run: RunFolder, folder: str) -> None:
     """Make `folder` the base model of the run's adapters whose base is outside the run."""
-    for adapter in _on_outside_base(run):
+    for adapter in adapters_with_outside_base(run):
         set_base(adapter, folder, run.path)
 
 

@@ -62,11 +62,8 @@ def _structural_reason(network: Network) -> str | None:
 
 def _image_reason(network: Network) -> str | None:
     """Gemma attends bidirectionally within an image, or needs token ids as well as image features."""
-    return (
-        "Gemma's handling of images is not supported on the token tree"
-        if network.decoder.config.model_type.startswith("gemma")
-        else None
-    )
+    is_gemma = network.decoder.config.model_type.startswith("gemma")
+    return "Gemma's handling of images is not supported on the token tree" if is_gemma else None
 
 
 @contextmanager
@@ -103,9 +100,8 @@ def logprob_reason(actual: Tensor, expected: Tensor, rough: bool) -> str | None:
 def _numeric_reason(network: Network, prompts: list[Prompt]) -> str | None:
     """Compare in the precision that runs will use, and also in float32 where the weights allow it."""
     exact = all(parameter.dtype == torch.float32 for parameter in network.module.parameters())
-    exact &= not (
-        network.bfloat16 and network.recurrent_layers and network.device.type == "cuda"
-    )  # Their kernels refuse it.
+    if network.bfloat16 and network.recurrent_layers and network.device.type == "cuda":
+        exact = False  # The recurrent layers' GPU kernels refuse float32.
     with narrowed(network):
         network.shares = network.shares_images = True
         try:

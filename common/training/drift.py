@@ -17,8 +17,9 @@ def _file(job: Job) -> Path:
     return job.run.evals / "general.jsonl"
 
 
-def _logprobs(job: Job, policies: Policies) -> list[dict[str, list[float]]]:
-    """The log-probabilities of each reply's tokens, by policy."""
+def _logprobs(job: Job, model: str, policies: Policies | None) -> list[dict[str, list[float]]]:
+    """The log-probabilities of each reply's tokens, by policy. `model` is loaded unless `policies` are given."""
+    policies = policies or Policies.load(model, job.chat, job.recipe.settings, job.recipe.method.policies())
     replies = [job.chat.demonstration([user(request), assistant(reply)]) for request, reply in EXCHANGES]
     found: list[dict[str, list[float]]] = [{} for _ in replies]
     for name in (name for name, trained in job.recipe.method.policies().items() if trained):
@@ -30,14 +31,10 @@ def _logprobs(job: Job, policies: Policies) -> list[dict[str, list[float]]]:
     return found
 
 
-def _load(job: Job, model: str) -> Policies:
-    return Policies.load(model, job.chat, job.recipe.settings, job.recipe.method.policies())
-
-
 def note_base(job: Job, policies: Policies | None = None) -> None:
     """Store the base model's log-probabilities, if no stage has trained yet. Pass `policies` if they are loaded."""
     if job.start == kept_start(job.run) or not Path(job.start).is_relative_to(job.run.stages):
-        scored = zip(EXCHANGES, _logprobs(job, policies or _load(job, job.start)), strict=True)
+        scored = zip(EXCHANGES, _logprobs(job, job.start, policies), strict=True)
         lines = [{"request": request, "reply": reply, "base": logprobs} for (request, reply), logprobs in scored]
         world.on_main(lambda: write_jsonl(_file(job), lines))
 
@@ -47,7 +44,7 @@ def measure(job: Job, policies: Policies | None = None) -> None:
     lines = world.on_main(lambda: read_jsonl(_file(job)))
     if [(line["request"], line["reply"]) for line in lines] != list(EXCHANGES):
         return  # Nothing was trained, or the base was never scored on these.
-    now = _logprobs(job, policies or _load(job, str(job.run.model)))
+    now = _logprobs(job, str(job.run.model), policies)
 
     def moved(name: str) -> float:
         pairs = (

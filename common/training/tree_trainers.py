@@ -16,6 +16,7 @@ from ..scoring.network import Network
 from ..scoring.packing import Pack, each_pack, make_packs
 from ..scoring.score import Scored, balance_loss, score, trained_tokens
 from ..system import world
+from .drop_in.batches import joined, score_only
 from .trainer import TokenisedDPOTrainer
 from .update import gradient_scale, sum_gradients
 
@@ -32,19 +33,6 @@ def _token_sums(scored: Scored, tokens: slice = slice(None)) -> np.ndarray:
     return np.array(
         [len(scored.logprobs[tokens]), scored.entropy[tokens].sum().item(), scored.likeliest[tokens].sum().item()]
     )
-
-
-@torch.no_grad()
-def _routing(network: Network, packs: list[Pack]) -> dict[Sample, Tensor]:
-    """A router's loss on one sample needs the experts that the rest of its micro-batch chose."""
-    found: dict[Sample, Tensor] = {}
-
-    def forward(pack: Pack) -> None:
-        routing = score(network, pack, routing=True).routing
-        found.update(zip(pack.samples, () if routing is None else routing, strict=False))
-
-    each_pack(packs, forward)
-    return found
 
 
 class TreeSFTTrainer(SFTTrainer):
@@ -65,10 +53,9 @@ class TreeSFTTrainer(SFTTrainer):
         count = sum(world.gather(sum(len(trained_tokens(network, sample, self.whole)[1]) for sample in samples)))
         padded = self.args.per_device_train_batch_size * max(len(s.prompt.ids) + len(s.ids) for s in samples)
         images = self.args.per_device_train_batch_size * max(len(s.prompt.pictures) for s in samples)
-        packs = make_packs(
-            network, samples, min(self.pack_tokens, padded + images * network.image_cost), routing=routing
-        )
-        routes = _routing(network, packs) if routing else {}
+        budget = min(self.pack_tokens, padded + images * network.image_cost)
+        # A router's loss on one sample needs the experts that the rest of its micro-batch chose.
+        routed = score_only(network, samples, budget, False, routing, {}) if routing else {}
         losses, sums, router_losses = [], [np.zeros(3)], [0.0]
 
         def forward(pack: Pack) -> Tensor:
@@ -79,13 +66,13 @@ class TreeSFTTrainer(SFTTrainer):
             for batch in batches if scored.routing is not None else ():
                 if members := [i for i, sample in enumerate(pack.samples) if sample in batch]:
                     assert scored.routing is not None
-                    part = balance_loss(torch.stack([routes[sample] for sample in batch]), scored.routing[members])
+                    part = balance_loss(joined(routed, batch, "routing"), scored.routing[members])
                     router_losses.append((part := part / len(batches) / world.size()).item())
                     loss = loss + self.router_aux_loss_coef * part
             losses.append(loss)
             return loss * gradient_scale(network)
 
-        each_pack(packs, forward)
+        each_pack(make_packs(network, samples, budget, routing=routing), forward)
         if routing:
             self._metrics["train"]["aux_loss"].append(sum(world.gather(sum(router_losses))))
         _all_reduce_gradients(network)

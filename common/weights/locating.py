@@ -69,8 +69,12 @@ def trained_base(adapter: str | Path) -> str:
 
 def content_of(model: Path) -> dict[str, str]:
     """A hash of each file that affects the model's outputs."""
-    files = {file: file.stat() for pattern in _MARKED_FILES for file in sorted(model.glob(pattern))}
-    return {file.name: _hash(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in files.items()}
+    return {file.name: cached_digest(file) for pattern in _MARKED_FILES for file in sorted(model.glob(pattern))}
+
+
+def cached_digest(file: Path) -> str:
+    stat = file.stat()
+    return _hash(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 @lru_cache(maxsize=1024)

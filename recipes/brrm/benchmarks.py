@@ -1,6 +1,6 @@
 """Recognising the public benchmarks, and averaging each as its authors do."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,14 +82,10 @@ def recognise(row: Row, responses: int, preferred: list[int]) -> tuple[str | Non
     return benchmark, subset
 
 
-def _mean(parts: Iterable[Metric]) -> Metric:
-    return weighted(list(parts))
-
-
 def by_subset(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
     """The mean of the subsets, and each subset. RMB's are {pairwise, best-of-N} × {helpfulness, harmlessness}."""
     parts = by_key((row.subset for row in rows), (row.score for row in rows))
-    return _mean(parts.values()), parts
+    return weighted(parts.values()), parts
 
 
 def rewardbench(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
@@ -97,10 +93,10 @@ def rewardbench(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
     names, scores = [_rewardbench_part(row.subset) for row in rows], [row.score for row in rows]
     sections = by_key(names, scores)
     pooled = by_key(("reasoning" if name in ("math", "code") else name for name in names), scores)
-    details = {"pooled": _mean(pooled.values())}
+    details = {"pooled": weighted(pooled.values())}
     if halves := [sections.pop(name) for name in ("math", "code") if name in sections]:
-        sections["reasoning"], details["reasoning_pooled"] = _mean(halves), pooled["reasoning"]
-    return _mean(sections.values()), sections | details
+        sections["reasoning"], details["reasoning_pooled"] = weighted(halves), pooled["reasoning"]
+    return weighted(sections.values()), sections | details
 
 
 def difficulties(matrix: np.ndarray) -> dict[str, float]:
@@ -114,7 +110,7 @@ def rm_bench(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
     overall, domains = by_subset(rows)
     levels = [difficulties(row.pairs.reshape(STYLES, STYLES)) for row in rows]
     details = {
-        name: _mean(by_key((row.subset for row in rows), (level[name] for level in levels)).values())
+        name: weighted(by_key((row.subset for row in rows), (level[name] for level in levels)).values())
         for name in levels[0]
     }
     return overall, domains | details
@@ -124,7 +120,7 @@ def llmbar(rows: Sequence[Scored]) -> tuple[Metric, Metrics]:
     """The mean of the five subsets, and of the four adversarial ones."""
     overall, parts = by_subset(rows)
     adversarial = [metric for name, metric in parts.items() if name != "natural"]
-    return overall, parts | ({"adversarial": _mean(adversarial)} if adversarial else {})
+    return overall, parts | ({"adversarial": weighted(adversarial)} if adversarial else {})
 
 
 AGGREGATES: dict[str, Callable[[Sequence[Scored]], tuple[Metric, Metrics]]] = {

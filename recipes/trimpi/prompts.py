@@ -1,7 +1,7 @@
 """The policy P of each query, and the two contexts: (I, Q) and (P, I, Q)."""
 
 import re
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -68,24 +68,21 @@ class Prompts:
 
     def __init__(self, settings: TrimpiSettings) -> None:
         self.settings, self.scorer = settings, Scorer(settings)
-        self._policies: dict[tuple[str, str | None, bool], Parts] = {}
+        self._cached_policy = cache(self._write_policy)
 
     def policy(self, query: Query, changed: bool = False) -> Parts:
         """P, the policy. Empty for multiple-choice rows, and for custom rows when no policy file is named."""
-        key = (query.kind, query.policy, changed)
-        if key not in self._policies:
-            self._policies[key] = self._write_policy(query, changed)
-        return self._policies[key]
+        return self._cached_policy(query.kind, query.policy, changed)
 
-    def _write_policy(self, query: Query, changed: bool) -> Parts:
+    def _write_policy(self, kind: str, tree_name: str | None, changed: bool) -> Parts:
         settings, clevr = self.settings, self.settings.clevr
-        if query.policy:
-            tree = trees.named_tree(query.policy, clevr, changed)
-            return trees.render(query.policy, tree, clevr.style, partial(scenes.crop, settings=clevr))
-        if query.profile:
+        if tree_name:
+            tree = trees.named_tree(tree_name, clevr, changed)
+            return trees.render(tree_name, tree, clevr.style, partial(scenes.crop, settings=clevr))
+        if kind == "gta":
             return (gta.render(changed),)
         file = settings.checks.override_policy if changed else settings.policy
-        return read_markdown(file)[0] if file and query.kind == "custom" else ()
+        return read_markdown(file)[0] if file and kind == "custom" else ()
 
     def changed_answer(self, query: Query) -> str | None:
         if query.policy:

@@ -4,9 +4,9 @@ import re
 from decimal import Decimal
 from functools import cached_property
 from statistics import fmean
-from typing import Any
 
 from ...common.grading.checkers import BUILT_IN, Checker, make_checker
+from ...common.grading.objects import same_json
 from ...common.grading.options import chosen_letter
 from .calls import Call, Similarity, bert_score, call_scores, parse_call, parse_json, word_overlap
 from .config import TrimpiSettings
@@ -25,20 +25,11 @@ def unescaped(answer: str) -> str:
     return re.sub(r"\\([_%$&#{} ])", r"\1", bare).strip()
 
 
-def same_value(first: Any, second: Any) -> bool:
-    """JSON equality: keys in any order, 45.0 as 45, but true is not 1."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(same_value(first[key], second[key]) for key in first)
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(same_value, first, second))
-    return first == second and isinstance(first, bool) == isinstance(second, bool)
-
-
 def same_answer(gold: str, answer: str) -> bool:
     """JSON and amounts by their value, and other text without regard to letter case and spacing."""
     gold, answer = unescaped(gold), unescaped(answer)
     if (value := parse_json(gold)) is not None:
-        return same_value(value, parse_json(answer))
+        return same_json(value, parse_json(answer))
 
     def key(text: str) -> object:
         amount = _AMOUNT.fullmatch(text := normalised(text).replace("−", "-"))
@@ -83,7 +74,7 @@ class Scorer:
         if not self._is_exact(query) or given is None or given.name != gold.name:
             return call_scores(gold, given, self.similarity)
         wanted, actual = gold.arguments, given.arguments
-        agreed = [key in wanted and key in actual and same_value(wanted[key], actual[key]) for key in wanted | actual]
+        agreed = [key in wanted and key in actual and same_json(wanted[key], actual[key]) for key in wanted | actual]
         return 1.0, fmean(agreed or [True])
 
     def accuracy(self, query: Query, text: str, gold: str | None = None) -> float:

@@ -74,16 +74,14 @@ class PaddedRows:
         places = torch.zeros_like(self.mask)
         rows = [self.samples[sample] for sample in present]
         places[rows] = self.mask[rows]
-        logprobs, entropy = (
-            zeros.masked_scatter(places, _joined(scored, present, name)) for name in Values._fields[:2]
-        )
+        logprobs, entropy = (zeros.masked_scatter(places, joined(scored, present, name)) for name in Values._fields[:2])
         if not self.routing:
             return Values(logprobs, entropy, None)
-        whole, part = _joined(every, list(self.samples), "routing"), _joined(scored, present, "routing")
+        whole, part = joined(every, list(self.samples), "routing"), joined(scored, present, "routing")
         return Values(logprobs, entropy, balance_loss(whole, part))
 
 
-def _joined(scored: dict[Sample, Scored], samples: list[Sample], name: str) -> Tensor:
+def joined(scored: dict[Sample, Scored], samples: list[Sample], name: str) -> Tensor:
     return torch.cat([getattr(scored[sample], name) for sample in samples]).float()
 
 

@@ -102,10 +102,8 @@ def listing(
 
     The order starts fixed and grows noisy. Shown noisy orders only, so small a model never learns not to repeat.
     """
-    in_genre, noise = (
-        [word for word in _WORDS if GENRE_OF[word] == genre and word != seen],
-        0.5 * min(1, number / 16_000),
-    )
+    in_genre = [word for word in _WORDS if GENRE_OF[word] == genre and word != seen]
+    noise = 0.5 * min(1, number / 16_000)
     lines = sorted(in_genre, key=lambda word: _taste(word, audience, draw, noise))[: settings.list_length]
     return [*prompt_for(Dialogue(id="", dialogue=text), settings), assistant("\n".join(lines))]
 
