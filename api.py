@@ -47,21 +47,21 @@ def _path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
-def _speak() -> None:
+def _show_notices() -> None:
     """Send notices to standard error, unless the caller has given our logger a handler."""
     if not log.handlers:
         take_over_output(verbose=True)
 
 
-def _lasting(settings: Json) -> Choice:
+def _saved_choice(settings: Json) -> Choice:
     """The keywords as a `Choice`. Rows in memory are saved in the cache, where a resumed run finds them."""
-    _speak()
+    _show_notices()
     return keywords.choice(settings, cache_folder() / "rows")
 
 
 @contextmanager
-def _passing(settings: Json, data: Data | None) -> Iterator[Choice]:
-    _speak()
+def _temporary_choice(settings: Json, data: Data | None) -> Iterator[Choice]:
+    _show_notices()
     with tempfile.TemporaryDirectory() as folder:
         yield keywords.choice(settings, Path(folder), data)
 
@@ -136,12 +136,12 @@ class Run:
         overwrite: bool = False,
     ) -> Json:
         """Score `data`, or else the run's test rows."""
-        with _passing(self._settings, data) as choice:
+        with _temporary_choice(self._settings, data) as choice:
             return _evaluate(self._open(choice), choice, limit, out, overwrite)
 
     def predict(self, data: Data, *, out: PathLike | None = None, overwrite: bool = False) -> list[Json]:
         """Each row with the model's answer, as the command `predict` writes them."""
-        with _passing(self._settings, data) as choice:
+        with _temporary_choice(self._settings, data) as choice:
             return self._open(choice).predict(choice.rows, _path(out), overwrite)
 
     def export(
@@ -149,7 +149,7 @@ class Run:
     ) -> Path:
         """Write merged weights, or the adapter alone, to a new folder."""
         loading = {name: value for name, value in self._settings.items() if name.partition(".")[0] in ("model", "trl")}
-        exporting.export(self._folder, Path(out).expanduser(), _lasting(loading), self._checkpoint, dtype, adapter)
+        exporting.export(self._folder, Path(out).expanduser(), _saved_choice(loading), self._checkpoint, dtype, adapter)
         return Path(out)
 
 
@@ -179,7 +179,7 @@ def train(
     rows = {"data": data, "eval_data": eval_data, "validation_data": validation_data}
     chosen = {"model": model, "reward": reward, "with_": with_, "preset": preset, "variant": variant, "config": config}
     with _TRAINING:
-        choice = _lasting(settings | rows | chosen)
+        choice = _saved_choice(settings | rows | chosen)
         work = training.training(CATALOG, _name(method), choice, _path(out), resume, overwrite)
         work.start()
     if is_first_process():
@@ -215,7 +215,7 @@ def evaluate(
     chosen = {"reward": reward, "with_": with_, "preset": preset, "variant": variant, "config": config}
     folder = run.path if isinstance(run, Run) else _path(run)
     endpoint = Endpoint(base_url, api_key_env) if base_url else None
-    with _passing(settings | chosen, data) as choice:
+    with _temporary_choice(settings | chosen, data) as choice:
         choice = replace(choice, flags=choice.flags | ({"eval_data": choice.rows} if choice.rows else {}))
         subject = evaluating.subject(
             CATALOG, _name(method), choice, folder, keywords.plain(model, []), checkpoint, endpoint
@@ -253,7 +253,7 @@ def compare(
     }
     names = variants.split(",") if isinstance(variants, str) else variants
     with _TRAINING:
-        choice = _lasting(settings | rows | chosen)
+        choice = _saved_choice(settings | rows | chosen)
         named = keywords.plain([item.path if isinstance(item, Run) else item for item in (method, *others)], [])
         if comparing.names_runs(CATALOG, named):
             training_options = choice.has_settings or bool(names or sweeps) or (seeds, match) != (3, "steps")

@@ -93,7 +93,7 @@ def kind_of(spec: str) -> tuple[str | None, str]:
 
 
 def anchored(spec: str) -> str:
-    """With an absolute path, so that a run can be used from anywhere."""
+    """The spec with an absolute path, so that a run can be used from anywhere."""
     kind, rest = kind_of(spec)
     if spec != CHECKER and not spec.partition(":")[2]:
         raise ValueError(

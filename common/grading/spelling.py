@@ -83,9 +83,9 @@ def may_mean_euler(text: str) -> bool:
 
 class Quantity(NamedTuple):
     head: str
-    """Without the unit."""
+    """The answer's text without its unit."""
     value: Fraction | None
-    """Of a plain number, which needs no algebra."""
+    """The exact value if the answer is a plain number, and otherwise None."""
     unit: str = ""
 
     @property

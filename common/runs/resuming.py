@@ -91,7 +91,7 @@ def _open_settings(run: RunFolder, recipe: Recipe, stages: list[Stage], finished
 class Resumption:
     changes: list[Change]
     finished_stages: list[str]
-    """Without an RL stage that is being extended."""
+    """The finished stages, except an RL stage that is being extended."""
     done: bool
     """Nothing is left to do."""
 

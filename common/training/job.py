@@ -52,7 +52,7 @@ class Job:
     start: str
     """The model that the stage starts from."""
     trackers: Trackers | None = None
-    """Those of the stage that trained last, which stay open for the evaluation after it."""
+    """The trackers of the latest trained stage, which stay open for the evaluation after it."""
     saver: Checkpoints | None = None
 
     @property

@@ -12,7 +12,7 @@ from ...system.errors import UserError
 from ..folder import RunFolder
 
 Stages = Callable[[Recipe], list[Stage]]
-"""Those that a recipe will run."""
+"""Gives the stages that a recipe will run."""
 _SAMPLING = ("temperature", "top_p", "top_k", "group_size")
 """RL's settings that other stages read too, when they sample their own examples."""
 

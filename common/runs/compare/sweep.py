@@ -19,7 +19,7 @@ Point = tuple[str, ...]
 """One `KEY=VALUE` for each swept setting."""
 _SHARED = ("seed", "parts", "data", "eval_data", "validation_data", "eval.limit", "eval.holdout")
 _VALUE = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
-"""Commas part the values, except inside a list or a mapping."""
+"""Commas separate the values, except inside a list or a mapping."""
 
 
 def parse_sweeps(texts: Sequence[str]) -> dict[str, list[str]]:
@@ -39,7 +39,7 @@ class Trial:
     recipe: Recipe
     run: RunFolder
     steps: int | None = None
-    """Where they were set to match the method's tokens."""
+    """The step count, if it was changed to match the method's token budget."""
 
     def __str__(self) -> str:
         matched = [f"{self.steps} steps"] if self.steps else []
@@ -73,7 +73,7 @@ class Contest:
         self.arms, self.choice, self.seeds, self.out = arms, choice, seeds, out
         self.stages, self.match = stages, match
         self.steps: dict[str, int] = {}
-        """Of the variants that take another number than the settings say, to match the method's tokens."""
+        """Step counts by variant, for those that were changed to match the method's token budget."""
         self.names = list(arms)
         if seeds < 1:
             raise UserError("--seeds must be 1 or more.")

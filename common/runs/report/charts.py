@@ -17,7 +17,7 @@ class Chart:
     low: float
     high: float
     end: str
-    """What stands at the right end of the horizontal axis."""
+    """The label at the right end of the horizontal axis."""
 
 
 def chart(title: str, series: list[tuple[int, list[tuple[float, float]]]], end: str = "step {}") -> Chart | None:

@@ -9,7 +9,7 @@ from ...system.files import read_jsonl
 from ..folder import RunFolder
 
 MAX_ROWS = 25
-"""Shown of each kind."""
+"""The most rows shown of each kind: better, worse and unchanged."""
 MAX_CHARACTERS = 3000
 MAX_LABELS = 15
 """Beyond this, the commonest mistakes are listed in place of the whole table."""

@@ -74,6 +74,6 @@ def against_scoring(trainer: GRPOTrainer) -> list[str]:
 
 
 def against_whole_steps(trainer: GRPOTrainer, ours: type) -> list[str]:
-    """What lets one row's gradient depend on the others of its pass."""
+    """The options and overrides that make a row's gradient depend on the other rows of its micro-batch."""
     replaced = [f"your own {name}" for name in _PER_PASS if getattr(type(trainer), name) is not getattr(ours, name)]
     return _named({"top_entropy_quantile": trainer.top_entropy_quantile < 1}) + replaced

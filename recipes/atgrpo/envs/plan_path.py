@@ -16,7 +16,7 @@ class Maze(Board):
     position: Cell
     goal: Cell
     shortest: int | None
-    """From the start."""
+    """The length of the shortest route from the starting cell."""
     moves: int = 0
 
     @property
