@@ -19,6 +19,9 @@ Prompts = Sequence[Conversation | None]
 
 
 class Harness(Component):
+    confines_calls = False
+    """Whether it has tool calls to confine, also where the task has no grammar for an answer."""
+
     def __init__(self, task: Task) -> None:
         self.task = task
         self.settings: Any = task.settings
@@ -62,7 +65,7 @@ class HarnessWrapper(Harness):
 
     def __init__(self, inner: Harness) -> None:
         super().__init__(inner.task)
-        self.inner = inner
+        self.inner, self.confines_calls = inner, inner.confines_calls
 
     def under_training_prompt(self, problem: Any, sample: Sample, chat: Chat) -> Sample:
         return self.inner.under_training_prompt(problem, sample, chat)

@@ -36,8 +36,12 @@ class Recipe(Method[S, P], Task[S, P]):
 
     def __init__(self, settings: S, preset: str = "", variant: str = "") -> None:
         self.settings, self.preset, self.variant, self.state = settings, preset, variant, {}
-        self.task = self
-        self.harness = self.make_harness()
+        self.compose(self)
+
+    def compose(self, task: Task) -> None:
+        """Build the harness and the methods around a task: the recipe's own, or a mixture of such tasks."""
+        settings, self.task = self.settings, task
+        self.harness = task.make_harness()
         self.components: list[Component] = [self.task, self.harness]
         self.method: Method = PlainGRPO(self.task, self.state)
         for method in self.methods if settings.method_hooks else self.built_in_base().methods:

@@ -38,9 +38,14 @@ class Problem:
     """One row of data. Its fields are the canonical JSONL that `prepare` writes."""
 
     id: str
+    from_file: str = field(default="", compare=False, repr=False)
+    """The short name of its source, where there are several. Like `from_task`, it is no part of the record."""
+    from_task: str = field(default="", compare=False, repr=False)
+    """The name of its task, in a run of several."""
 
     def record(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value not in (None, [], {})}
+        cells = asdict(self) | {"from_file": None, "from_task": None}
+        return {name: value for name, value in cells.items() if value not in (None, [], {})}
 
     def identity(self) -> str:
         """What makes two rows the same problem."""
@@ -118,6 +123,16 @@ class Task(Component, ABC, Generic[S, P]):
         """Whether the user's own code gets a row's further columns, which are then part of the data."""
         return False
 
+    # A task may be made of tasks
+
+    def for_problem(self, problem: P) -> "Task":
+        """The task whose settings apply to a problem."""
+        return self
+
+    def for_source(self, source: str, name: str) -> tuple[str, "Task"]:
+        """The task that reads a source with this short name, after the `from_task` of its problems."""
+        return "", self
+
     # Data
 
     @abstractmethod
@@ -190,7 +205,7 @@ class Task(Component, ABC, Generic[S, P]):
             pattern_grammar(settings.reply_pattern)  # Raises if it is not supported.
             return
         grammars = list(map(self.confining, problems))
-        if not any(grammars):
+        if not (any(grammars) or self.harness.confines_calls):
             raise UserError(
                 f"constrain=true needs labels, options, a JSON Schema or a catalog, and {self.name} has none for these "
                 "rows. Describe the replies with --set reply_pattern=REGEX, or set constrain=false."

@@ -164,6 +164,8 @@ def _snippet(config: dict[str, Any], wording: str, contents: Contents) -> str:
 
 def _named(source: str) -> str:
     """A source's name for publication: a path is cut to its last part, and a URL is hidden."""
+    if source.startswith("mcp:"):  # Its command may hold paths and tokens.
+        return _code("an MCP server")
     return _code(re.sub(r"^((?:\w+:)?)/.*/", r"\1", "a server" if "://" in source else source))
 
 
