@@ -15,6 +15,7 @@ class Chat(Protocol):
 
     positions: int | None
     """The model's context length, where it states one."""
+    sees_images: bool
 
     @property
     def piece(self) -> Callable[[int], str]:
@@ -40,6 +41,11 @@ class Chat(Protocol):
 
     def message(self, sample: Sample, tools: Sequence[str] = ()) -> Message:
         """A turn that was drawn with these tools on offer, with its calls. One that does not parse has no name."""
+
+    def call_grammar(
+        self, tools: Sequence[str], required: bool, parallel: bool = True, otherwise: Grammar | None = None
+    ) -> Grammar:
+        """Calls to `tools`. Unless one is `required`, the reply may instead be free text, or `otherwise` if given."""
 
     def reply(self, prompt: Prompt, text: str) -> Sample:
         """A finished reply that was written, not sampled."""

@@ -115,9 +115,15 @@ class Agents:
     """Runs episodes with the user's agent. With several policies, each request's `model` field selects one."""
 
     def __init__(
-        self, agent: Agent, batcher: RequestBatcher, seconds: float, policies: Sequence[str] = (DEFAULT_POLICY,)
+        self,
+        agent: Agent,
+        batcher: RequestBatcher,
+        seconds: float,
+        policies: Sequence[str] = (DEFAULT_POLICY,),
+        honours_formats: bool = True,
     ) -> None:
         self.agent, self.batcher, self.seconds, self.policies = agent, batcher, seconds, policies
+        self.honours_formats = honours_formats
         self._sessions: dict[str, _AgentSession] = {}
         self._url = ""
 

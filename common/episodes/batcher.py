@@ -37,6 +37,35 @@ def _settle(outcome: Future[T], work: Callable[[], T]) -> None:
             outcome.set_exception(error)
 
 
+class MainThread:
+    """Lets a server's request threads run code that is bound to the main thread, such as a SQLite connection."""
+
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._thread = 0
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Run `work` on the thread that is serving, or on this one if none is."""
+        if (inbox := self._inbox) is None or threading.get_ident() == self._thread:
+            return work()
+        outcome: Future[T] = Future()
+        inbox.put(lambda: _settle(outcome, work))
+        return outcome.result()
+
+    def serve(self, until: Future[Any]) -> None:
+        inbox = queue.SimpleQueue[Callable[[], None] | None]()
+        self._inbox, self._thread = inbox, threading.get_ident()
+        until.add_done_callback(lambda _: inbox.put(None))
+        try:
+            while work := inbox.get():
+                work()
+        finally:
+            self._inbox = None
+
+
+main_thread = MainThread()
+
+
 @dataclass(eq=False)
 class _Request:
     episode: Episode
