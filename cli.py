@@ -136,7 +136,9 @@ def _next_commands(method: str, choice: Choice, work: training.Training) -> Iter
     good = ("--checkpoint", collapse["good"]) if collapse else ()
     if usable := None not in good:
         yield "predict", method, "--run", work.out, *good, "--data", "FILE", "--out", "answers.jsonl"
-    if work.mode != "resume":  # Then the options are all that the run was made from.
+    after = work.run.evaluation("after")
+    scored = after is None or after["headline"] in after["metrics"]
+    if scored and work.mode != "resume":  # Then the options are all that the run was made from.
         with suppress(UserError):
             shared = replace(choice, variant=None, flags={k: v for k, v in choice.flags.items() if k != "seed"})
             comparing.contest(CATALOG, method, shared, None, 1, None)
@@ -259,7 +261,7 @@ def export(
 
 
 @app.command()
-@o.settings_flags("tools", "env", "assignments")
+@o.settings_flags("tools", "env", "agent", "assignments")
 def serve(
     choice: Choice,
     run: Annotated[Path, typer.Argument(metavar="RUN")],
