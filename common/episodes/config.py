@@ -7,6 +7,7 @@ from pydantic import AfterValidator, PositiveFloat, PositiveInt
 
 from ..settings import usercode
 from ..settings.fields import Resume, Section, Strings
+from ..settings.mcp_spec import MCP, McpSpec
 from ..settings.usercode import Code
 
 EPISODE_OPTIONS = ("tools", "env", "agent")
@@ -17,13 +18,17 @@ CALL_TOKENS = 96
 OPENENV = "openenv:"
 
 
-def _whole_files(specs: list[str]) -> list[str]:
-    return [usercode.anchored(f"{spec}:{usercode.ALL}" if Path(spec).suffix == ".py" else spec) for spec in specs]
+def anchored_tool(spec: str) -> str:
+    if spec.startswith(MCP):
+        return str(McpSpec.parse(spec).anchored())
+    return usercode.anchored(f"{spec}:{usercode.ALL}" if Path(spec).suffix == ".py" else spec)
 
 
 class EpisodeSettings(Section):
-    tools: Annotated[Strings, AfterValidator(_whole_files)] = []
-    """Functions that the model may call: FILE.py:FN, or FILE.py for its public ones."""
+    tools: Annotated[Strings, AfterValidator(lambda specs: [*map(anchored_tool, specs)])] = []
+    """Functions that the model may call: FILE.py:FN, FILE.py for its public ones, mcp:COMMAND or mcp:URL."""
+    typed_arguments: Annotated[bool, Resume.BEFORE_RL] = True
+    """Describe and build a tool's enums, dataclasses and pydantic models. Off: they are plain objects, as in TRL."""
     env: Code = ""
     """An environment: FILE.py:CLASS, or openenv:URL."""
     agent: Code = ""
@@ -32,6 +37,8 @@ class EpisodeSettings(Section):
     """Most model calls in an episode."""
     agent_returns: Annotated[Literal["auto", "reward", "answer"], Resume.BEFORE_RL] = "auto"
     """What a number is that the agent returns. `auto` tells from the first episodes, and asks where it cannot."""
+    agent_formats: Annotated[bool, Resume.BEFORE_RL] = True
+    """An agent's `response_format`, `tool_choice` and strict tools confine its replies. Off: they are ignored."""
     score_failures: Annotated[bool, Resume.BEFORE_RL] = True
     """An episode that the model breaks counts against it. Off, with no `failure_reward`: it is left unscored."""
     failure_reward: Annotated[float | None, Resume.BEFORE_RL] = None

@@ -18,7 +18,8 @@ from ..settings import usercode
 from ..system.errors import RunError, UserError
 from . import limits
 from .config import EpisodeSettings
-from .tools import Tool, as_text
+from .content import Parts, parts_of
+from .schemas import Tool
 
 _NOT_TOOLS = ("reset", "get_reward")
 
@@ -26,12 +27,12 @@ _NOT_TOOLS = ("reset", "get_reward")
 class TextEnvironment(ABC):
     """A game or a simulated user. Each episode gets an instance, and its `close()` is called if it has one."""
 
-    def reset(self, **row: Any) -> str | None:
-        """Start an episode. The text joins the row's prompt."""
+    def reset(self, **row: Any) -> Any:
+        """Start an episode. What it returns, a text, an image or a list of both, joins the row's prompt."""
         return None
 
     @abstractmethod
-    def step(self, reply: str) -> tuple[str, float, bool]:
+    def step(self, reply: str) -> tuple[Any, float, bool]:
         """(observation, reward, done). The episode's return is the sum of the rewards."""
 
 
@@ -121,7 +122,7 @@ def _seeded(seed: int) -> Iterator[None]:
             torch.set_rng_state(kept)
 
 
-def reset(environment: Any, row: Mapping[str, Any], seed: int, seconds: float) -> str:
+def reset(environment: Any, row: Mapping[str, Any], seed: int, seconds: float) -> Parts:
     """Reset with `seed`, which goes to the generators that the environment holds and to `reset` if it takes one."""
     for attribute in getattr(environment, "__dict__", {}).values():
         if isinstance(attribute, random.Random | np.random.RandomState):
@@ -134,12 +135,12 @@ def reset(environment: Any, row: Mapping[str, Any], seed: int, seconds: float) -
         given = {name: value for name, value in given.items() if name in parameters}
     with wrapping_errors(name := f"{type(environment).__name__}.reset"):
         opening = _called(partial(environment.reset, **given), name, seconds)
-        return "" if opening is None else as_text(opening)
+        return () if opening is None else tuple(filter(None, parts_of(opening)))
 
 
 def start(
     make: Callable[[Mapping[str, Any]], Any], row: Mapping[str, Any], seed: int, made: list[Any], seconds: float
-) -> tuple[Any, str]:
+) -> tuple[Any, Parts]:
     """Create and reset an environment, and return it with its first observation. `made` collects it for closing."""
     with _seeded(seed):
         made.append(environment := make(row))
@@ -163,7 +164,7 @@ def _numbers(value: Any) -> Any:
     return repr(value) if isinstance(value, Real) else None
 
 
-def in_same_state(first: tuple[Any, str], other: tuple[Any, str]) -> tuple[Any, str]:
+def in_same_state(first: tuple[Any, Parts], other: tuple[Any, Parts]) -> tuple[Any, Parts]:
     """`other` if it starts in the same state as `first`, else a copy of `first`. One with `close` is not copied."""
     hidden = [_numbers(getattr(environment, "__dict__", None)) for environment, _ in (first, other)]
     if first[1] == other[1] and (hidden[0] == hidden[1] or _closes(first[0])):
@@ -177,7 +178,8 @@ def in_same_state(first: tuple[Any, str], other: tuple[Any, str]) -> tuple[Any, 
     raise unequal_starts(first[1], other[1])
 
 
-def unequal_starts(first: str, other: str) -> UserError:
+def unequal_starts(*openings: Parts) -> UserError:
+    first, other = ("".join(p if isinstance(p, str) else f"[image {p.key[:6]}]" for p in parts) for parts in openings)
     return UserError(
         f"The environment starts one problem's episodes differently ({first[:60]!r} and {other[:60]!r}), so their "
         "rewards cannot be compared. Let reset take a `seed` and draw from that. If the difference does not matter, "

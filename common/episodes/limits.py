@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from ..settings import usercode
 from ..system.errors import log
-from .batcher import in_thread
+from .batcher import in_thread, main_thread
 from .episode import Unscorable
 from .watchdog import BEAT_SECONDS, GRACE_SECONDS, WAKE, watchdog
 
@@ -130,6 +130,11 @@ def on_new_thread(code: Callable[[], T], name: str, seconds: float) -> T:
 
 
 def on_this_thread(code: Callable[[], T], name: str, seconds: float) -> T:
+    """Run on the calling thread, or under `serve` on the main one."""
+    return main_thread.call(lambda: _limited(code, name, seconds))
+
+
+def _limited(code: Callable[[], T], name: str, seconds: float) -> T:
     """Run on the calling thread. If it times out and cannot be interrupted, the process is ended."""
     work, ended, began = Work(code), Future[None](), time.monotonic()
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from ..system.errors import RunError, UserError, first_line, require
 from .environments import TextEnvironment
 from .episode import Unscorable
-from .tools import tool_schema
+from .schemas import tool_schema
 
 BUSY_SECONDS = 60
 """How long to wait for a server at capacity while we hold none of its sessions."""
@@ -122,7 +122,7 @@ class Session(TextEnvironment):
         data = self._send("step", {str(self.field): reply})
         return _text(data["observation"]), data["reward"], bool(data["done"])
 
-    def call(self, name: str, /, **arguments: Any) -> str:
+    def call(self, name: str, /, **arguments: Any) -> Any:
         action = {"type": "call_tool", "tool_name": name, "arguments": arguments} if self._mcp else arguments
         data = self._send("step", action)
         self.done, observation = self.done or bool(data["done"]), data["observation"]
@@ -134,7 +134,9 @@ class Session(TextEnvironment):
             raise ValueError(observation["error"].get("message"))
         result = observation.get("result")
         blocks = result.get("content") if isinstance(result, dict) else None
-        return "".join(block.get("text", "") for block in blocks) if blocks else _text({"result": result})
+        if not blocks:
+            return _text({"result": result})
+        return [b if b.get("type") == "image" else {"type": "text", "text": b.get("text", "")} for b in blocks]
 
     def close(self, *, free: bool = True) -> None:
         if socket := self.socket:

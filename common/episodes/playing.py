@@ -1,5 +1,6 @@
 """Running a batch of episodes with tools, an environment or an agent, and logging their metrics."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,17 +8,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from ..grammar import Grammar
 from ..metrics import Tally
-from ..model_interface import Sampler
-from ..samples import DEFAULT_POLICY, Conversation, Sample
+from ..model_interface import Chat, Sampler
+from ..samples import DEFAULT_POLICY, Conversation, Sample, user
+from ..settings.usercode import stored
 from ..system.errors import UserError, log
 from . import environments
 from .agent import Agent, Agents, load_agent
 from .batcher import RequestBatcher
 from .config import OPENENV
+from .content import Parts
 from .episode import Episode
 from .openenv import OpenEnvServer, Session
-from .tools import Tool, ToolRunner, load_tools
+from .schemas import Tool
+from .tools import ToolRunner, load_tools
 from .world import World
 
 
@@ -35,6 +40,8 @@ class Start:
     script: Sequence[Sample] = ()
     worded: Callable[[Conversation], Conversation] = lambda conversation: conversation
     """Applies the task's prompt template to an agent's request."""
+    answer_grammar: Grammar | None = None
+    """Confines each reply that is not a tool call."""
 
 
 class EpisodeRunner:
@@ -43,13 +50,15 @@ class EpisodeRunner:
     def __init__(self, settings: Any) -> None:
         self.settings = settings
         self._schemas: dict[Any, Any] = {}
-        self._made: list[Any] | None = None
+        self._open = threading.local()
+        """`made` lists the environments that this thread keeps open. `serve` plays on several threads."""
         self._first: tuple[Start, Conversation] | None = None
-        self._seed_checked = self._warned_of_cuts = False
+        self._compiling = threading.Lock()
+        self._seed_checked = self._warned_of_cuts = self._warned_of_images = False
 
     @cached_property
     def functions(self) -> list[Tool]:
-        return load_tools(self.settings.tools)
+        return load_tools(self.settings.tools, self.settings.tool_seconds)
 
     @cached_property
     def make(self) -> Callable[[Mapping[str, Any]], Any]:
@@ -67,6 +76,11 @@ class EpisodeRunner:
         settings = self.settings
         if settings.agent and (settings.tools or settings.env):
             raise UserError("An --agent brings its own tools and environment. Drop --tools and --env.")
+        if settings.agent and (settings.constrain or (settings.reply_pattern and settings.constrain is None)):
+            raise UserError(
+                "An --agent confines replies in its own requests, with response_format or tool_choice. "
+                "Unset constrain and reply_pattern."
+            )
         self.agent if settings.agent else self.schemas(World(ToolRunner(settings), self.functions))
         if settings.env:
             self.make  # noqa: B018
@@ -77,33 +91,33 @@ class EpisodeRunner:
     @contextmanager
     def keep_open(self) -> Iterator[list[Any]]:
         """Keep environments open, so that rewards can read them, until the outermost such block ends."""
-        if self._made is not None:
-            yield self._made
+        if (made := getattr(self._open, "made", None)) is not None:
+            yield made
             return
-        self._made = made = list[Any]()
+        self._open.made = made = list[Any]()
         try:
             yield made
         finally:
-            self._made = None
+            self._open.made = None
             environments.close_all(made, self.settings.tool_seconds)
 
     def worlds(self, start: Start, n: int, caller: ToolRunner) -> list[World]:
         """`n` environments in the same initial state. Call it on the main thread, inside `keep_open`."""
         if not self.settings.env:
             return [World(caller, self.functions) for _ in range(n)]
-        assert self._made is not None
-        seconds = self.settings.tool_seconds
-        first, *others = (environments.start(self.make, start.row, start.seed, self._made, seconds) for _ in range(n))
+        made, seconds = self._open.made, self.settings.tool_seconds
+        first, *others = (environments.start(self.make, start.row, start.seed, made, seconds) for _ in range(n))
         same = [environments.in_same_state(first, other) if self.settings.same_start else other for other in others]
         return [World(caller, self.functions, *started) for started in (first, *same)]
 
     @contextmanager
-    def remote(self, start: Start, caller: ToolRunner, openings: list[str]) -> Iterator[World]:
+    def remote(self, start: Start, caller: ToolRunner, openings: list[Parts]) -> Iterator[World]:
         """Hold an OpenEnv session for one episode only. `openings` collects its group's first observations."""
         session = self.make(start.row)
         try:
             with environments.wrapping_errors("Starting an OpenEnv session"):
-                openings.append(opening := session.reset(**{"seed": start.seed, **start.row}))
+                text = session.reset(**{"seed": start.seed, **start.row})
+            openings.append(opening := (text,) if text else ())
             if self.settings.same_start and opening != openings[0]:
                 raise environments.unequal_starts(openings[0], opening)
             yield World(caller, self.functions, session, opening)
@@ -119,7 +133,7 @@ class EpisodeRunner:
         score_failures = settings.score_failures or settings.failure_reward is not None
         new = partial(Episode, turns=settings.turns, score_failures=score_failures)
         groups = [[new(next(seeds), script=start.script) for _ in range(n)] for start in starts]
-        begun: dict[Episode, tuple[Start, list[str]]] = {}
+        begun: dict[Episode, tuple[Start, list[Parts]]] = {}
         for start, group in zip(starts, groups, strict=True):
             begun |= dict.fromkeys(group, (start, []))  # A group shares one list of first observations.
         worlds: dict[Episode, World] = {}
@@ -130,7 +144,7 @@ class EpisodeRunner:
             if start.hinted:
                 hinted = world.opened(start.hinted, schemas)
                 episode.hinted = lambda conversation: [*hinted, *conversation[len(opened) :]]
-            world.play(episode, opened, batcher)
+            world.play(episode, opened, batcher, self._grammar(start, opened[0].tools, sampler.chat))
 
         def play(episode: Episode) -> None:
             start, openings = begun[episode]
@@ -145,7 +159,7 @@ class EpisodeRunner:
 
         with self.keep_open(), ExitStack() as stack:
             if settings.agent:
-                agents = Agents(self.agent, batcher, settings.agent_seconds, policies)
+                agents = Agents(self.agent, batcher, settings.agent_seconds, policies, settings.agent_formats)
                 stack.enter_context(agents.serving())
             elif not settings.env.startswith(OPENENV):
                 for start, group in zip(starts, groups, strict=True):
@@ -155,7 +169,25 @@ class EpisodeRunner:
                 if settings.env and group[0].calls:
                     self._check_seed(start, group[0].calls[0].conversation, caller)
         self._warn_of_cut_results(list(begun))
+        if caller.left_images_out and not self._warned_of_images:
+            self._warned_of_images = True
+            log.warning(
+                f"The model reads text only, so it gets a note in place of each image from "
+                f"{', '.join(sorted(caller.left_images_out))}. Give a vision model as --model if it needs them."
+            )
         return groups
+
+    def _grammar(self, start: Start, tools: Sequence[str], chat: Chat) -> Grammar | None:
+        """What confines each turn: well-formed calls of the tools on offer, or else the answer."""
+        if self.settings.constrain and tools:
+            with self._compiling:
+                return chat.call_grammar(tools, required=False, otherwise=start.answer_grammar)
+        if self.settings.constrain and not start.answer_grammar:
+            raise UserError(
+                f"constrain=true has nothing to confine, since --env {stored(self.settings.env)} has no tools. "
+                "Describe its replies with --set reply_pattern=REGEX, or set constrain=false."
+            )
+        return start.answer_grammar
 
     def _check_seed(self, start: Start, prompt: Conversation, caller: ToolRunner) -> None:
         """Reject an environment that ignores the seed and serves problems in sequence: all would get the first."""
@@ -173,7 +205,7 @@ class EpisodeRunner:
     def _ignores_seed(self, start: Start, caller: ToolRunner) -> bool:
         if self.settings.env.startswith(OPENENV):
             with self.remote(start, caller, []) as world, environments.wrapping_errors("Resetting an OpenEnv session"):
-                return world.environment.ignores_seed(world.opening, {"seed": start.seed, **start.row})
+                return world.environment.ignores_seed(user(*world.opening).text, {"seed": start.seed, **start.row})
         with self.keep_open() as made:
             return environments.ignores_seed(self.make, start.row, start.seed, made, self.settings.tool_seconds)
 

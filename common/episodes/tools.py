@@ -1,35 +1,43 @@
-"""Tools: loading them, describing them to the model, and running its calls so that no failure stops the run."""
+"""Tools: loading them, and running the model's calls so that no failure stops the run."""
 
 import asyncio
 import inspect
 import json
 import re
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, cast
-
-from pydantic import PydanticUserError, TypeAdapter
+from typing import Any
 
 from ..samples import Message, ToolCall
 from ..settings import usercode
-from ..system.errors import UserError, first_line
+from ..settings.mcp_spec import MCP
+from ..system.errors import UserError
 from . import limits
 from .batcher import RequestBatcher
 from .config import EpisodeSettings
+from .content import Parts, has_images, parts_of
 from .episode import Episode, Unscorable
+from .mcp_client import McpTool, load_mcp_tools
+from .schemas import Tool, built_arguments, name_of
 
-Tool = Callable[..., Any]
+NO_IMAGE = "[An image is left out.]"
+"""What a model that reads only text gets in place of an image in a tool's result."""
 UNKNOWN = "unknown"
 """The metric name for a tool call that names no known tool, or does not parse."""
 _NEEDS_MAIN = re.compile(r"SQLite objects created in a thread can only|signal only works in main thread")
 """The errors by which SQLite and `signal` reject another thread. Nothing has run yet, so a retry is safe."""
 
 
-def load_tools(specs: Sequence[str]) -> list[Tool]:
+def load_tools(specs: Sequence[str], seconds: float = EpisodeSettings().tool_seconds) -> list[Tool]:
     tools: list[Tool] = []
     for spec in specs:
-        if not spec.endswith(f":{usercode.ALL}"):
+        if spec.startswith(MCP):
+            tools += load_mcp_tools(spec, seconds)
+        elif not spec.endswith(f":{usercode.ALL}"):
             if not callable(tool := usercode.load(spec, "--tools")) or inspect.isclass(tool):
                 raise UserError(f"--tools {spec} is not a function. Give a class whose methods are tools to --env.")
             tools.append(tool)
@@ -38,37 +46,6 @@ def load_tools(specs: Sequence[str]) -> list[Tool]:
         else:
             tools += found
     return tools
-
-
-def name_of(tool: Tool) -> str:
-    return getattr(inner := getattr(tool, "func", tool), "__name__", type(inner).__name__)
-
-
-def schema_of(tool: Tool) -> dict[str, Any]:
-    """The tool's schema as TRL builds it, from type hints and docstring. Without those, from the signature."""
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
-    try:
-        return get_json_schema(tool)
-    except (DocstringParsingException, TypeHintParsingException, AttributeError):
-        try:
-            parameters = TypeAdapter(cast(Any, tool)).json_schema()
-        except PydanticUserError as error:
-            raise UserError(
-                f"The tool {name_of(tool)} cannot be described to the model ({first_line(error)}). "
-                "Give its arguments types that JSON has."
-            ) from error
-    for argument in parameters["properties"].values():
-        argument.pop("title", None)
-    return tool_schema(
-        name_of(tool), inspect.getdoc(getattr(tool, "func", tool)) or "", parameters | {"type": "object"}
-    )
-
-
-def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
-    """A tool definition in OpenAI's format, given the JSON Schema of its arguments."""
-    kept = {key: parameters[key] for key in ("type", "properties", "required", "$defs") if key in parameters}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": kept}}
 
 
 def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
@@ -85,6 +62,9 @@ class ToolRunner:
     def __init__(self, settings: EpisodeSettings, batcher: RequestBatcher | None = None) -> None:
         self.settings, self.batcher = settings, batcher
         self._on_main: set[str] = set()
+        self._one_at_a_time = threading.Lock()
+        self.left_images_out: set[str] = set()
+        """The tools whose images the model could not be shown."""
 
     def __call__(self, function: Tool, /, *values: Any, **named: Any) -> Any:
         """Raises what the function raises, or `TimeoutError`."""
@@ -103,15 +83,26 @@ class ToolRunner:
         limited = partial(limits.on_this_thread, work, name, seconds)
         return limits.awaited(self.batcher.on_main(limited) if self.batcher else limited(), name, seconds)
 
-    def cut(self, text: str, episode: Episode) -> str:
+    def cut(self, message: Message, episode: Episode) -> Message:
         """Truncate to `result_chars`. By default both ends are kept, since a question or an error is at one of them."""
-        limit, text = self.settings.result_chars, text.encode(errors="replace").decode()
-        if len(text) <= limit:
-            return text
+        parts = (part.encode(errors="replace").decode() if isinstance(part, str) else part for part in message.parts)
+        message = replace(message, parts=tuple(parts))
+        if len(text := message.text) <= (limit := self.settings.result_chars):
+            return message
         episode.results_cut += 1
         tail = limit // 2 if self.settings.result_cut == "middle" else 0
         note = f"… [cut at {limit:,} of {len(text):,} characters]"
-        return text[: limit - tail] + note + (f" …{text[-tail:]}" if tail else "")
+        return message.with_text(text[: limit - tail] + note + (f" …{text[-tail:]}" if tail else ""))
+
+    @property
+    def sees_images(self) -> bool:
+        return not self.batcher or self.batcher.sampler.chat.sees_images
+
+    def _run(self, tool: Tool, arguments: dict[str, Any]) -> Parts:
+        if isinstance(tool, McpTool):
+            with nullcontext() if self.settings.parallel_tools else self._one_at_a_time:
+                return parts_of(tool(**arguments))
+        return parts_of(self(tool, **built_arguments(tool, arguments) if self.settings.typed_arguments else arguments))
 
     def answer(self, call: ToolCall, tools: dict[str, Tool], episode: Episode) -> Message:
         """Run a tool call. Returns its result or its error as a message, formatted as in TRL."""
@@ -124,26 +115,19 @@ class ToolRunner:
                 raise ValueError(f"Tool {call.name} not found.")
             if not isinstance(arguments := json.loads(call.arguments), dict):
                 raise ValueError("The arguments must be an object.")
-            text = as_text(self(tools[call.name], **arguments))
+            parts = self._run(tools[call.name], arguments)
         except (CancelledError, Unscorable):
             raise
         except (Exception, SystemExit) as error:
             episode.tool_failures[counted] += 1
-            text = str({"error": str(error) or type(error).__name__})
-        return Message("tool", (self.cut(text, episode),), name=call.name or UNKNOWN)
+            parts = (str({"error": str(error) or type(error).__name__}),)
+        if has_images(parts) and not self.sees_images:
+            self.left_images_out.add(call.name)
+            parts = ("".join(part if isinstance(part, str) else NO_IMAGE for part in parts),)
+        return self.cut(Message("tool", parts, name=call.name or UNKNOWN), episode)
 
 
 def _run_blocking(work: Callable[[], Any]) -> Any:
     """Run an `async` function that never awaits on this thread, so that it cannot block the shared event loop."""
     result = work()
     return asyncio.run(result) if limits.never_awaits(result) else result
-
-
-def as_text(result: Any) -> str:
-    """Convert a result to text. A list of content blocks is joined."""
-    if isinstance(result, list) and result and all(isinstance(part, dict) and "type" in part for part in result):
-        if any(part["type"] == "image" for part in result):
-            raise TypeError("Images cannot be returned to the model.")
-        if all(part["type"] == "text" for part in result):
-            return "".join(str(part.get("text", "")) for part in result)
-    return str(result)

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 class EpisodeHarness(Harness):
     task: "QuestionTask"
+    confines_calls = True
 
     def __init__(self, task: "QuestionTask") -> None:
         super().__init__(task)
@@ -46,6 +47,8 @@ class EpisodeHarness(Harness):
         self._offered: list[dict[str, Any]] | None = None
 
     def survey(self, problems: list[Question], purpose: Purpose) -> None:
+        if self.settings.constrain is None:  # Labels or a schema alone do not confine an episode.
+            self.settings.constrain = bool(self.settings.reply_pattern)
         if self.settings.agent and (answers := [number_in(p.answer) for p in problems if p.answer is not None]):
             self.rewarder.numbers.small_answers = all(answer is not None and abs(answer) <= 1 for answer in answers)
 
@@ -102,7 +105,9 @@ class EpisodeHarness(Harness):
         if not (isinstance(seed, int) and 0 <= seed < 2**32):
             seed = derive(problem.identity(), self._step and (self.settings.seed, self._step.number)) % 2**31
         worded = partial(self.agent_wording, values=problem.prompt_values)
-        return Start(row, self.task.conversation(problem), seed, worded=worded)
+        return Start(
+            row, self.task.conversation(problem), seed, worded=worded, answer_grammar=self.task.confining(problem)
+        )
 
     @contextmanager
     def replaying(self, scripts: Sequence[Sequence[Sample]]) -> Iterator[None]:

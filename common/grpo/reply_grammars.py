@@ -28,7 +28,7 @@ def asks_for_working(problem: Question, settings: QuestionSettings) -> bool:
 
 def grammar_of(problem: Question, settings: QuestionSettings) -> Grammar | None:
     thinks = "<think>" in _wording(problem, settings) or settings.teaches_reasoning
-    if problem.tools or settings.plays:
+    if problem.tools and not settings.plays:  # The answer is then itself a call.
         return None
     if problem.choices:
         return _one_of(tuple(ascii_uppercase[: len(problem.choices)]), thinks)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..recipe import Recipe
 from ..settings import usercode, usermodules
+from ..settings.mcp_spec import MCP, McpSpec
 from ..system.errors import UserError
 from ..system.files import digest
 from .folder import RunFolder
@@ -35,6 +36,9 @@ def source_file(spec: str) -> Path | None:
 
 def source_files(spec: str) -> list[Path]:
     """The file that `spec` names, followed by the user's modules that it imports."""
+    if spec.startswith(MCP):
+        scripts = [script.resolve() for script in McpSpec.parse(spec).scripts()]
+        return [*scripts, *(file for s in scripts if s.suffix == ".py" for file in usermodules.helpers(s, s.parent))]
     if not (file := source_file(spec)):
         return []
     if usercode.file_of(spec):
@@ -72,7 +76,8 @@ def _hashes(spec: str) -> list[str]:
 
 
 def name_in(spec: str) -> str:
-    return spec.rpartition(":")[2]
+    """What stays of a spec when its files move."""
+    return str(McpSpec.parse(spec).without_folders()) if spec.startswith(MCP) else spec.rpartition(":")[2]
 
 
 def code_digest(recipe: Recipe) -> str:

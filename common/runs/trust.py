@@ -4,6 +4,7 @@ The user's cache remembers what they named themselves. Anything else in a stored
 or send their key somewhere, is refused until they name it once.
 """
 
+import json
 import os
 import shlex
 from collections.abc import Iterable, Iterator
@@ -14,9 +15,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from pydantic import BaseModel
 
+from ..episodes.config import anchored_tool
 from ..recipe import Recipe
 from ..resolving.yamltext import SettingsTree, flatten, merge, nested
 from ..settings import Settings, TrlSettings, usercode
+from ..settings.mcp_spec import MCP
 from ..settings.teacher import AUTO, DEFAULT_KEY, JudgeSettings, key_variable
 from ..settings.usercode import is_live
 from ..system.errors import UserError
@@ -51,10 +54,12 @@ def _in_run(run: RunFolder, *key: object) -> Path:
 def _code_markers(spec: str, run: RunFolder) -> Iterator[Path]:
     """Marker files that approve code: this exact content, or any later edit of a file that this run trained with."""
     files = source_files(spec)
+    name = spec if spec.startswith(MCP) else name_in(spec)  # Every word of a command matters.
+    in_folder = files if spec.startswith(MCP) else files[:1]
     if file := next(iter(files), None):
-        yield _marker(str(file), name_in(spec), *map(file_digest, files))
-    if not (file and file.is_relative_to(run.path)):
-        yield _in_run(run, str(file or spec), name_in(spec))
+        yield _marker(str(file), name, *map(file_digest, files))
+    if not any(path.is_relative_to(run.path) for path in in_folder):
+        yield _in_run(run, str(file or spec), name)
 
 
 def _switches(settings: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
@@ -120,20 +125,19 @@ def _refusal(run: RunFolder, deed: str, words: str) -> UserError:
 
 def check_code(spec: str, run: RunFolder, named: bool, words: str) -> None:
     """Refuse code that the user has neither `named` nor approved before. `words` tells them how to approve it."""
-    file = usercode.file_of(spec)
+    file = None if spec.startswith(MCP) else usercode.file_of(spec)
     if is_live(spec) or (file and not file.exists()):  # Neither can run anything of a stranger's.
         return
     markers = list(_code_markers(spec, run))
     if not (named or any(marker.exists() for marker in markers)):
-        raise _refusal(run, f"run the code {spec}", words)
+        raise _refusal(run, f"{'use the server' if spec.startswith(MCP) else 'run the code'} {spec}", words)
     for marker in markers:
         _remember(marker)
 
 
 def _listed(value: Any) -> list[str]:
-    return [
-        usercode.anchored(spec) for spec in (value if isinstance(value, list) else [value]) if isinstance(spec, str)
-    ]
+    specs = [spec for spec in (value if isinstance(value, list) else [value]) if isinstance(spec, str)]
+    return [anchored_tool(spec) if spec.startswith(MCP) else usercode.anchored(spec) for spec in specs]
 
 
 def check(run: RunFolder, settings: dict[str, Any], code: Iterable[str], given: dict[str, Any]) -> None:
@@ -144,6 +148,8 @@ def check(run: RunFolder, settings: dict[str, Any], code: Iterable[str], given: 
         setting = next((name for name, value in settings.items() if spec in _listed(value)), "SETTING")
         rewards = [word for reward in _listed(settings.get("reward")) for word in ("--reward", reward)]
         words = rewards if setting == "reward" else ["--set", f"{setting}={spec}"]
+        if setting == "tools" and (len(tools := _listed(settings["tools"])) > 1 or spec.startswith(MCP)):
+            words = ["--set", f"tools={json.dumps(tools, ensure_ascii=False)}"]
         check_code(spec, run, spec in named, f"add {shlex.join(words)}")
     for name, value, deed in _switches(settings):
         marker = _in_run(run, name, value)

@@ -2,9 +2,14 @@
 
 import difflib
 import importlib
+import json
 import logging
+import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
+from urllib.parse import unquote
 
 log = logging.getLogger("grpo_recipes")
 
@@ -55,7 +60,18 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"{purpose} needs the '{extra}' extra ({first_line(error)}). "
-            f"In the checkout, run: pip install -c constraints.txt '.[{extra}]'"
-        ) from error
+        raise UserError(f"{purpose} needs the '{extra}' extra ({first_line(error)}). {_install(extra)}") from error
+
+
+def _install(extra: str) -> str:
+    """The command that installs an extra, with the checkout's path where that is known."""
+    from importlib import metadata
+
+    checkout, editable = Path(__file__).resolve().parents[2], ["-e"]
+    if not (checkout / "constraints.txt").is_file():
+        with suppress(metadata.PackageNotFoundError):  # pip records the folder that it installed from.
+            origin = json.loads(metadata.distribution("grpo-recipes").read_text("direct_url.json") or "{}")
+            checkout, editable = Path(unquote(origin.get("url", str(checkout)).removeprefix("file://"))), []
+    if not (constraints := checkout / "constraints.txt").is_file():
+        return f"In the checkout, run: pip install -c constraints.txt '.[{extra}]'"
+    return f"Run: {shlex.join(['pip', 'install', '-c', str(constraints), *editable, f'{checkout}[{extra}]'])}"

@@ -9,7 +9,8 @@ import kit
 import pytest
 import torch
 from grpo_recipes.common.data.questions import Question
-from grpo_recipes.common.episodes.tools import load_tools, schema_of
+from grpo_recipes.common.episodes.schemas import schema_of
+from grpo_recipes.common.episodes.tools import load_tools
 from grpo_recipes.common.sampling.decoding.engine import LocalEngine
 from grpo_recipes.common.sampling.generation import Sampler, Sampling
 from grpo_recipes.common.scoring.network import Network
