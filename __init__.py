@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .api import compare as compare
     from .api import evaluate as evaluate
     from .api import load as load
+    from .api import predict as predict
     from .api import train as train
     from .common.data.questions import Question as Question
     from .common.episodes.environments import TextEnvironment as TextEnvironment

@@ -1,4 +1,4 @@
-"""`train`, `evaluate`, `compare` and `load`. They do what the commands do, and raise where those exit.
+"""`train`, `evaluate`, `predict`, `compare` and `load`. They do what the commands do, and raise where those exit.
 
 Any setting is a keyword. A section is a dict, as in `eval={"limit": 100}`.
 """
@@ -223,6 +223,24 @@ def evaluate(
         if predictions:
             return subject.evaluate(choice.rows, limit, _path(out), _path(predictions), overwrite)
         return _evaluate(subject, choice, limit, out, overwrite)
+
+
+def predict(
+    method: Method,
+    *,
+    data: Data,
+    model: PathLike | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    preset: str | None = None,
+    variant: str | None = None,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> list[Json]:
+    """Each row with the answer of a model, such as an export. For a run, use `load(run).predict`."""
+    with _temporary_choice(settings | {"preset": preset, "variant": variant, "config": config}, data) as choice:
+        subject = evaluating.subject(CATALOG, _name(method), choice, None, keywords.plain(model, []))
+        return subject.predict(choice.rows, _path(out), overwrite)
 
 
 def compare(

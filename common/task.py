@@ -303,6 +303,14 @@ class Task(Component, ABC, Generic[S, P]):
         """What `predict` adds to a row."""
         return output
 
+    def example(self) -> dict[str, Any] | None:
+        """For the model card of a task with several prompts: a made-up `row`, and its `prompts` by name."""
+        return None
+
+    def describe_change(self, problems: Sequence[P], before: Sequence[Output], after: Sequence[Output]) -> list[str]:
+        """Lines for a run's summary, where the rows have no labels and so no score shows what training did."""
+        return []
+
     # Serving
 
     def request_cells(self, messages: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """An export's model card, from what the run stored. It holds no row of the data, and no folder's full path."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,14 @@ from ..settings.fields import fill
 from ..text.chat import Chat
 from ..text.tool_format import is_plain
 from ..weights.locating import name_and_revision
+from .bundle import CODE_FOLDER, SETTINGS_FILE, Bundle
 from .collapse import is_collapsed
 from .folder import RunFolder
 from .weights import Checkpoint, best_score
 
 _WORDING = re.compile(r"(choice_)?prompt|prompts\.\w+|(roles\.[^.]+\.)?system")
 """The settings that word what the trained model reads."""
-_LISTS = {"labels": "labels", "fields": "json_fields"}
+_CONSTANT_SLOTS = {"labels": "labels", "fields": "json_fields", "count": "list_length", "things": "things"}
 """The slots that are the same in every prompt, with the settings that fill them."""
 _PLAIN_TOOLS = (
     "It learned to call tools in the format that its chat template now has: pass them as `tools=`. "
@@ -37,6 +39,7 @@ class Contents:
     base: str | None = None
     """An adapter's: the arguments that load it, as Python."""
     four_bits: bool = False
+    bundle: Bundle | None = None
 
 
 def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
@@ -63,9 +66,11 @@ def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
         "Tools": ", ".join(map(_named, config.get("tools") or ())),
         **{name.title(): _named(config[name]) for name in ("env", "agent") if config.get(name)},
     }
-    wording = {name: text for name, text in flatten(config).items() if text and _WORDING.fullmatch(name)}
-    lists = {slot: ", ".join(config[name]) for slot, name in _LISTS.items() if config.get(name)}
-    wording = {name: fill(text, **lists) for name, text in wording.items()}
+    example = record.get("example") or {}
+    wording = example.get("prompts") or _wording(config)
+    worded = "It was trained and scored under these words, with each `{slot}` filled in."
+    if example:
+        worded = "These are its prompts for a made-up row. A later turn's may also quote earlier replies."
     sections = [
         f"---\n{yaml.safe_dump({name: value for name, value in header.items() if value}, sort_keys=False)}---",
         f"# {_named(base)}, trained with grpo-recipes",
@@ -73,14 +78,86 @@ def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
         "## Scores",
         *["**Training had collapsed by this step.**"] * is_collapsed(run, found),
         *_scores(run, found),
-        *(["## Wording", "It was trained and scored under these words, with each `{slot}` filled in."] * bool(wording)),
+        *(["## Wording", worded] * bool(wording)),
         *(f"{_code(name)}:\n\n{_block(text)}" for name, text in wording.items()),
+        *_confinement(config, contents),
         "## Use",
-        "Run this in the model's folder. It takes one turn: `grpo-recipes predict` also runs a method's further ones.",
-        _block(_snippet(config, wording.get("prompt", "{question}"), contents), "python"),
+        *(_bundle_use(record, contents.bundle) if contents.bundle else _plain_use(config, wording, contents)),
         *[_PLAIN_TOOLS] * is_plain(contents.chat.processor.chat_template),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _wording(config: dict[str, Any]) -> dict[str, str]:
+    if config.get("reasoning") is False and "direct_prompt" in config:
+        config = config | {"prompt": config["direct_prompt"]}
+    values = {slot: config[name] for slot, name in _CONSTANT_SLOTS.items() if config.get(name)}
+    slots = {slot: ", ".join(value) if isinstance(value, list) else value for slot, value in values.items()}
+    return {name: fill(text, **slots) for name, text in flatten(config).items() if text and _WORDING.fullmatch(name)}
+
+
+def _confinement(config: dict[str, Any], contents: Contents) -> list[str]:
+    """What a confined run's replies were held to, for a server that can do the same."""
+    if not config.get("constrain"):
+        return []
+    what, shown = "the format that its task reads.", []
+    if config.get("reply_pattern"):
+        what, shown = "this regular expression:", [_block(config["reply_pattern"])]
+    elif config.get("checker") == "choice" and config.get("labels"):
+        what, shown = "one of these labels:", [_block(json.dumps(config["labels"], ensure_ascii=False), "json")]
+    elif schema := config.get("reply_schema") or config.get("answer_schema"):
+        what = (
+            "this JSON Schema:" if config.get("reply_schema") else "a `\\boxed{}` whose content fits this JSON Schema:"
+        )
+        shown = [_block(json.dumps(schema, ensure_ascii=False, indent=2), "json")]
+    elif config.get("catalog"):
+        what = f"{config['list_length']} different items of the catalog {_named(config['catalog'])}, one on each line."
+    snippet = "does the same." if contents.bundle else "uses no grammar, so the scores without one apply to it."
+    return [
+        "## Confined replies",
+        f"In training and scoring, each reply, after any thinking, was held to {what}",
+        *shown,
+        f"The snippet below {snippet}",
+    ]
+
+
+def _plain_use(config: dict[str, Any], wording: dict[str, str], contents: Contents) -> list[str]:
+    return [
+        "Run this in the model's folder. It takes one turn: `grpo-recipes predict` also runs a method's further ones.",
+        _block(_snippet(config, wording.get("prompt", "{question}"), contents), "python"),
+    ]
+
+
+def _bundle_use(record: dict[str, Any], bundle: Bundle) -> list[str]:
+    code = {
+        name: "..."
+        if spec is None
+        else f"folder + {'/' + spec!r}"
+        if spec.startswith(f"{CODE_FOLDER}/")
+        else repr(spec)
+        for name, spec in bundle.code.items()
+    }
+    method = code.pop("method", repr(record["method"]))
+    row = (record.get("example") or {}).get("row")
+    lines = [
+        *["import sys\n"] * bundle.imports_modules,
+        "import grpo_recipes\n",
+        'folder = "."  # Where this file is.',
+        *[f'sys.path.insert(0, folder + "/{CODE_FOLDER}")'] * bundle.imports_modules,
+        f'settings = {{"model": folder, "config": folder + "/{SETTINGS_FILE}"}}',
+        *(f"settings[{name!r}] = {value}" for name, value in code.items()),
+        "\n\ndef ask(row):",
+        "    # The model is loaded for each call, so give `data` many rows, or a file, where you have them.",
+        f"    return grpo_recipes.predict({method}, data=[row], **settings)[0]",
+        *[f"\n\nprint(ask({row!r}))"] * bool(row),
+    ]
+    notes = [
+        f"Its answer takes several prompts, which grpo-recipes writes from `{SETTINGS_FILE}`. "
+        "Run this in the model's folder. A row has the training rows' columns, and needs no answer.",
+        *[f"It runs the code in `{CODE_FOLDER}/`, so read that first."] * any(bundle.code.values()),
+        *["In place of `...`, give the Python object that it was trained with."] * (None in bundle.code.values()),
+    ]
+    return [" ".join(notes), _block("\n".join(lines), "python")]
 
 
 def _scores(run: RunFolder, found: Checkpoint) -> list[str]:

@@ -25,6 +25,7 @@ from ..weights.locating import (
     trained_base,
 )
 from ..weights.quantizing import dequantized
+from .bundle import needs_bundle, write_bundle
 from .card import Contents, model_card
 from .folder import RunFolder
 from .rounding import Update, check_export
@@ -50,6 +51,8 @@ def export(
         for name, source in sources.items():
             check_export(run, source, settings, dtype)
             _write_merged(str(source), settings, contents, folder / name)
+    if needs_bundle(stored):
+        contents = replace(contents, bundle=write_bundle(run, folder))
     write_text(folder / "README.md", model_card(run, found, contents))
 
 

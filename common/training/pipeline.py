@@ -191,6 +191,8 @@ def _record_run(recipe: Recipe, run: RunFolder, rows: RunRows) -> None:
     run.save_config(config_of(recipe))
     run.update(recipe=recipe.origin or recipe.name, validation_rows=len(rows.validation), rows_misread=False)
     run.update(folder=str(run.path), policies=list(recipe.method.policies()), models=other_models(recipe))
+    if example := recipe.task.example():
+        run.update(example=example)
     trust.remember(recipe, run)
     keep_code(recipe, run)
     write_problems(run.held_out, rows.held_out)
@@ -231,9 +233,17 @@ def _run_stages(job: Job, stages: list[Stage], rows: RunRows) -> None:
         measure("validation", rows.validation, str(run.model), checkpoint=label)
         measure("unconfined", rows.held_out if job.recipe.settings.constrain else [], str(run.model), checkpoint=label)
         measure("after", rows.held_out, str(run.model), checkpoint=label)
+    world.on_main(lambda: _describe_change(job.recipe, run, rows.held_out))
     world.on_main(lambda: review(run))
     if job.trackers:
         job.trackers.end(last=True)
+
+
+def _describe_change(recipe: Recipe, run: RunFolder, problems: list[Any]) -> None:
+    names = ["base" if run.has_evaluation("base") else "before", "after"]
+    if recipe.task.lacks_headline(problems) and all(map(run.has_evaluation, names)):
+        before, after = (list(read_jsonl(run.evals / f"{name}.jsonl")) for name in names)
+        run.update(unlabelled_summary=recipe.task.describe_change(problems, before, after))
 
 
 def _check_rounding(job: Job, stage: Stage, previous: Supervised | Preference | None) -> None:

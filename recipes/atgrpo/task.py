@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from ...common.samples import Conversation, user
 from ...common.settings import usercode
 from ...common.stages import TinyModel
 from ...common.system.errors import UserError
+from ...common.system.seeds import rng
 from ...common.task import Ability, Output, Purpose, Task
 from ...data import word_problems
 from . import data, envs, evaluate
@@ -132,6 +134,17 @@ class EnvironmentTask(Task[AtgrpoSettings, Instance]):
 
     def answer(self, problem: Instance, output: Output) -> dict[str, Any]:
         return {"result": output["episodes"][0]["result"], **output}
+
+    def example(self) -> dict[str, Any] | None:
+        """Each role's first prompt, for a generated task or else with `{field}` for each of a row's fields."""
+        env = self.env
+        with suppress(Exception):  # The user's environment need not take a made-up task.
+            task = {"question": "{question}"} if isinstance(env, Mathematics) else env.generate(rng("example"))
+            episode = self.team.begin(data.instance(env, task or {name: f"{{{name}}}" for name in env.fields}))
+            asked = {role: self.team.conversation(episode.state, role) for role in self.team.roles}
+            prompts = {role: "\n\n".join(m.text for m in messages) for role, messages in asked.items() if messages}
+            return {"row": task and episode.problem.public, "prompts": prompts}
+        return None
 
     def request_cells(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
         """Questions take the whole conversation. Elsewhere its last message fills the first public field."""

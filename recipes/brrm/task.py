@@ -17,7 +17,7 @@ from .config import BrrmSettings
 from .data import Comparison
 from .grammars import turn_grammars
 from .method import sample_traces
-from .protocol import TURNS, dialogue, worst_case_first_turn
+from .protocol import TURNS, Case, dialogue, worst_case_first_turn
 from .turns import most_generated
 
 
@@ -67,6 +67,12 @@ class JudgingTask(Task[BrrmSettings, Comparison]):
 
     def score(self, problems: Sequence[Comparison], outputs: Sequence[Output]) -> Metrics:
         return evaluate.score(problems, outputs, self.settings)
+
+    def example(self) -> dict[str, Any]:
+        case, turns = Case("{request}", "{response_1}", "{response_2}"), len(TURNS[self.settings.procedure])
+        messages = dialogue(case, [worst_case_first_turn(self.settings)] * (turns - 1), self.settings)[::2]
+        prompts = {f"turn {number}": message.text for number, message in enumerate(messages, 1)}
+        return {"row": {"prompt": "2 + 2?", "responses": ["4", "5"]}, "prompts": prompts}
 
     def answer(self, problem: Comparison, output: Output) -> dict[str, Any]:
         return evaluate.answer(problem, output, self.settings)

@@ -1,5 +1,6 @@
 """The task: questions whose labels are read only for scoring, by pass@1 and by the majority vote."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -12,9 +13,9 @@ from ...common.model_interface import Sampler
 from ...common.rows.row import Row
 from ...common.samples import Sample
 from ...common.stages import TinyModel
-from ...common.system.errors import UserError
+from ...common.system.errors import UserError, some
 from ...common.task import Output, Purpose, output_of, truncation_rate
-from .answers import answer_in, ballots_of, same_answer
+from .answers import answer_in, ballots_of, pool, same_answer
 from .builtin import builtin_rows, tiny_model_for
 from .config import SpineSettings
 from .method import count, majority
@@ -53,7 +54,12 @@ class UnlabelledTask(QuestionTask[SpineSettings]):
             add("greedy", 1, temperature=0.0)
         if votes := settings.eval_votes:
             add("voters", votes, temperature=settings.temperature, top_p=settings.top_p, top_k=settings.top_k)
-        return outputs
+        return [
+            output | {"answer": self._voted(problem, output)} for problem, output in zip(problems, outputs, strict=True)
+        ]
+
+    def _voted(self, problem: Question, output: Output) -> str | None:
+        return majority(self._ballots(problem, output))[0]
 
     def _answers(self, problem: Question, output: Output) -> list[str | None]:
         checker, trusted = self.checker_for(problem), self.settings.trust_truncated
@@ -95,6 +101,31 @@ class UnlabelledTask(QuestionTask[SpineSettings]):
     def lacks_headline(self, problems: Sequence[Question]) -> str | None:
         return None if any(problem.answer is not None for problem in problems) else "none of them has an answer"
 
+    def describe_change(
+        self, problems: Sequence[Question], before: Sequence[Output], after: Sequence[Output]
+    ) -> list[str]:
+        """The voted answers before and after. Two spellings of one answer are no change."""
+        pairs = [
+            pool([self._voted(problem, output) for output in outputs], self.checker_for(problem))
+            for problem, *outputs in zip(problems, before, after, strict=True)
+        ]
+        moved = [
+            f"id {p.id}: {_shown(old)} → {_shown(new)}"
+            for p, (old, new) in zip(problems, pairs, strict=True)
+            if old != new
+        ]
+        examples = f" ({some(moved)})" if moved else ""
+        return [
+            f"The voted answer changed on {len(moved):,} of {len(problems):,} questions{examples}. "
+            "evals/before.jsonl and evals/after.jsonl have each `answer`.",
+            *(
+                f"Commonest answers {when}: {_commonest(answers)}."
+                for when, answers in zip(("before", "after"), zip(*pairs, strict=True), strict=True)
+            ),
+            "Agreement is not accuracy: training raises majority_share whether or not the majority is right, "
+            "and without labels nothing here shows that an answer got better.",
+        ]
+
     def answer(self, problem: Question, output: Output) -> dict[str, Any]:
         """The voted answer, its share, and one response that gives it."""
         ballots = self._ballots(problem, output)
@@ -105,6 +136,14 @@ class UnlabelledTask(QuestionTask[SpineSettings]):
             "greedy_answer": self._answers(problem, output.get("greedy", output))[0],
             **output,
         }
+
+
+def _shown(answer: str | None) -> str:
+    return "no answer" if answer is None else f"'{' '.join(answer.split())[:40]}'"
+
+
+def _commonest(answers: Sequence[str | None]) -> str:
+    return some([f"{_shown(answer)} ×{times:,}" for answer, times in Counter(answers).most_common()])
 
 
 def _responses(responses: Any, problem: Question) -> list[tuple[str, bool]]:

@@ -1,5 +1,6 @@
 """Results as tables for the terminal."""
 
+import shlex
 from typing import Any
 
 from rich.table import Table
@@ -59,8 +60,8 @@ def evaluations(run: RunFolder) -> dict[str, dict[str, Any]]:
 def unconfined_line(run: RunFolder) -> str | None:
     if (free := run.evaluation("unconfined")) is None:
         return None
-    score = interval(free["headline"], free)
-    return f"These replies were confined to a grammar. Without it, the trained model has {free['headline']} {score}."
+    name = free["headline"] if free["headline"] in free["metrics"] else "parse_rate"  # Where rows have no labels.
+    return f"These replies were confined to a grammar. Without it, the trained model has {name} {interval(name, free)}."
 
 
 def drift_line(run: RunFolder) -> str | None:
@@ -68,10 +69,24 @@ def drift_line(run: RunFolder) -> str | None:
     return None if drift is None else f"Moved from its base on general prompts: {drift:.2f} nats per token."
 
 
+def unlabelled_lines(run: RunFolder) -> list[str]:
+    """What changed in a run whose rows have no labels, and how to score it later."""
+    record = run.record()
+    if not (lines := record.get("unlabelled_summary")):
+        return []
+    command = ["grpo-recipes", "eval", record["recipe"], "--data", "LABELLED"]
+    return [
+        *lines,
+        "Once some rows have an answer, score the trained model and then the one that it started from:",
+        f"  {shlex.join([*command, '--run', str(run.path)])}",
+        f"  {shlex.join([*command, '--config', str(run.config)])}",
+    ]
+
+
 def show_result(run: RunFolder) -> None:
     """Print the run's scores and its warnings."""
     stdout.print(metrics_table(evaluations(run)))
-    for line in filter(None, (unconfined_line(run), best_line(run), drift_line(run))):
+    for line in filter(None, (*unlabelled_lines(run), unconfined_line(run), best_line(run), drift_line(run))):
         stdout.print(printable(line), soft_wrap=True)
     for warning in run.record()["warnings"]:
         say(f"Warning: {warning}", "yellow")
