@@ -14,6 +14,15 @@ MAX_SCHEMA_CHARS = 100_000
 MAX_PATTERN_CHARS = 10_000
 _ONE_LINE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 """JSON as `json.dumps` writes it. With free white space, a model can run on without ever ending."""
+_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
 
 
 class GrammarError(UserError):
@@ -33,6 +42,8 @@ class Grammar:
     """Whether a `<think>` block is allowed also to a model that has no tokens for one."""
     unique_lines: str = ""
     """The lines that a reply may consist of, none of which it may repeat."""
+    whole_turn: bool = False
+    """Whether `reply` also holds the tokens that open its channel and end the turn, as calls have their own."""
 
     @classmethod
     def one_of(cls, texts: Iterable[str]) -> "Grammar":
@@ -79,7 +90,42 @@ def _closed(schema: Any) -> Any:
         return list(map(_closed, schema)) if isinstance(schema, list) else schema
     closed = {key: part if key in ("allOf", "enum", "const") else _closed(part) for key, part in schema.items()}
     lists = schema.get("properties") and "object" in (schema.get("type") or "") and "allOf" not in schema
-    return {"additionalProperties": False} | closed if lists else closed
+    closed = {"additionalProperties": False} | closed if lists else closed
+    if closed.get("nullable") is True:  # How transformers and OpenAPI write an Optional.
+        return {"anyOf": [{key: part for key, part in closed.items() if key != "nullable"}, {"type": "null"}]}
+    return closed
+
+
+def schema_branches(schema: Any, root: Mapping[str, Any], depth: int = 16) -> list[dict[str, Any]]:
+    """A schema as alternatives of one `type` each, without references at their top. `{}` stands for any value."""
+    if not isinstance(schema, dict) or not depth:
+        return [{}]
+
+    def merged(key: str, *parts: Any) -> list[dict[str, Any]]:
+        rest = {name: value for name, value in schema.items() if name != key}
+        whole = (rest | part if isinstance(part, dict) else rest for part in parts)
+        return [branch for part in whole for branch in schema_branches(part, root, depth - 1)]
+
+    if schema.get("nullable"):
+        return [*merged("nullable", {}), {"type": "null"}]
+    if "$ref" in schema:
+        target: Any = root
+        for step in str(schema["$ref"]).split("/")[1:]:
+            target = target.get(step) if isinstance(target, Mapping) else None
+        return merged("$ref", target)
+    if "allOf" in schema:
+        parts = [schema, *(schema_branches(part, root, depth - 1)[0] for part in schema["allOf"])]
+        joined = {key: value for part in parts[1:] for key, value in part.items()}
+        if properties := {name: value for part in parts for name, value in part.get("properties", {}).items()}:
+            joined |= {"properties": properties, "required": [name for p in parts for name in p.get("required", ())]}
+        return merged("allOf", joined)
+    if union := next((key for key in ("anyOf", "oneOf") if key in schema), None):
+        return merged(union, *schema[union])
+    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+        by_type = {kind: [value for value in values if type(value) is python] for python, kind in _TYPES.items()}
+        return [{"type": kind, "enum": members} for kind, members in by_type.items() if members]
+    kinds = schema.get("type") or ("object" if "properties" in schema else "array" if "items" in schema else [])
+    return [schema | {"type": kind} for kind in (kinds if isinstance(kinds, list) else [kinds])] or [{}]
 
 
 def in_schema_order(value: Any, schema: Any) -> Any:
@@ -120,10 +166,14 @@ def _byte_matcher(rules: str) -> LLMatcher:
 
 
 def _checked(grammar: Grammar, called: str) -> Grammar:
-    matcher = _byte_matcher(grammar.rules).deep_copy()
+    check_matcher(_byte_matcher(grammar.rules), called)
+    return grammar
+
+
+def check_matcher(compiled: LLMatcher, called: str) -> None:
+    matcher = compiled.deep_copy()
     matcher.compute_bitmask()
     if matcher.is_error():
         lines = matcher.get_error().splitlines()
         reason = next((line for line in lines if line.startswith("error: ")), lines[0]).removeprefix("error: ")
         raise GrammarError(f"{called} is not supported ({reason.split('): ', 1)[-1][:200]}). Simplify it.")
-    return grammar

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ class Message:
     """Of the tool whose result this is."""
     tools: tuple[str, ...] = ()
     """On a conversation's first message: each tool that the model may call, as the JSON of OpenAI's schema."""
+    taught: bool = True
+    """False for a demonstration's reply that is context only."""
 
     @classmethod
     def of(cls, message: Mapping[str, Any]) -> "Message":
@@ -82,6 +84,16 @@ def offering(conversation: Conversation, schemas: Iterable[Mapping[str, Any]]) -
     first, *rest = conversation
     named = {schema.get("function", schema)["name"]: schema for schema in (*map(json.loads, first.tools), *schemas)}
     return [replace(first, tools=tuple(json.dumps(schema, ensure_ascii=False) for schema in named.values())), *rest]
+
+
+def images_after_results(conversation: Conversation) -> Conversation:
+    """Move the images of each run of tool results to a user message after it, for readers that take only text there."""
+    moved: Conversation = []
+    for is_result, run in groupby(conversation, lambda message: message.role == "tool"):
+        messages = list(run)
+        images = [part for message in messages for part in message.parts if is_result and isinstance(part, Picture)]
+        moved += [*(replace(m, parts=(m.text,)) for m in messages), user(*images)] if images else messages
+    return moved
 
 
 def user(*parts: str | Picture) -> Message:

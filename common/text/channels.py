@@ -12,6 +12,10 @@ class Channels:
     """One message in a channel. It may be cut off anywhere."""
     thinking: str
     answer: str
+    field: str
+    """The key of a message under which the chat template takes its thinking."""
+    call: str = ""
+    """The text around a tool's name as the published model writes it, where that is not as its template does."""
 
     def read(self, text: str) -> str:
         """Generated text, decoded with its control tokens."""
@@ -39,12 +43,15 @@ HARMONY = Channels(
     ),
     "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
     "<|channel|>final<|message|>",
+    "thinking",
+    "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>",
 )
 GEMMA = Channels(
     "<channel|>",
     re.compile(r"<\|channel>(?P<name>\w*)\n?(?P<text>.*?)((?P<end><channel\|>)|\Z)", re.DOTALL),
     "<|channel>thought\n{}<channel|>",
     "",
+    "reasoning_content",
 )
 
 

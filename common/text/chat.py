@@ -3,18 +3,23 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import groupby, pairwise
 from typing import Any
 
 from jinja2 import TemplateError
 from PIL import Image
 
+from .. import samples
+from ..grammar import Grammar, GrammarError
 from ..samples import Conversation, Message, Picture, Prompt, Sample, ToolCall, assistant, offering, user
 from ..system.errors import UserError, log
-from . import tool_format
+from . import history, tool_format
+from .call_grammar import call_grammar
+from .call_layout import CallLayout, call_layout
 from .channels import channels_of
 from .matching import Grammars
 
@@ -36,6 +41,10 @@ def _escaped(pattern: re.Pattern, text: str) -> str:
     return pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
 
+def _calling(*calls: ToolCall) -> Message:
+    return Message("assistant", ("",), calls)
+
+
 class Chat:
     """A tokenizer, or a vision-language processor, behind one interface."""
 
@@ -53,6 +62,10 @@ class Chat:
         self.sees_images = hasattr(processor, "image_processor")
         self.template_kwargs, self.image_size = template_kwargs or {}, image_size
         self._reader: tool_format.Reader | None = None
+        self._parallel = True
+        """Whether the template can write several calls in one turn."""
+        self._call_grammar = lru_cache(maxsize=256)(self._new_call_grammar)
+        self.channels = channels_of(processor.chat_template)
         self.positions = positions
         """The model's context length, where it states one."""
         if self.tokenizer.pad_token is None:
@@ -68,7 +81,6 @@ class Chat:
         self.end_id: int = closing[0] if closing else self.tokenizer.eos_token_id
         """The token that ends an assistant's turn."""
         self.stop_ids = {self.end_id, self.tokenizer.eos_token_id, *stop_ids} - {None}
-        self.channels = channels_of(processor.chat_template)
         self._expanded: dict[tuple, tuple[int, ...]] = {}
         self._opens_thinking = self._render([user("a")], open_turn=True).rstrip().endswith("<think>")
         self.piece = lru_cache(maxsize=None)(lambda token: self.tokenizer.decode([token]))
@@ -104,6 +116,9 @@ class Chat:
         return {name: value for name, value in tensors.items() if hasattr(value, "to")}
 
     def prompt(self, conversation: Conversation) -> Prompt:
+        in_results = any(isinstance(part, Picture) for m in conversation if m.role == "tool" for part in m.parts)
+        if in_results and self.sees_images and not self._shows_images_in_results:
+            conversation = samples.images_after_results(conversation)
         if conversation[-1].role == "assistant":  # Its opening words.
             text, words = self._render(conversation[:-1], open_turn=True), self.inert(conversation[-1].text)
             text += words.removeprefix("<think>").lstrip() if self._opens_thinking else words
@@ -121,6 +136,15 @@ class Chat:
             expanded = self.processor(text=[text], images=images, add_special_tokens=False)["input_ids"][0]
             self._expanded[key] = tuple(map(int, expanded))
         return Prompt(self._expanded[key], pictures, ids)
+
+    @cached_property
+    def _shows_images_in_results(self) -> bool:
+        """Whether the template writes a placeholder for an image in a tool's result."""
+        result = Message("tool", (Picture("", lambda: Image.new("RGB", (1, 1))), "a"), name=tool_format.TRIAL.name)
+        with suppress(TemplateError, TypeError):
+            text = self._render([user("a"), _calling(tool_format.TRIAL), result], open_turn=True)
+            return not self.visual_ids.isdisjoint(self.encode(text))
+        return False
 
     def overflows(self, conversation: Conversation, limit: int) -> bool:
         """Whether the prompt is certain to be over `limit` tokens. It tokenises and decodes only until it knows."""
@@ -142,6 +166,13 @@ class Chat:
         """Whether the template itself writes `<think>`, so that a reply starts inside the block."""
         return self._opens_thinking
 
+    @cached_property
+    def replies_on_a_new_line(self) -> bool:
+        """Whether the model, and not the prompt, writes the line break after the turn's header."""
+        opened = self._render([user("a")], open_turn=True)
+        written = self._render([user("a"), assistant("a")], open_turn=False)
+        return not self._opens_thinking and written.startswith(f"{opened}\n")
+
     def next_turn(self, sample: Sample, *messages: Message) -> list[int]:
         """The ids that close `sample`'s turn, add `messages` and open the reply.
 
@@ -149,23 +180,39 @@ class Chat:
         """
         if messages[0].role != "tool":
             ids = self.encode(self._after_reply(list(messages)))
-            return ids[ids.index(self.end_id) + 1 :] if sample.ids[-1] == self.end_id and self.end_id in ids else ids
-        calls = [ToolCall(m.name or "unknown", json.dumps({"a": _SENTINEL})) for m in messages if m.role == "tool"]
-        called = [user("a"), Message("assistant", ("",), tuple(calls))]
+            if sample.ids[-1] == self.end_id and self.end_id in ids:
+                return ids[ids.index(self.end_id) + 1 :]
+        else:
+            ids = self._after_calls(list(messages))
+            if sample.ids[-1] not in self.stop_ids:
+                return ids if ids[0] in self.stop_ids else [self.end_id, *ids]
+        # Some templates open the next message with the token that ends a turn.
+        return ids[1:] if ids[0] == sample.ids[-1] and ids[0] in self.stop_ids else ids
+
+    def _after_calls(self, following: Conversation) -> list[int]:
+        following = [replace(m, parts=(m.text,)) if m.role == "tool" else m for m in following]
+        calls = [ToolCall(m.name or "unknown", json.dumps({"a": _SENTINEL})) for m in following if m.role == "tool"]
+        called = [user("a"), _calling(*calls)]
         closed = self._render(called, open_turn=False).rstrip()
-        whole = self._render([*called, *messages], open_turn=True)
-        ids = self.encode(whole.split(_SENTINEL, len(calls))[-1].removeprefix(closed.rpartition(_SENTINEL)[2]))
-        if sample.ids[-1] not in self.stop_ids:
-            return [self.end_id, *ids]
-        return ids[1:] if ids[0] == sample.ids[-1] else ids  # Some templates open a result with the stop token.
+        whole = self._render([*called, *following], open_turn=True)
+        return self.encode(whole.split(_SENTINEL, len(calls))[-1].removeprefix(closed.rpartition(_SENTINEL)[2]))
+
+    @cached_property
+    def _rewrites_end(self) -> bool:
+        """Whether an earlier reply is closed by another token than the one that the model ends it with."""
+        last, earlier = self.encode(self._after_reply([])), self.encode(self._after_reply([user("a")]))
+        return last[:1] == [self.end_id] and self.end_id not in earlier
 
     def keeps(self, conversation: Conversation, reply: Message) -> bool:
-        """Whether the template still shows the thinking of `reply`, once `conversation` has gone on past it."""
-        thought, closed, rest = reply.text.partition("</think>")
-        if not closed or not thought.removeprefix("<think>").strip():
+        """Whether the template still shows all that the model read and wrote up to `reply`, after what follows it."""
+        place = max(place for place, message in enumerate(conversation) if message is reply)
+        if not reply.calls and self._rewrites_end:
+            return False
+        marked = [history.with_thinking(message, _SENTINEL) for message in conversation]
+        if marked == conversation:
             return True
-        marked = replace(reply, parts=(f"<think>{_SENTINEL}</think>{rest}",))
-        return _SENTINEL in self._render([marked if m is reply else m for m in conversation], open_turn=True)
+        shown = self._render(marked[:place], open_turn=True).count(_SENTINEL) + (marked[place] is not reply)
+        return self._render(marked, open_turn=True).count(_SENTINEL) >= shown
 
     # Tools
 
@@ -178,10 +225,12 @@ class Chat:
             self._reader = reader
             with suppress(TemplateError, TypeError):
                 prompt = self.prompt(offering([user("a")], [tool_format.TRIAL_SCHEMA]))
-                ids = self._call_ids(Message("assistant", ("",), (tool_format.TRIAL,)))
+                ids = self._call_ids(_calling(tool_format.TRIAL))
                 shown = tool_format.TRIAL.name in self.decode(prompt.ids, control=True)
                 if shown and reader(ids, prompt.ids, [tool_format.TRIAL_SCHEMA]).calls == (tool_format.TRIAL,):
-                    self.stop_ids |= {ids[-1]} & self._special.keys()
+                    other_ends = (i for i, text in self._special.items() if text in tool_format.OTHER_CALL_ENDS)
+                    self.stop_ids |= {ids[-1], *other_ends} & self._special.keys()
+                    self._parallel = self._writes_two_calls()
                     return
         self._reader, template = self._read_plain, self.processor.chat_template
         if not tool_format.is_plain(template):
@@ -189,38 +238,82 @@ class Chat:
             template = tool_format.PLAIN + (template["default"] if isinstance(template, dict) else template)
             self.processor.chat_template = self.tokenizer.chat_template = template
 
+    def _writes_two_calls(self) -> bool:
+        with suppress(TemplateError):
+            return _SENTINEL in self._calls_text(tool_format.TRIAL, ToolCall(_SENTINEL, "{}"))
+        return False
+
+    def call_grammar(
+        self,
+        tools: Sequence[str | Mapping[str, Any]],
+        required: bool,
+        parallel: bool = True,
+        otherwise: Grammar | None = None,
+    ) -> Grammar:
+        """Calls to `tools`, whose arguments fit their schemas. Unless `required`, free text or `otherwise` may reply."""
+        schemas = tuple(tool if isinstance(tool, str) else json.dumps(tool) for tool in tools)
+        return self._call_grammar(schemas, required, parallel, otherwise)
+
+    def _new_call_grammar(
+        self, tools: tuple[str, ...], required: bool, parallel: bool, otherwise: Grammar | None
+    ) -> Grammar:
+        if not tools:
+            raise GrammarError("A call needs a tool. Give at least one.")
+        layout = self._layout if parallel else replace(self._layout, between=None)
+        functions = [tool.get("function", tool) for tool in map(json.loads, tools)]
+        return self.grammars.checked(call_grammar(self.grammars, layout, functions, required, otherwise), "A tool")
+
+    @cached_property
+    def _layout(self) -> CallLayout:
+        self.use_tools()
+        try:
+            return call_layout(self._calls_text, self._parallel)
+        except ValueError:
+            raise GrammarError("Calls cannot be confined in this model's call format. Leave them free.") from None
+
     def message(self, sample: Sample, tools: Sequence[str] = ()) -> Message:
         """Parse a sampled turn into a message with its tool calls. A call that does not parse has no name."""
         self.use_tools()
         assert self._reader
-        read = self._reader(sample.ids, sample.prompt.ids, [json.loads(tool) for tool in tools])
+        schemas = [json.loads(tool) for tool in tools]
+        read = self._reader(sample.ids, sample.prompt.ids, schemas)
         if read.calls:
             return read
-        begun = self._opener in self.decode(sample.ids, control=True).rpartition("</think>")[2]
+        begun = tool_format.begins_call(self.decode(sample.ids, control=True), self._opener, schemas)
         return Message("assistant", (sample.text,), (tool_format.UNREADABLE,) * begun)
 
     def _read_plain(self, ids: Sequence[int], prompt: Sequence[int], tools: list[Any]) -> Message:
-        thought, closed, rest = self.decode(ids).rpartition("</think>")
-        read = tool_format.read_plain(rest)
-        return replace(read, parts=(thought + closed + read.text,))
+        thought, closed, _ = (text := self.decode(ids)).partition("</think>")
+        in_a_call = tool_format.OPEN in thought and not (self._opens_thinking or "<think>" in thought)
+        thinking = thought + closed if closed and not in_a_call else ""
+        read = tool_format.read_plain(text.removeprefix(thinking))
+        return replace(read, parts=(thinking + read.text,))
 
     @cached_property
     def _opener(self) -> str:
         """The text that every tool call begins with."""
-        text = self.decode(self._call_ids(Message("assistant", ("",), (tool_format.TRIAL,))), control=True)
-        before = text.partition(tool_format.TRIAL.name)[0].rpartition("</think>")[2].strip()
-        return tag[0] if (tag := tool_format.TAG.match(before)) and not self.channels else before or tool_format.OPEN
+        before = self._calls_text(tool_format.TRIAL).partition(tool_format.TRIAL.name)[0].strip()
+        return tag[0] if (tag := tool_format.TAG.match(before)) else before or tool_format.OPEN
+
+    def _calls_text(self, *calls: ToolCall) -> str:
+        """A turn of calls, from the end of any thinking."""
+        return self.decode(self._call_ids(_calling(*calls)), control=True).rpartition("</think>")[2].lstrip("\n")
 
     def _call_ids(self, message: Message) -> list[int]:
-        """A turn with calls as the model would generate it."""
+        """A turn with calls as the model would generate it, with the token that ends it."""
         opened, whole = self._render([user("a")], open_turn=True), self._render([user("a"), message], open_turn=False)
         start = len(os.path.commonprefix([opened, whole]))  # noqa: RUF071
-        return self.encode(whole[start:].rstrip() if start == len(opened) else self._reply_text(opened, whole, start))
+        ids = self.encode(whole[start:].rstrip() if start == len(opened) else self._reply_text(opened, whole, start))
+        if self._after_reply([]).strip():
+            return ids
+        # This template closes no turn. The model ends one by opening the next message.
+        return ids + [i for i in self._after_calls([Message("tool", ("a",))])[:1] if i in self._special]
 
     def _reply_text(self, opened: str, whole: str, start: int) -> str:
         """Where only the prompt opens a block of thinking, the reply must close it."""
         begun = max(opened.rfind("<", 0, start + 1), 0) if opened[start - 1] == "<" else start
-        return "</think>\n\n" * self._opens_thinking + whole[begun:].rstrip()
+        is_open = self._opens_thinking and not whole.startswith("</think>", begun)
+        return "</think>\n\n" * is_open + whole[begun:].rstrip()
 
     @cached_property
     def _markup(self) -> re.Pattern:
@@ -238,17 +331,27 @@ class Chat:
         return Sample(prompt, ids, [True] * len(ids), text)
 
     def demonstration(self, conversation: Conversation) -> Sample:
-        """A whole conversation as one sequence, with the assistant's turns marked."""
+        """A whole conversation as one sequence, with the assistant's turns marked unless they are context only."""
+        if any(message.calls for message in conversation):
+            self.use_tools()
+        if not self._parallel:
+            conversation = history.one_call_a_turn(conversation)
+            if any(first.calls and second.calls for first, second in pairwise(conversation)):
+                raise UserError(
+                    "A demonstration makes several calls in a turn without their results, and this model writes one "
+                    "call at a time. Add each call's result, or remove the row."
+                )
         first = next(i for i, message in enumerate(conversation) if message.role == "assistant")
 
         def written(prompt: Prompt, message: Message) -> Sample:
+            text = message.text
             if message.calls:
                 ids = self._call_ids(message)
-                return Sample(prompt, ids, [True] * len(ids), message.text)
-            text = message.text
-            if self.opens_thinking():  # The reply starts inside the template's own block, which it must close.
-                text = text.removeprefix("<think>") if "</think>" in text else f"</think>\n\n{text}"
-            return self.reply(prompt, text)
+            else:
+                if self.opens_thinking():  # The reply starts inside the template's own block, which it must close.
+                    text = text.removeprefix("<think>") if "</think>" in text else f"</think>\n\n{text}"
+                ids = self.reply(prompt, text).ids
+            return Sample(prompt, ids, [message.taught] * len(ids), text)
 
         sample = written(self.prompt(conversation[:first]), conversation[first])
         between: Conversation = []
@@ -256,6 +359,8 @@ class Chat:
             if message.role != "assistant":
                 between.append(message)
                 continue
+            if sample.ids[-1] == self.end_id and self._rewrites_end:
+                sample = replace(sample, ids=sample.ids[:-1], mask=sample.mask[:-1])
             inserted = self.next_turn(sample, *between or [user("")])
             sample, between = sample.then(inserted, written(sample.prompt, message)), []
         return sample
@@ -268,9 +373,17 @@ class Chat:
         tools = [json.loads(tool) for tool in conversation[0].tools]
         if tools or any(message.calls or message.role == "tool" for message in conversation):
             self.use_tools()
-        messages = [self._inert(message.as_dict()) | {"content": self._content(message)} for message in conversation]
+        turns = conversation if self._parallel else history.one_call_a_turn(conversation)
+        messages = list(map(self._for_template, turns))
         options = self.template_kwargs | ({"tools": self._inert(tools)} if tools else {})
         return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn, **options)
+
+    def _for_template(self, message: Message) -> dict[str, Any]:
+        apart = {}
+        if self.channels:
+            thought, message = history.thinking_apart(history.with_named_calls(message))
+            apart = {self.channels.field: thought} if thought else {}
+        return self._inert(message.as_dict() | apart) | {"content": self._content(message)}
 
     def _inert(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -281,7 +394,10 @@ class Chat:
 
     def _content(self, message: Message) -> Any:
         if message.role == "tool":  # What a tool returns can neither close its own block nor open another.
-            message = replace(message, parts=(_escaped(self._markup, message.text),))
+            parts: list[Any] = []
+            for is_text, run in groupby(message.parts or ("",), lambda part: isinstance(part, str)):
+                parts += [_escaped(self._markup, "".join(map(str, run)))] if is_text else run
+            message = replace(message, parts=tuple(parts))
         if self.sees_images:
             return [
                 {"type": "text", "text": self.inert(part)} if isinstance(part, str) else {"type": "image"}

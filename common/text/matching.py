@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
-from ..grammar import Grammar, quoted
+from ..grammar import Grammar, check_matcher, quoted
 from ..system.errors import RunError, first_line
 
 FREE_TEXT = "/(?s:.*)/"
@@ -54,14 +54,19 @@ class Grammars:
             ) from error
         added = chat.tokenizer.added_tokens_decoder
         self._control = {token.content: i for i, token in added.items() if self.tokenizer.is_special_token(i)}
+        controls = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True))) or "(?!)"
+        self._at_control = re.compile(f"({controls})")
         self._compiled = lru_cache(maxsize=256)(self._compile)
         self.allowed_at = lru_cache(maxsize=4096)(self._replay)
         """For a grammar and the tuple of tokens that were drawn under it, the set that each was drawn from."""
 
+    def pieces(self, text: str) -> list[str]:
+        """Plain text, which may be empty, and control tokens, by turns."""
+        return self._at_control.split(text)
+
     def literal(self, text: str) -> str:
         """Fixed text in Lark. A control token stands by its id, since text never matches one."""
-        pattern = "|".join(map(re.escape, sorted(self._control, key=len, reverse=True))) or "(?!)"
-        pieces = filter(None, re.split(f"({pattern})", text))
+        pieces = filter(None, self.pieces(text))
         return " ".join(f"<[{self._control[piece]}]>" if piece in self._control else quoted(piece) for piece in pieces)
 
     def lark(self, grammar: Grammar) -> str:
@@ -73,8 +78,14 @@ class Grammars:
         thinking = "thought /\\n{0,2}/" if not channels else "thought"
         if not chat.opens_thinking():
             thinking = f"({self.literal(opening)} {thinking})?" if has_tokens or grammar.thinks else ""
-        start = f"start: {thinking} {self.literal(channels.answer if channels else '')} reply <[{chat.end_id}]>"
-        return f"{start}\n{thought}\n{grammar.rules}"
+        reply = f"{self.literal(channels.answer if channels else '')} reply <[{chat.end_id}]>"
+        line_break = '"\\n"?' if chat.replies_on_a_new_line else ""
+        return f"start: {line_break} {thinking} {'reply' if grammar.whole_turn else reply}\n{thought}\n{grammar.rules}"
+
+    def checked(self, grammar: Grammar, called: str) -> Grammar:
+        """Refuse a grammar that does not compile for this tokenizer."""
+        check_matcher(self._compiled(grammar)[0], called)
+        return grammar
 
     def matcher(self, grammar: Grammar) -> "Matcher":
         compiled, lines = self._compiled(grammar)

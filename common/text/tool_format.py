@@ -1,5 +1,6 @@
 """How a model writes tool calls: as its own chat template has it, or else in one plain format of ours."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from contextlib import suppress
 from importlib import resources
 from typing import Any
 
+from ..grammar import schema_branches
 from ..samples import Message, ToolCall
 
 PLAIN = resources.files(__package__).joinpath("plain_tools.jinja").read_text(encoding="utf-8").rstrip()
@@ -24,6 +26,15 @@ TRIAL_SCHEMA = {
         "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
     },
 }
+OTHER_CALL_ENDS = ("<|eom_id|>",)
+"""Tokens that a model may end a call with, though its template does not."""
+_HARMONY_HEADER = re.compile(r"(?: ?to=[^\s<]+ ?)?<\|channel\|>(?:[^<]|<\|constrain\|>)*<\|message\|>")
+_LLAMA_CALL = re.compile(
+    r"""\s*(?:<\|python_tag\|>)?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"""
+    r""""(?:parameters|arguments)":\s*(?P<rest>.*\})\s*<\|eo[mt]_id\|>""",
+    re.DOTALL,
+)
+_JSON_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 
 Reader = Callable[[Sequence[int], Sequence[int], list[Any]], Message]
 """A parser of tool calls. It takes a reply's ids, its prompt's ids, and the schemas of the available tools."""
@@ -48,7 +59,7 @@ def read_plain(text: str) -> Message:
 
 def template_reader(processor: Any) -> Reader | None:
     """The parser that the tokenizer brings, or that TRL has for its template."""
-    from trl.chat_template_utils import add_response_schema, parse_response
+    from trl.chat_template_utils import add_response_schema
 
     tokenizer = getattr(processor, "tokenizer", processor)
     if not getattr(tokenizer, "response_template", None):
@@ -56,12 +67,70 @@ def template_reader(processor: Any) -> Reader | None:
             add_response_schema(processor)
         except ValueError:
             return None
+    template = copy.deepcopy(tokenizer.response_template)
+    raw_strings = _keep_exact(template.get("fields", {}).get("tool_calls", {}))
 
     def read(ids: Sequence[int], prompt: Sequence[int], tools: list[Any]) -> Message:
-        with suppress(KeyError, TypeError, AttributeError, RecursionError):
-            parsed = parse_response(tokenizer, list(ids), list(prompt), tools or None)
-            thought = parsed.get("reasoning_content") or parsed.get("thinking")
-            return Message.of(parsed | {"content": f"<think>{thought}</think>" * bool(thought) + parsed["content"]})
+        text, prefix = as_template_writes(tokenizer.decode(list(ids))), tokenizer.decode(list(prompt))
+        for attempt in dict.fromkeys([text, _tags_escaped(text)]):
+            with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                typed = [_argument_types(tool, raw_strings) for tool in tools]
+                parsed = tokenizer.parse_response(attempt, template, prefix=prefix, tools=typed or None)
+                thought = parsed.get("reasoning_content") or parsed.get("thinking")
+                content = (parsed.get("content") or "").removesuffix(tokenizer.eos_token)
+                return Message.of(parsed | {"content": f"<think>{thought}</think>" * bool(thought) + content})
         return Message("assistant", ("",))
 
     return read
+
+
+def _keep_exact(calls: dict[str, Any]) -> bool:
+    """Amend a parser's rule for calls, so that names and arguments stay whole. Returns whether strings are raw text."""
+    if "open_pattern" in calls:
+        calls["open_pattern"] = calls["open_pattern"].replace(r"(?P<name>\w+)", r"(?P<name>[\w.-]+)")
+    options = calls.get("content_args", {})
+    if calls.get("content") != "xml-inline" or options.get("value_parser", {"name": "text"})["name"] != "text":
+        return False
+    # The template puts a value on lines of its own. Any further white space belongs to the value.
+    options["tag_pattern"] = options["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
+    options["value_parser"] = {"name": "text", "args": {"strip": False}}
+    return True
+
+
+def _argument_types(tool: dict[str, Any], raw_strings: bool) -> dict[str, Any]:
+    """What the parser casts arguments to. It follows no `$ref` or `enum`, and would cast a quoted string too."""
+    function = tool.get("function", tool)
+    root, properties = function.get("parameters") or {}, {}
+    for branch in schema_branches(root, root):
+        for name, schema in (branch.get("properties") or {}).items():
+            kinds = [part.get("type", "string") for part in schema_branches(schema, root)]
+            properties[name] = {"type": kinds if raw_strings or "string" not in kinds else []}
+    return {"name": function["name"], "parameters": {"properties": properties}}
+
+
+def as_template_writes(text: str) -> str:
+    """gpt-oss and Llama write calls in more ways than their templates, whose way alone the parsers know."""
+    text = _HARMONY_HEADER.sub(_harmony_header, text)
+    if bare := _LLAMA_CALL.fullmatch(text):
+        return f'{{"name": "{bare["name"]}", "parameters": {bare["rest"]}<|eot_id|>'
+    return text
+
+
+def _harmony_header(header: re.Match) -> str:
+    recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", header[0])
+    return f" to=functions.{recipient[1]}<|channel|>commentary json<|message|>" if recipient else header[0]
+
+
+def _tags_escaped(text: str) -> str:
+    """A closing tag inside one of a call's JSON strings does not end the call."""
+    before, opener, rest = text.partition(OPEN)
+    return before + opener + _JSON_STRING.sub(lambda string: string[0].replace("<", "\\u003c"), rest)
+
+
+def begins_call(text: str, opener: str, tools: list[Any]) -> bool:
+    """Whether a reply sets out to call a tool. Where a call is bare JSON, not every object with a `name` is one."""
+    text = as_template_writes(text).rpartition("</think>")[2]
+    if not opener.startswith("{"):
+        return opener in text
+    named = (f'{opener}{tool.get("function", tool)["name"]}"' in text for tool in tools)
+    return text.startswith("<|python_tag|>") or (opener in text and '"parameters"' in text) or any(named)
