@@ -44,6 +44,8 @@ class Grammar:
     """The lines that a reply may consist of, none of which it may repeat."""
     whole_turn: bool = False
     """Whether `reply` also holds the tokens that open its channel and end the turn, as calls have their own."""
+    used_lines: tuple[str, ...] = ()
+    """Those of `unique_lines` that count as written already. Grammars that differ only in these compile once."""
 
     @classmethod
     def one_of(cls, texts: Iterable[str]) -> "Grammar":

@@ -105,6 +105,27 @@ def assistant(text: str) -> Message:
 
 
 @dataclass(frozen=True)
+class Rendered:
+    """A span of tokens that the chat template wrote from `messages`. A teacher renders them with its own template."""
+
+    start: int
+    length: int
+    messages: tuple[Message, ...]
+
+
+def _shifted(spans: Iterable[Rendered], offset: int) -> tuple[Rendered, ...]:
+    return tuple(replace(span, start=span.start + offset) for span in spans)
+
+
+class Inserted(list[int]):
+    """The ids between two generated turns, with the messages that they stand for."""
+
+    def __init__(self, ids: Iterable[int], messages: Iterable[Message] = ()) -> None:
+        super().__init__(ids)
+        self.messages = tuple(messages)
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A context. Equal prompts are computed once, in sampling and in scoring."""
 
@@ -113,9 +134,11 @@ class Prompt:
     pictures: tuple[Picture, ...] = ()
     unexpanded: tuple[int, ...] | None = field(default=None, compare=False)
     """With one placeholder per image, as vLLM takes them."""
+    rendered: tuple[Rendered, ...] = field(default=(), compare=False, repr=False)
 
-    def extended(self, ids: list[int]) -> "Prompt":
-        return Prompt((*self.ids, *ids), self.pictures, self.unexpanded and (*self.unexpanded, *ids))
+    def extended(self, ids: list[int], rendered: Iterable[Rendered] = ()) -> "Prompt":
+        spans = (*self.rendered, *_shifted(rendered, len(self.ids)))
+        return Prompt((*self.ids, *ids), self.pictures, self.unexpanded and (*self.unexpanded, *ids), spans)
 
 
 @dataclass(eq=False)
@@ -169,6 +192,10 @@ class Sample:
     """The attempt's other sequences, where a call did not continue the one before. They are trained beside it."""
     source: Any = None
     """What the task that drew it keeps of the attempt, such as its episode."""
+    rendered: Sequence[Rendered] = ()
+    """The messages that were inserted between its turns, by their place in `ids`."""
+    teacher_prompt: Conversation | None = None
+    """The conversation that a teacher reads in place of the one that `prompt` opens with."""
 
     @property
     def length(self) -> int:
@@ -184,7 +211,11 @@ class Sample:
 
     def context(self, inserted: list[int]) -> Prompt:
         """The prompt of the next turn: this sample's exact ids, then a message."""
-        return self.prompt.extended(self.ids + inserted)
+        return self.prompt.extended(self.ids + inserted, self._rendered_with(inserted))
+
+    def _rendered_with(self, inserted: list[int]) -> list[Rendered]:
+        added = [Rendered(len(self.ids), len(inserted), inserted.messages)] if isinstance(inserted, Inserted) else []
+        return [*self.rendered, *added]
 
     def then(self, inserted: list[int], turn: "Sample") -> "Sample":
         """One sequence of this sample, an inserted message that carries no loss, and the next turn."""
@@ -198,6 +229,7 @@ class Sample:
                 *self.confined,
                 *((self.length + start, length, grammar) for start, length, grammar in turn.confined),
             ],
+            rendered=[*self._rendered_with(inserted), *_shifted(turn.rendered, len(self.ids) + len(inserted))],
             sampler_logprobs=_joined(self.sampler_logprobs, turn.sampler_logprobs),
             sampler_entropy=_joined(self.sampler_entropy, turn.sampler_entropy),
         )

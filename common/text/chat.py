@@ -13,9 +13,21 @@ from typing import Any
 from jinja2 import TemplateError
 from PIL import Image
 
-from .. import samples
 from ..grammar import Grammar, GrammarError
-from ..samples import Conversation, Message, Picture, Prompt, Sample, ToolCall, assistant, offering, user
+from ..samples import (
+    Conversation,
+    Inserted,
+    Message,
+    Picture,
+    Prompt,
+    Rendered,
+    Sample,
+    ToolCall,
+    assistant,
+    images_after_results,
+    offering,
+    user,
+)
 from ..system.errors import UserError, log
 from . import history, tool_format
 from .call_grammar import call_grammar
@@ -118,7 +130,7 @@ class Chat:
     def prompt(self, conversation: Conversation) -> Prompt:
         in_results = any(isinstance(part, Picture) for m in conversation if m.role == "tool" for part in m.parts)
         if in_results and self.sees_images and not self._shows_images_in_results:
-            conversation = samples.images_after_results(conversation)
+            conversation = images_after_results(conversation)
         if conversation[-1].role == "assistant":  # Its opening words.
             text, words = self._render(conversation[:-1], open_turn=True), self.inert(conversation[-1].text)
             text += words.removeprefix("<think>").lstrip() if self._opens_thinking else words
@@ -127,7 +139,7 @@ class Chat:
         pictures = tuple(part for m in conversation for part in m.parts if isinstance(part, Picture))
         ids = tuple(self.encode(text))
         if not pictures:
-            return Prompt(ids)
+            return Prompt(ids, rendered=(Rendered(0, len(ids), tuple(conversation)),))
         images = [[self.image(picture) for picture in pictures]]
         key = (text, *(image.size for image in images[0]))  # The pixels play no part in the expansion.
         if key not in self._expanded:
@@ -135,7 +147,8 @@ class Chat:
                 self._expanded.clear()
             expanded = self.processor(text=[text], images=images, add_special_tokens=False)["input_ids"][0]
             self._expanded[key] = tuple(map(int, expanded))
-        return Prompt(self._expanded[key], pictures, ids)
+        whole = self._expanded[key]
+        return Prompt(whole, pictures, ids, (Rendered(0, len(whole), tuple(conversation)),))
 
     @cached_property
     def _shows_images_in_results(self) -> bool:
@@ -178,6 +191,9 @@ class Chat:
 
         History is never rendered again: templates drop earlier reasoning, and text re-tokenises differently.
         """
+        return Inserted(self._between_turns(sample, messages), messages)
+
+    def _between_turns(self, sample: Sample, messages: Sequence[Message]) -> list[int]:
         if messages[0].role != "tool":
             ids = self.encode(self._after_reply(list(messages)))
             if sample.ids[-1] == self.end_id and self.end_id in ids:

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -88,8 +89,8 @@ class Grammars:
         return grammar
 
     def matcher(self, grammar: Grammar) -> "Matcher":
-        compiled, lines = self._compiled(grammar)
-        return Matcher(compiled.deep_copy(), _UniqueLines(self, lines) if lines else None)
+        compiled, lines = self._compiled(replace(grammar, used_lines=()))
+        return Matcher(compiled.deep_copy(), _UniqueLines(self, lines, grammar.used_lines) if lines else None)
 
     def _compile(self, grammar: Grammar) -> tuple[LLMatcher, list[bytes]]:
         lines = sorted(f"{line}\n".encode() for line in grammar.unique_lines.split("\n") if line)
@@ -139,8 +140,9 @@ class Matcher:
 class _UniqueLines:
     """That no line comes twice is more than a grammar of this kind can say, so it is checked beside it."""
 
-    def __init__(self, grammars: Grammars, lines: list[bytes]) -> None:
+    def __init__(self, grammars: Grammars, lines: list[bytes], used: Sequence[str]) -> None:
         self.grammars, self.lines, self.text = grammars, lines, b""
+        self.used = {line.encode() for line in used}
 
     def add(self, token: int, allowed: TokenSet) -> None:
         tokenizer = self.grammars.tokenizer
@@ -152,7 +154,7 @@ class _UniqueLines:
     def repeating(self) -> list[int]:
         """The tokens after which the current line could only become one that has been written."""
         *written, begun = self.text.split(b"\n")
-        used, barred = [line + b"\n" for line in written if line and line.startswith(begun)], []
+        used, barred = [line + b"\n" for line in self.used.union(written) if line and line.startswith(begun)], []
         for line in used:
             for end in range(len(begun) + 1, len(line) + 1):
                 prefix = line[:end]

@@ -18,7 +18,7 @@ from PIL import Image
 from ..grammar import Grammar
 from ..metrics import Tally
 from ..recipe import Recipe
-from ..samples import Group, Picture, Prompt, Sample
+from ..samples import Group, Message, Picture, Prompt, Rendered, Sample, ToolCall
 from ..sampling.engines.vllm_server import ServerEngine
 from ..sampling.generation import Engine
 from ..system import world
@@ -26,6 +26,7 @@ from ..system import world
 PENDING = "pending_rollout"
 """Its key in the recipe's state, which every checkpoint holds."""
 _KIND = "$grpo-recipes"
+_RECORDS = {"Rendered": Rendered, "Message": Message, "ToolCall": ToolCall}
 
 
 class Lag:
@@ -95,6 +96,8 @@ def _written(value: Any) -> str:
             return {_KIND: "sample", **vars(item), "source": None}
         if isinstance(item, Group):
             return {_KIND: "group", **vars(item)}
+        if type(item) in _RECORDS.values():
+            return {_KIND: type(item).__name__, **vars(item)}
         if not isinstance(item, Prompt | Picture | Grammar):
             raise TypeError(f"With rollout_lag, what a rollout returns must be JSON, and {type(item).__name__} is not")
         if item in shared:
@@ -121,7 +124,10 @@ def _read(text: str) -> Any:
                 return Group(**stored)
             case "prompt":
                 unexpanded = stored["unexpanded"] and tuple(stored["unexpanded"])
-                shared[stored["number"]] = Prompt(tuple(stored["ids"]), tuple(stored["pictures"]), unexpanded)
+                ids, pictures, rendered = (tuple(stored.get(name, ())) for name in ("ids", "pictures", "rendered"))
+                shared[stored["number"]] = Prompt(ids, pictures, unexpanded, rendered)
+            case kind if kind in _RECORDS:
+                return _RECORDS[kind](**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
             case "grammar":
                 shared[stored["number"]] = Grammar(**{key: part for key, part in stored.items() if key != "number"})
             case "picture":
