@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from .cells import as_json, json_text, normal, unpacked
@@ -77,6 +78,32 @@ def _calls(value: Any, names: dict[str, str]) -> list[dict[str, Any]]:
         calls.append({"type": "function", "function": {"name": name, "arguments": as_json(arguments)}})
         names[str(call.get("id") or "")] = name
     return calls
+
+
+def in_call_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Sort each run of tool results as their calls are, by id. Chat templates pair the two by position."""
+    ordered: list[dict[str, Any]] = []
+    for are_results, run in groupby(messages, lambda message: role_of(message) == "tool"):
+        alike = list(run)
+        if not are_results:
+            ids = [call_id for message in alike for call_id in _call_ids(message)]
+        ordered += _sorted_by_id(alike, ids) if are_results and ordered else alike
+    return ordered
+
+
+def _call_ids(message: dict[str, Any]) -> list[Any]:
+    """Of the calls that a message lists, holds among its parts, or is."""
+    stored = (unpacked(_first_of(message, keys)) for keys in (_CALL_KEYS, _CONTENT_KEYS))
+    calls = [call for value in stored for call in (value if isinstance(value, list) else [value])]
+    return [call.get("id") for call in calls if isinstance(call, dict) and call.get("id")]
+
+
+def _sorted_by_id(results: list[dict[str, Any]], ids: list[Any]) -> list[dict[str, Any]]:
+    """Unless each result names a call, their order is all that there is to go by."""
+    named = [result.get("tool_call_id") or result.get("tool_use_id") for result in results]
+    if len(set(map(str, named))) < len(named) or not all(call_id in ids for call_id in named):
+        return results
+    return [result for _, result in sorted(zip(named, results, strict=True), key=lambda pair: ids.index(pair[0]))]
 
 
 def read_messages(items: list[dict[str, Any]], text: Callable[[Any], str], images: list[Any] | None) -> list[Turn]:

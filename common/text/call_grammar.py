@@ -51,6 +51,8 @@ def call_grammar(
     more = "" if layout.between is None else f"({literal(layout.between)} {one})*"
     calls = f"{one} {more} {literal(layout.tail)}"
     turns = [f"{literal(layout.head)} {calls}"]
+    if otherwise and not required and layout.head.startswith("{"):
+        turns = [rules.whole_json(function) for function in functions]
     if channels and channels.call:
         head, _, after_name = channels.call.partition("{}")
         turns.append(f"{literal(head)} {call(after_name)} {literal(layout.tail)}")
@@ -66,6 +68,10 @@ def call_grammar(
         lines.append(re.sub(r"(?m)^reply:", "answer:", otherwise.rules))
         return replace(otherwise, rules="\n".join(lines), schema="", is_json=False, whole_turn=True)
     return Grammar("\n".join(lines), thinks=bool(otherwise and otherwise.thinks), whole_turn=True)
+
+
+def _definitions(root: Schema) -> Schema:
+    return {key: root[key] for key in ("$defs", "definitions") if key in root}
 
 
 def _text_without(*barred: str) -> str:
@@ -104,6 +110,14 @@ class _Rules:
             return self.rule(json_rule(schema))
         self._root, self._values = schema, {}
         return self.rule(" | ".join(self._pairs(part, self.layout.pairs) for part in schema_branches(schema, schema)))
+
+    def whole_json(self, function: Mapping[str, Any]) -> str:
+        """A call that is bare JSON, as one schema. As fixed text, its opening would shut out a JSON reply."""
+        name_key, arguments_key = json.loads(f"{self.layout.head}{self.layout.after_name}0}}")
+        schema = arguments_schema(function)
+        properties = {name_key: {"const": function["name"]}, arguments_key: schema}
+        whole = {"type": "object", "properties": properties, "required": list(properties)} | _definitions(schema)
+        return f"{self.rule(json_rule(whole))} {self.literal(self.layout.tail.removeprefix('}'))}"
 
     def _pairs(self, schema: Schema, pairs: Pairs) -> str:
         """An object's properties in a fixed order. Those that are not required may be left out."""
@@ -144,11 +158,9 @@ class _Rules:
             spelling = dict(zip((True, False, None), pairs.constants, strict=True))
             values = schema.get("enum") or ([None] if kind == "null" else [True, False])
             words = dict.fromkeys(word for value in values for word in (spelling[value], json.dumps(value)) if word)
-            read = [word for word in words if word != "None" or not any(pairs.quotes)]
-            return f"({' | '.join(map(quoted, read))}) {close}"
+            return f"({' | '.join(map(quoted, words))}) {close}"
         if pairs.nests_json or kind not in ("object", "array"):
-            definitions = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-            return f"{self.rule(json_rule(schema | definitions))} {close}"
+            return f"{self.rule(json_rule(schema | _definitions(self._root)))} {close}"
         inner = replace(pairs, first="", separator=",", close="")
         if kind == "object":
             return f'"{{" {self._pairs(schema, inner)} "}}" {close}'

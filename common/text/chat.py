@@ -266,7 +266,7 @@ class Chat:
         parallel: bool = True,
         otherwise: Grammar | None = None,
     ) -> Grammar:
-        """Calls to `tools`, whose arguments fit their schemas. Unless `required`, free text or `otherwise` may reply."""
+        """Calls to `tools` that fit their schemas. Unless `required`, free text, or else `otherwise`, may reply."""
         schemas = tuple(tool if isinstance(tool, str) else json.dumps(tool) for tool in tools)
         return self._call_grammar(schemas, required, parallel, otherwise)
 
@@ -412,7 +412,8 @@ class Chat:
         if message.role == "tool":  # What a tool returns can neither close its own block nor open another.
             parts: list[Any] = []
             for is_text, run in groupby(message.parts or ("",), lambda part: isinstance(part, str)):
-                parts += [_escaped(self._markup, "".join(map(str, run)))] if is_text else run
+                alike = list(run)
+                parts += [_escaped(self._markup, "".join(map(str, alike)))] if is_text else alike
             message = replace(message, parts=tuple(parts))
         if self.sees_images:
             return [

@@ -34,6 +34,7 @@ _LLAMA_CALL = re.compile(
     r""""(?:parameters|arguments)":\s*(?P<rest>.*\})\s*<\|eo[mt]_id\|>""",
     re.DOTALL,
 )
+_GEMMA_VALUE = re.compile(r'<\|"\|>.*?<\|"\|>|(?<=[:,\[])None(?=[,}\]])', re.DOTALL)
 _JSON_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 
 Reader = Callable[[Sequence[int], Sequence[int], list[Any]], Message]
@@ -68,10 +69,11 @@ def template_reader(processor: Any) -> Reader | None:
         except ValueError:
             return None
     template = copy.deepcopy(tokenizer.response_template)
-    raw_strings = _keep_exact(template.get("fields", {}).get("tool_calls", {}))
+    _keep_exact(calls := template.get("fields", {}).get("tool_calls", {}))
+    raw_strings = calls.get("content") == "xml-inline"
 
     def read(ids: Sequence[int], prompt: Sequence[int], tools: list[Any]) -> Message:
-        text, prefix = as_template_writes(tokenizer.decode(list(ids))), tokenizer.decode(list(prompt))
+        text, prefix = in_usual_form(tokenizer.decode(list(ids))), tokenizer.decode(list(prompt))
         for attempt in dict.fromkeys([text, _tags_escaped(text)]):
             with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 typed = [_argument_types(tool, raw_strings) for tool in tools]
@@ -84,17 +86,16 @@ def template_reader(processor: Any) -> Reader | None:
     return read
 
 
-def _keep_exact(calls: dict[str, Any]) -> bool:
-    """Amend a parser's rule for calls, so that names and arguments stay whole. Returns whether strings are raw text."""
+def _keep_exact(calls: dict[str, Any]) -> None:
+    """Amend a parser's rule for calls, so that names and arguments stay whole."""
     if "open_pattern" in calls:
         calls["open_pattern"] = calls["open_pattern"].replace(r"(?P<name>\w+)", r"(?P<name>[\w.-]+)")
     options = calls.get("content_args", {})
     if calls.get("content") != "xml-inline" or options.get("value_parser", {"name": "text"})["name"] != "text":
-        return False
+        return
     # The template puts a value on lines of its own. Any further white space belongs to the value.
     options["tag_pattern"] = options["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
     options["value_parser"] = {"name": "text", "args": {"strip": False}}
-    return True
 
 
 def _argument_types(tool: dict[str, Any], raw_strings: bool) -> dict[str, Any]:
@@ -108,9 +109,11 @@ def _argument_types(tool: dict[str, Any], raw_strings: bool) -> dict[str, Any]:
     return {"name": function["name"], "parameters": {"properties": properties}}
 
 
-def as_template_writes(text: str) -> str:
-    """gpt-oss and Llama write calls in more ways than their templates, whose way alone the parsers know."""
+def in_usual_form(text: str) -> str:
+    """Models write calls in more ways than their parsers know. This rewrites them in the known way."""
     text = _HARMONY_HEADER.sub(_harmony_header, text)
+    if "<|tool_call>" in text:  # Gemma's template writes null as Python does.
+        text = _GEMMA_VALUE.sub(lambda value: "null" if value[0] == "None" else value[0], text)
     if bare := _LLAMA_CALL.fullmatch(text):
         return f'{{"name": "{bare["name"]}", "parameters": {bare["rest"]}<|eot_id|>'
     return text
@@ -129,7 +132,7 @@ def _tags_escaped(text: str) -> str:
 
 def begins_call(text: str, opener: str, tools: list[Any]) -> bool:
     """Whether a reply sets out to call a tool. Where a call is bare JSON, not every object with a `name` is one."""
-    text = as_template_writes(text).rpartition("</think>")[2]
+    text = in_usual_form(text).rpartition("</think>")[2]
     if not opener.startswith("{"):
         return opener in text
     named = (f'{opener}{tool.get("function", tool)["name"]}"' in text for tool in tools)

@@ -163,5 +163,5 @@ def test_optional_dated_and_open_arguments(family):
 
 
 def test_an_unsupported_schema_is_refused_by_the_tool_s_name():
-    with pytest.raises(GrammarError, match="The tool odd: .*not supported"):
+    with pytest.raises(GrammarError, match=r"The tool odd: .*not supported"):
         family_chat("qwen3").call_grammar([tool("odd", a={"type": "array", "uniqueItems": True})], required=True)
