@@ -62,10 +62,12 @@ def _untyped_schema(tool: Tool) -> Json:
     """From type hints and docstring, as in TRL. Without those, from the signature."""
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-    with suppress(DocstringParsingException, TypeHintParsingException, AttributeError):
+    with suppress(DocstringParsingException, TypeHintParsingException, AttributeError, TypeError):
         return get_json_schema(tool)
     try:
-        parameters = TypeAdapter(cast(Any, tool)).json_schema()
+        parameters = TypeAdapter(
+            _with_resolved_hints(tool) if isinstance(tool, partial) else cast(Any, tool)
+        ).json_schema()
     except (PydanticUserError, NameError):
         parameters = TypeAdapter(_with_resolved_hints(tool)).json_schema()
     for argument in parameters["properties"].values():
@@ -77,7 +79,9 @@ def _untyped_schema(tool: Tool) -> Json:
 def _with_resolved_hints(tool: Tool) -> Any:
     """A plain function of the tool's signature. pydantic resolves no quoted hint of a method or a `partial`."""
     plain: Any = lambda: None  # noqa: E731
-    plain.__signature__, plain.__annotations__ = inspect.signature(tool), _hints(_function_of(tool))
+    bound = getattr(tool, "keywords", {})  # The model is not shown them: they may be secrets.
+    free = [parameter for name, parameter in inspect.signature(tool).parameters.items() if name not in bound]
+    plain.__signature__, plain.__annotations__ = inspect.Signature(free), _hints(_function_of(tool))
     return plain
 
 

@@ -92,6 +92,8 @@ class EpisodeRewarder(Rewarder):
     def _reward_by_checker(self, attempts: Sequence[tuple[Question, Sample]]) -> None:
         """Use the checker for an agent's text answer, and for all episodes if nothing else rewards them."""
         unrewarded = all(sample.source.reward is None for _, sample in attempts)
+        if unrewarded and self.settings.distill.enabled and all(problem.answer is None for problem, _ in attempts):
+            return  # The teacher is the only signal.
         if unrewarded and all(problem.answer is None and not sample.source.ran_out_of for problem, sample in attempts):
             raise UserError(
                 "Nothing rewards these episodes. Give the rows answers, add a --reward, or let the environment "

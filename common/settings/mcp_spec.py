@@ -36,6 +36,11 @@ class McpSpec:
         url = words.pop(start)
         if not (re.match(r"https?://[^/]", url) and all(map(_ASSIGNMENT.fullmatch, words))):
             raise UserError(f"{usage}.")
+        if re.match(r"https?://[^/]*@", url):
+            raise UserError(
+                "--tools mcp:URL holds a password, which would be saved with the run. "
+                """Send it as a header: 'mcp:URL Authorization="Bearer $MY_TOKEN"'."""
+            )
         return cls(url, assignments=tuple(words))
 
     def __str__(self) -> str:

@@ -121,6 +121,7 @@ def test_a_server_on_loopback_and_its_loss(transport):
         ("sh -c 'cat > /dev/null'", "no answer within 0.5"),
         ("TOKEN=$NOT_SET_HERE cat", "NOT_SET_HERE, which is not set"),
         ("'open", "write it as"),
+        ("http://me:word@127.0.0.1/mcp", "holds a password"),
         ("", "write it as"),
     ],
 )
@@ -145,6 +146,18 @@ def test_a_server_gets_only_the_variables_that_its_command_names(monkeypatch):
     found = each_calls(spec, [call("variable", key=name) for name in ("OPENAI_API_KEY", "YARD_KEY", "TOKEN")])
     assert [results(sample) for sample in found] == [["unset"], ["unset"], ["yard-secret"]]
     assert "yard-secret" not in str(recipe_with(tools=[spec]).settings.model_dump())
+
+
+def test_a_url_gets_only_the_headers_that_it_names(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", stand_in.KEY)
+    monkeypatch.setenv("YARD_KEY", "yard-secret")
+    monkeypatch.setattr(mcp_client, "START_SECONDS", 2)
+    with stand_in.serving() as server:
+        server.reply = lambda body: stand_in.failed(401)
+        for header in ("", 'Authorization="Bearer $YARD_KEY"'):
+            with pytest.raises(UserError, match="did not start"):
+                recipe_with(tools=[f"mcp:{server.url} {header}"], tool_seconds=1)
+    assert server.keys == {None, "Bearer yard-secret"}
 
 
 def test_an_evaluation_calls_the_server_and_ends_it(monkeypatch):

@@ -107,11 +107,12 @@ def test_methods_and_partials_are_built_too():
         def reset(self):
             pass
 
-        def take(self, value: "Shelf"):
+        def take(self, value: "Shelf", key=""):
             return value.name
 
     assert played(call("take", value="upper"), env=Yard)[1] == "UPPER"
-    assert played(call("take", value="upper"), tools=[partial(Yard.take, None)])[1] == "UPPER"
+    shown, result = played(call("take", value="upper"), tools=[partial(Yard.take, None, key="secret")])
+    assert result == "UPPER" and shown["function"]["parameters"]["properties"] == {"value": SHELF}
 
 
 @pytest.mark.parametrize("tool", [add, taking(list[Literal["a"]] | None), taking(tuple[int, str])])
