@@ -1,14 +1,17 @@
 """Choosing a checker for the user's data, by its answers or else by its questions."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
 
 from ..grading.answers import final_answer, set_apart
 from ..grading.fitting import checker_for_questions, fitting_checker, is_json, is_numbering, settle_labels
-from ..grading.objects import json_in
+from ..grading.labels import label_key
+from ..grading.objects import json_in, json_value
 from ..rows.cells import Named
 from ..rows.row import Row, RowError, Schema
 from ..system.errors import UserError, log
@@ -68,11 +71,10 @@ def _by_questions(sources: tuple[str, ...], columns: tuple[tuple[str, str], ...]
     return checker
 
 
-@lru_cache(maxsize=16)
-def _by_answers(
-    sources: tuple[str, ...], columns: tuple[tuple[str, str], ...], split: str, *_: object
-) -> tuple[str | None, list[str]]:
-    """The checker, or None without any answer, and the answers if they are labels."""
+def _answers(
+    sources: tuple[str, ...], columns: tuple[tuple[str, str], ...], split: str
+) -> tuple[str | None, list[list[str]]]:
+    """The checker, or None without any answer, and the answers of each row that was read."""
     labelled = True
 
     def read(source: str) -> Iterator[list[str]]:
@@ -91,7 +93,16 @@ def _by_answers(
         rows += filter(None, chain(*readers))
         firsts = [golds[0] for golds in rows]
         checker = "choice" if labelled and is_numbering(firsts) else fitting_checker(firsts)
-    if checker != "math":
+    return checker, rows
+
+
+@lru_cache(maxsize=16)
+def _by_answers(
+    sources: tuple[str, ...], columns: tuple[tuple[str, str], ...], split: str, *_: object
+) -> tuple[str | None, list[str]]:
+    """The checker, or None without any answer, and the answers if they are labels."""
+    checker, rows = _answers(sources, columns, split)
+    if checker not in (None, "math"):
         several = " Any one of a row's answers is right." * any(golds[1:] for golds in rows)
         log.info(f"checker={checker} fits answers such as '{rows[0][0][:40]}'.{several} --set checker= names another.")
     return checker, list(chain(*rows)) if checker == "choice" else []
@@ -115,3 +126,43 @@ def checker_settings(
     except (UserError, OSError):
         return {}
     return {"checker": checker, **labels} if checker else {}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What one source's rows look like, for telling tasks apart."""
+
+    kind: str
+    """A checker's name, `options`, `unknown` or `unreadable`."""
+    answers: Counter[str] = field(default_factory=Counter)
+    """How often each answer is given. For JSON objects, each field."""
+    columns: frozenset[str] = frozenset()
+
+
+def profile_of(source: str, columns: Mapping[str, str], split: str, reads_labels: bool) -> Profile:
+    try:
+        stamps = [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files_of(source)]
+        return _profile(source, tuple(columns.items()), split, reads_labels, *stamps)
+    except (UserError, OSError):
+        return Profile("unreadable")
+
+
+@lru_cache(maxsize=64)
+def _profile(source: str, columns: tuple[tuple[str, str], ...], split: str, reads_labels: bool, *_: object) -> Profile:
+    names: set[str] = set()
+    questions, with_options = [], 0
+    for row in islice(_valid_rows(source, columns, split), ROWS_SEEN):
+        names |= row.values.keys()
+        with suppress(RowError):
+            with_options += bool(options := options_of(row))
+            questions += [] if options else [turns_of(row).question]
+    if not questions:
+        return Profile("options" if with_options else "unknown" if names else "unreadable", columns=frozenset(names))
+    checker, rows = _answers((source,), columns, split) if reads_labels else (None, [])
+    answers = [golds[0] for golds in rows]
+    if checker == "json":
+        values = (json_value(answer) for answer in answers if is_json(answer))
+        keys = [name for value in values for name in (value if isinstance(value, dict) else ["[]"])]
+    else:
+        keys = list(map(label_key, answers))
+    return Profile(checker or checker_for_questions(questions) or "unknown", Counter(keys), frozenset(names))

@@ -12,7 +12,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "entity2id.json", "item_ids.json")
-_SPLITS = {
+SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "heldout", "holdout"), "test"),
@@ -62,14 +62,14 @@ def _split_of(relative: Path) -> str | None:
     """By the last word of its path that names one: `ARC-Easy-test.jsonl`, `train/part1.csv`, `myTestSet.csv`."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", re.sub(r"(?i)(held|hold)[-_ ]out", "heldout", str(relative)))
     named = [word.lower().removesuffix("set").removesuffix("data") for word in words]
-    return next((_SPLITS[word] for word in reversed(named) if word in _SPLITS), None)
+    return next((SPLITS[word] for word in reversed(named) if word in SPLITS), None)
 
 
 def _of_split(source: str, files: dict[Path, Path], wanted: str, named: bool) -> list[Path]:
     groups: dict[str | None, list[Path]] = {}
     for file, relative in files.items():
         groups.setdefault(_split_of(relative), []).append(file)
-    split, unnamed = _SPLITS.get(wanted, wanted), groups.get(None, [])
+    split, unnamed = SPLITS.get(wanted, wanted), groups.get(None, [])
     if named and split not in groups:
         raise UserError(f"{source} has no files of that split. {suggest(wanted, [*filter(None, groups), 'all'])}")
     if split in groups:

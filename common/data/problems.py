@@ -16,10 +16,13 @@ from ..system.files import replacing
 from ..system.seeds import derive, rng
 from ..task import Problem, Purpose, Task
 from .conventions import SETTINGS
+from .grouping import file_names
 from .intake import RowLoader
 from .near_copies import near_copies
 from .questions import Question
 from .sources import BUILTIN, Unreachable, as_rows, embedded, numbered, read_rows
+
+_MARKS = ("from_file", "from_task")
 
 
 def data_record(problem: Problem, rewarded: bool) -> dict[str, Any]:
@@ -76,7 +79,34 @@ def stream(
 
     `columns` replaces all that the settings say about the user's files: `{}` reads a file of our own.
     """
-    fields, read_row = reader or (task.fields, task.read)
+    if not sources:
+        raise Unreachable("No data. Name a file, folder or Hub id with --data.")
+    earlier, chosen = 0, getattr(task.settings, "task", "")
+
+    def read(row: Row) -> Iterable[Any]:
+        row.number = earlier + intake.rows
+        marks = {"from_file": name * bool(from_task or sources[1:]), "from_task": from_task} | _take_marks(row)
+        if chosen and marks["from_task"] not in ("", chosen):
+            return
+        owner = reading if from_task or not marks["from_task"] else task.for_source(source, marks["from_task"])[1]
+        for problem in (reader or owner).read(row, purpose):
+            vars(problem).update(marks)
+            seen(row, problem)
+            yield problem
+
+    for source, name in zip(sources, file_names(sources), strict=True):
+        from_task, reading = task.for_source(source, name)
+        schema = _schema(reading, (reader or reading).fields, columns)
+        theirs = columns is None and not source.startswith(BUILTIN)
+        skips = task.settings.bad_rows == "skip"
+        intake = RowLoader(source, skips, names_columns=theirs and not reading.gives_columns)
+        yield from intake.take(_rows(reading, source, purpose, schema, intake.passed), read)
+        if not intake.kept:
+            raise UserError(f"{source} has no usable rows. Check the file and the recipe's filters.")
+        earlier += intake.rows
+
+
+def _schema(task: Task, fields: dict[str, tuple[str, ...]], columns: dict[str, str] | None) -> Schema:
     settings, rewarded = task.settings, task.gives_columns
     conventions = {name: getattr(settings, name) for name in SETTINGS} if columns is None else {}
     whole = rewarded or task.keeps_cells
@@ -84,23 +114,28 @@ def stream(
     for name in schema.columns:
         if name != "id" and name not in fields:
             raise UserError(f"columns.{name}: {task.name} has no such field. {suggest(name, fields)}")
-    if not sources:
-        raise Unreachable("No data. Name a file, folder or Hub id with --data.")
-    earlier = 0
+    return schema
 
-    def read(row: Row) -> Iterable[Any]:
-        row.number = earlier + intake.rows
-        for problem in read_row(row, purpose):
-            seen(row, problem)
-            yield problem
 
-    for source in sources:
-        theirs = columns is None and not source.startswith(BUILTIN)
-        intake = RowLoader(source, settings.bad_rows == "skip", names_columns=theirs and not rewarded)
-        yield from intake.take(_rows(task, source, purpose, schema, intake.passed), read)
-        if not intake.kept:
-            raise UserError(f"{source} has no usable rows. Check the file and the recipe's filters.")
-        earlier += intake.rows
+def _take_marks(row: Row) -> dict[str, str]:
+    """Remove the cells in which a run's saved rows name their file and task, and return them."""
+    if "from_task" not in row.original:
+        return {}
+    marks = {name: str(row.values.pop(name) or "") for name in _MARKS if name in row.original}
+    row.original = {name: cell for name, cell in row.original.items() if name not in marks}
+    return marks
+
+
+def by_task(problems: list[Any]) -> dict[str, list[Any]]:
+    tasks: dict[str, list[Any]] = {}
+    for problem in problems:
+        tasks.setdefault(problem.from_task, []).append(problem)
+    return tasks
+
+
+def limited(problems: list[Any], limit: int | None) -> list[Any]:
+    """A `subset` of each task's problems."""
+    return [problem for share in by_task(problems).values() for problem in subset(share, limit)]
 
 
 def load(recipe: Recipe, sources: Sequence[str], purpose: Purpose) -> list[Any]:
@@ -168,16 +203,24 @@ def hold_out(problems: list[Any], share: float, near: bool = True) -> Splits:
 
 
 def load_splits(recipe: Recipe) -> Splits:
-    settings = recipe.settings
-    train, near = load(recipe, settings.data, "train"), seeks_near_copies(settings)
-    if settings.eval_data or recipe.task.transductive:
-        splits = Splits(train, load(recipe, settings.eval_data or settings.data, "eval"))
-    else:
-        splits = hold_out(train, settings.eval.holdout, near)
-        log.info(f"Holding out {len(splits.held_out):,} of {len(train):,} rows for evaluation.")
-    if not recipe.task.transductive:
-        splits.train = without_overlap(splits.held_out, "test", splits.train, recipe, near and bool(settings.eval_data))
-    splits.held_out, splits.rewarded = subset(splits.held_out, settings.eval.limit), recipe.task.gives_columns
+    """Each task is split as it would be alone. One without test rows has some of its own held out."""
+    settings, transductive = recipe.settings, recipe.task.transductive
+    if getattr(settings, "task", ""):
+        raise UserError("Setting task picks one task for eval, predict or serve. To train on one, give only its data.")
+    rows, near = load(recipe, settings.data, "train"), seeks_near_copies(settings)
+    tests = by_task(load(recipe, settings.eval_data, "eval")) if settings.eval_data else {}
+    if transductive and not tests.keys() >= by_task(rows).keys():
+        tests = by_task(load(recipe, settings.data, "eval")) | tests
+    splits = Splits([], [], recipe.task.gives_columns)
+    for task, train in by_task(rows).items():
+        part = Splits(train, tests[task]) if task in tests else hold_out(train, settings.eval.holdout, near)
+        if task not in tests:
+            of_task = f" of {task}" * bool(task)
+            log.info(f"Holding out {len(part.held_out):,} of {len(train):,} rows{of_task} for evaluation.")
+        if not transductive:
+            part.train = without_overlap(part.held_out, "test", part.train, recipe, near and task in tests)
+        splits.train += part.train
+        splits.held_out += subset(part.held_out, settings.eval.limit)
     return splits
 
 
@@ -213,7 +256,15 @@ def with_room_for_answers(
     recipe: Recipe, problems: list[Any], purpose: Purpose, count_tokens: Callable[[list[str]], list[int]]
 ) -> list[Any]:
     """The problems whose shortest right reply, with its end token, is within the limit on generated tokens."""
-    settings, name = recipe.settings, "max_new_tokens"
+    tasks = by_task(problems).values()
+    kept = {id(problem) for share in tasks for problem in _with_room(recipe, share, purpose, count_tokens)}
+    return [problem for problem in problems if id(problem) in kept]
+
+
+def _with_room(
+    recipe: Recipe, problems: list[Any], purpose: Purpose, count_tokens: Callable[[list[str]], list[int]]
+) -> list[Any]:
+    settings, name = recipe.task.for_problem(problems[0]).settings, "max_new_tokens"
     if getattr(settings, "long_answers", "keep") == "keep" or purpose == "predict":
         return problems
     limit = settings.max_new_tokens
@@ -235,6 +286,7 @@ def write_problems(path: Path, problems: Iterable[Problem]) -> int:
     count = 0
     with replacing(path) as file:
         for problem in problems:
-            file.write(json.dumps(problem.record(), ensure_ascii=False) + "\n")
+            marks = {name: getattr(problem, name) for name in _MARKS if problem.from_file}
+            file.write(json.dumps(problem.record() | marks, ensure_ascii=False) + "\n")
             count += 1
     return count

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..data.problems import Splits, load, load_splits, load_to_predict, stream, subset
+from ..grpo.mixture import Mixture
 from ..recipe import Recipe
 from ..resolving.yamltext import flatten
 from ..runs import weights
@@ -18,6 +19,7 @@ from ..runs.models import other_models
 from ..runs.outputs import OutputFile, inputs_of, is_stream, sources_of
 from ..runs.results import Evaluation
 from ..settings.fields import Resume, marked
+from ..system.errors import UserError
 from ..system.files import digest
 from ..system.progress import is_first_process
 from ..task import Output, Purpose
@@ -87,6 +89,11 @@ class Subject:
         """The model, loaded, as `serve` runs it."""
         from .serving import Service
 
+        if isinstance(task := self.recipe.task, Mixture):
+            raise UserError(
+                f"This run has the tasks {', '.join(task.members)}, and a request does not say which one it is for. "
+                f"Serve one of them, as with --set task={next(iter(task.members))}."
+            )
         self._refuse_collapsed()
         self.recipe.check_all("predict")
         return Service(self.recipe, self._engine, self._located[1])

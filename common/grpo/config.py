@@ -54,6 +54,24 @@ def around(checker: str, instruction: str, fields: bool = False) -> str:
     return f"{lead}{{question}}\n\n{instruction}".strip()
 
 
+QUESTION_SETTINGS = (
+    *("columns", "label_base", "answer_kind", "decimal_mark", "image_folder", "language"),
+    *("checker", "labels", "json_fields", "json_schema", "answer_format", "partial_credit", "reward", "reward_weights"),
+    *("prompt", "choice_prompt", "hint_prompt", "answer_template", "constrain", "reply_schema", "reply_pattern"),
+)
+"""How one task's rows are read, asked and judged. In a run of several tasks, only each task has them."""
+TASK_SETTINGS = (
+    *QUESTION_SETTINGS,
+    *("max_new_tokens", "group_size", "truncation_penalty"),
+    *("targets", "filter_explanations", "unexplained", "truncated_explanations", "trust_truncated"),
+)
+"""All that may differ between a run's tasks, where its method has the setting."""
+
+
+def task_values(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(include=set(TASK_SETTINGS))
+
+
 class NeedsAnswers(Section):
     """A marker base class for the settings of a method that needs gold answers even with custom rewards."""
 
@@ -99,6 +117,10 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
     """The folder that image paths are relative to. Empty: the data file's own."""
     language: str = "en"
     """Keep the rows of this language, in data with a `q_lang` column (SLAKE). Empty keeps all."""
+    tasks: Annotated[dict[str, dict[str, Any]], Resume.BEFORE_RL] = {}
+    """Settings of single tasks in a run on several, by the name of a task's file. Empty: inferred."""
+    task: str = ""
+    """Use only this one of a run's tasks, as in `predict` or `serve`."""
 
     @property
     def uses_checker(self) -> bool:

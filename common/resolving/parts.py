@@ -11,6 +11,7 @@ from pydantic import create_model
 from ..episodes.config import CALL_TOKENS, EPISODE_OPTIONS, EPISODE_TOKENS
 from ..grading.rewards import Opener
 from ..grpo.demonstrations import Demonstrations
+from ..grpo.mixture import MixedDemonstrations, Mixture
 from ..grpo.task import QuestionTask
 from ..recipe import Recipe, is_built_in
 from ..settings import Settings
@@ -60,9 +61,13 @@ class Selection:
         schema = self.kind.settings_type
         return create_model(schema.__name__, __base__=(schema, *sections)) if sections else schema
 
-    def build(self, settings: Settings, preset: str, variant: str) -> Recipe:
+    def build(self, settings: Settings, preset: str, variant: str, tasks: Mapping[str, Settings] = {}) -> Recipe:
+        """`tasks` has the settings of each task, in a run of several."""
         recipe = self.kind(settings, preset, variant)
         recipe.name, recipe.title, recipe.origin = self.name, self.description["title"], self.origin
+        if tasks:
+            recipe.compose(Mixture(recipe, {name: self.build(alone, preset, variant) for name, alone in tasks.items()}))
+            recipe.headline = recipe.task.headline
         if isinstance(recipe.task, QuestionTask):
             recipe.task.rewarder.openers = self.openers
         for donor in self.donors:
@@ -72,7 +77,7 @@ class Selection:
         if changed and not any(isinstance(stage, Reinforcement) for stage in recipe.method.stages([])):
             raise UserError(f"--with changes the RL stage, and the variant {variant} has none. Leave the flag out.")
         if settings.warm_start.data:
-            recipe.add(Demonstrations)
+            recipe.add(MixedDemonstrations if tasks else Demonstrations)
         return recipe
 
 

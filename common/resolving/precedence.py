@@ -3,10 +3,10 @@
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,8 +17,9 @@ from ..episodes.config import EPISODE_OPTIONS
 from ..recipe import Recipe
 from ..settings import Settings
 from ..system.errors import UserError, suggest
-from . import upgrades
+from . import tasks, upgrades
 from .parts import Selection, implied
+from .tasks import listed
 from .yamltext import SettingsTree, merge, nested, parse_value, read_settings, read_yaml
 
 DEFAULT_PRESET = "demo"
@@ -127,10 +128,60 @@ def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
             raise UserError(f"{selection.name} has no {kind} '{name}'. {suggest(str(name), names)}")
     flags = merge(choice.flags, parse_assignments(selection.settings_type, choice.assignments))
     _refuse_misplaced(selection, config | flags)
+    layers = Layers(preset, variant, config, flags, choice.rows, stored, stored and variant == named["variant"])
+    settings, members = _with_tasks(selection, layers) if issubclass(method, grpo.QuestionTask) else (None, {})
+    return selection.build(settings or _settings(selection, layers), preset, variant, members)
 
+
+class Layers(NamedTuple):
+    """A choice whose file and assignments have been read."""
+
+    preset: str
+    variant: str
+    config: SettingsTree
+    flags: SettingsTree
+    rows: Sequence[str] = ()
+    stored: bool = False
+    """Whether a run wrote `config`."""
+    holds_variant: bool = False
+    """Whether `config` has the variant's values already."""
+
+
+def _with_tasks(selection: Selection, layers: Layers) -> tuple[Settings | None, dict[str, Settings]]:
+    """The run's settings and each task's, where the sources make several tasks or `task` picks one of them."""
+    config, flags, method = layers.config, layers.flags, selection.kind
+    asked = merge({"data": list(layers.rows)} if layers.rows else {}, merge(config, flags))
+
+    def alone(tree: SettingsTree) -> Settings:
+        """Files that are only scored do not become the training data."""
+        rows = tree.pop("data") if asked["data"] == list(layers.rows) else ()
+        return _settings(selection, layers._replace(config={}, flags=tree, rows=rows))
+
+    if layers.stored and config.get("tasks"):
+        found = tasks.stored_tasks(config, flags)
+        members = {name: _settings(selection, layers._replace(**given)) for name, given in found.items()}
+        tree = tasks.stored_run_settings(config, flags, list(members.values()))
+    elif layers.stored or not (asked.get("tasks") or _has_user_data(method, layers.preset, asked)):
+        members, tree = {}, {}
+        if flags.get("tasks"):
+            raise UserError("Setting tasks: this run has one task. Give its settings without the prefix tasks.NAME.")
+    else:
+        members = tasks.new_tasks(asked, not method.transductive, "test" if layers.rows else "train", alone)
+        tree = tasks.run_settings(members, asked) if members else {}
+    if chosen := asked.get("task"):
+        if chosen not in members:
+            known = suggest(str(chosen), members) if members else "The data makes one task, so leave it out."
+            raise UserError(f"Setting task: there is no task '{chosen}'. {known}")
+        return members[chosen].model_copy(update={"task": chosen, "tasks": {}}), {}
+    return (validate(selection.settings_type, tree), members) if members else (None, {})
+
+
+def _settings(selection: Selection, layers: Layers) -> Settings:
+    """The settings of one task."""
+    method, (preset, variant, config, flags, rows, stored, holds_variant) = selection.kind, layers
     # A stored configuration is whole. A setting added since then takes its default, and never today's preset's value.
-    upper = [{} if stored and variant == named["variant"] else known[variant].get("set", {}), config, flags]
-    asked = reduce(merge, upper, {"data": list(choice.rows)} if choice.rows else {})
+    upper = [{} if holds_variant else variants(selection)[variant].get("set", {}), config, flags]
+    asked = reduce(merge, upper, {"data": list(rows)} if rows else {})
     if stored and "checker" in flags and flags["checker"] != config.get("checker", flags["checker"]):
         _forget_wording(config, method)
     tree = {} if stored else _preset(method, preset, asked)
@@ -147,16 +198,16 @@ def resolve(selected: Selection | type[Recipe], choice: Choice) -> Recipe:
         tree = merge(tree, layer)
     settings = validate(selection.settings_type, tree)
     unnamed = not stored and "checker" not in tree
-    if unnamed and (found := _fitting(method, settings, asked, _has_user_data(method, preset, asked), choice)):
+    if unnamed and (found := _fitting(method, settings, asked, _has_user_data(method, preset, asked), rows)):
         # A preset's `by_checker` is for replies of one turn. A team's `env` is no episode of that kind.
         if not (issubclass(method, grpo.QuestionTask) and any(asked.get(name) for name in EPISODE_OPTIONS)):
-            return resolve(selection, replace(choice, flags=choice.flags | found))
+            return _settings(selection, layers._replace(flags=flags | found))
         settings = validate(selection.settings_type, tree | found)
-    return selection.build(settings, preset, variant)
+    return settings
 
 
 def _fitting(
-    method: type[Recipe], settings: Settings, given: SettingsTree, user_data: bool, choice: Choice
+    method: type[Recipe], settings: Settings, given: SettingsTree, user_data: bool, rows: Sequence[str]
 ) -> SettingsTree:
     """Infer the checker, where none is named, from the other settings or else from the user's rows."""
     if getattr(settings, "checker", None) != "math" or not getattr(settings, "uses_checker", False):
@@ -167,8 +218,8 @@ def _fitting(
         return {"checker": "math"}
     if not user_data:
         return {}
-    sources = [source for source in choice.rows or settings.data if not source.startswith(BUILTIN)]
-    return checker_settings(sources, settings.columns, not choice.rows, reads_labels=not method.transductive)
+    sources = [source for source in rows or settings.data if not source.startswith(BUILTIN)]
+    return checker_settings(sources, settings.columns, not rows, reads_labels=not method.transductive)
 
 
 def _has_user_data(method: type[Recipe], preset: str, asked: SettingsTree) -> bool:
@@ -215,7 +266,7 @@ def _preset(method: type[Recipe], name: str, asked: SettingsTree) -> SettingsTre
     for setting, values in tree.pop("unless_set", {}).items():
         if on_preset_task or asked.get(setting, values[setting]) == values[setting]:
             tree = merge(tree, values)
-    source = "".join(map(str, _listed(asked.get("data", tree.get("data", [])))[:1]))
+    source = "".join(map(str, listed(asked.get("data", tree.get("data", [])))[:1]))
     built_in = merge(built_in, tree.pop("by_task", {}).get(source.removeprefix(BUILTIN).partition("/")[0], {}))
     tree = merge(merge(tree, built_in if on_preset_task else other), by_checker.get(str(asked.get("checker")), {}))
     if not all(_matches_preset("data", asked.get(key, []), tree, method) for key in ("data", *_SCORED)):
@@ -239,12 +290,8 @@ def _read_preset(file: Path) -> SettingsTree:
 def _matches_preset(key: str, value: Any, preset: SettingsTree, method: type[Recipe]) -> bool:
     if key != "data":
         return value == preset.get(key, method.settings_type.model_fields[key].default)
-    preset_sources = [source for name in ("data", *_SCORED) for source in _listed(preset.get(name, []))]
-    return all(source in preset_sources or str(source).startswith(BUILTIN) for source in _listed(value))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    preset_sources = [source for name in ("data", *_SCORED) for source in listed(preset.get(name, []))]
+    return all(source in preset_sources or str(source).startswith(BUILTIN) for source in listed(value))
 
 
 def _part_preset(donor: type[Recipe], name: str, asked: SettingsTree) -> SettingsTree:

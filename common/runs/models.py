@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..grading import rewards
+from ..grpo.mixture import members_of
 from ..recipe import Recipe
 from ..resolving.yamltext import flatten
 from ..settings import usercode
@@ -23,7 +24,7 @@ def other_models(recipe: Recipe) -> dict[str, str]:
         models = [str(run.model if run.exists() else run.path) for run in folders]
         if held := [model for model in models if weights.is_model(model)]:
             found[name] = " ".join(map(weights.identity, held))
-    return found | dict(_rewards_without_a_folder(recipe))
+    return found | dict(pair for member in members_of(recipe) for pair in _rewards_without_a_folder(member))
 
 
 def _rewards_without_a_folder(recipe: Recipe) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..data.problems import data_record
 from ..grading.checkers import ChoiceChecker, OptionChecker
+from ..grpo.mixture import by_file
 from ..grpo.task import QuestionTask
 from ..metrics import Metric, Metrics, fraction, quantity, with_interval_of
 from ..recipe import Recipe
@@ -30,7 +31,7 @@ class Evaluation:
         if not scored:
             raise UserError(f"Every row of {model} is marked as unanswered, so there is nothing to score.")
         rows = [problems[place] for place in scored], [outputs[place] for place in scored]
-        metrics = _one_interval(_distinct_intervals(recipe, *rows, recipe.harness.score(*rows)))
+        metrics = _one_interval(_distinct_intervals(recipe, *rows, _scored(recipe, *rows)))
         return cls(recipe, model, metrics | _unanswered(outputs), named, problems)
 
     @property
@@ -62,11 +63,12 @@ class Evaluation:
     def _confusion(self) -> dict[str, dict[str, int]]:
         """For classification: each gold label → counts of the predicted labels, with "" for a reply that gives none."""
         found: dict[str, Counter[str]] = {}
-        if not isinstance(task := self.recipe.task, QuestionTask) or not task.settings.uses_checker:
-            return {}
         for problem, output in zip(self.problems, self.outputs, strict=False):
-            checker = task.checker_for(problem)
+            task = self.recipe.task.for_problem(problem)
+            checker = isinstance(task, QuestionTask) and task.settings.uses_checker and task.checker_for(problem)
             if not isinstance(checker, ChoiceChecker | OptionChecker):
+                if problem.from_task:  # Another task of the run may have labels.
+                    continue
                 return {}
             golds = [checker.extract(gold) or gold for gold in problem.golds()]
             for text in output["outputs"] if golds and _is_scored(output) else ():
@@ -82,6 +84,11 @@ class Evaluation:
             return self.outputs
         scores = dict(zip(scored, headline.items, strict=True))
         return [output | {"score": scores.get(place)} for place, output in enumerate(self.outputs)]
+
+
+def _scored(recipe: Recipe, problems: list[Any], outputs: list[Output]) -> Metrics:
+    metrics = recipe.harness.score(problems, outputs)
+    return metrics | {name: metric for name, metric in by_file(problems, metrics).items() if name not in metrics}
 
 
 def _is_scored(output: Output) -> bool:
@@ -119,7 +126,7 @@ def _distinct_intervals(recipe: Recipe, problems: list[Any], outputs: list[Outpu
         return metrics
     log.info(f"The {len(problems):,} rows hold {len(copies):,} distinct problems. Intervals are over those.")
     firsts = [rows[0] for rows in copies.values()]
-    once = cache(lambda: recipe.harness.score([problems[i] for i in firsts], [outputs[i] for i in firsts]))
+    once = cache(lambda: _scored(recipe, [problems[i] for i in firsts], [outputs[i] for i in firsts]))
 
     def distinct(name: str, metric: Metric) -> Metric:
         if len(metric.items) != len(problems):

@@ -68,6 +68,8 @@ def stored(value: Any) -> Any:
     """A setting's value as saved: without the tokens that identify objects within this process."""
     if isinstance(value, list):
         return list(map(stored, value))
+    if isinstance(value, dict):
+        return {name: stored(item) for name, item in value.items()}
     return _TOKEN.sub(f"{LIVE}:", value) if isinstance(value, str) else value
 
 

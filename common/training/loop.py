@@ -5,12 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from ..grading.grader import math_grader
+from ..grpo.mixture import note_files
 from ..loss import Role
 from ..metrics import Tally
 from ..recipe import Recipe
@@ -22,25 +20,9 @@ from ..system.errors import RunError, log
 from ..system.seeds import derive
 from ..task import Step
 from .lag import Lag
+from .order import order_for
 from .update import Updater
 from .watch import track_answers, watch
-
-
-class ProblemOrder:
-    """An endless run of shuffled epochs. A rollout may span two, so no row is ever dropped."""
-
-    def __init__(self, problems: list[Any], per_rollout: int, seed: int) -> None:
-        self.problems, self.per_rollout = problems, per_rollout
-        self._shuffle = lru_cache(maxsize=64)(
-            lambda attempt, epoch: np.random.default_rng(derive(seed, attempt, epoch)).permutation(len(problems))
-        )
-
-    def draw(self, rollout: int, attempt: int = 0) -> list[Any]:
-        """This process's problems. Each attempt of dynamic sampling has an order of its own."""
-        start = rollout * self.per_rollout
-        places = (divmod(i, len(self.problems)) for i in range(start, start + self.per_rollout))
-        chosen = [self.problems[self._shuffle(attempt, epoch)[index]] for epoch, index in places]
-        return chosen[world.rank() :: world.size()]
 
 
 @contextmanager
@@ -62,7 +44,7 @@ class Loop:
         self.recipe, self.settings, self.policies, self.engine = recipe, recipe.settings, policies, engine
         self.on_rollout = on_rollout
         self.total = self.settings.step_count(len(problems))
-        self.order = ProblemOrder(problems, self.settings.problems, self.settings.seed)
+        self.order = order_for(problems, self.settings, recipe.state)
         self.updater = Updater(policies, self.settings, correct_sampler=not engine.exact)
         self.groups: list[Group] = []
         self.lag = Lag(recipe, engine, self.total) if self.settings.rollout_lag else None
@@ -76,6 +58,7 @@ class Loop:
             with timed(step.tally, "rollout"):
                 pending = self.lag.take(number, step.tally) if self.lag else None
                 self.groups = self._roll_out(rollout, step) if pending is None else pending
+                self.order.advance(rollout)
             with timed(step.tally, "score"):
                 self._prepare(step, terms)
             self.on_rollout(number, self.groups)
@@ -100,7 +83,7 @@ class Loop:
     def _step(self, number: int, tally: Tally) -> Step:
         rollout = number // self.settings.steps_per_rollout
         step: Step = Step(number, self.total, tally)
-        step.upcoming = lambda count: [p for r in range(rollout, rollout + count) for p in self.order.draw(r)]
+        step.upcoming = lambda count: self.order.upcoming(rollout, count)
         return step
 
     def _roll_out_ahead(self, number: int, tally: Tally) -> list[Group]:
@@ -112,7 +95,9 @@ class Loop:
         counted = self._counters()
 
         def attempt(number: int) -> list[Group]:
-            groups = self.recipe.roll_out(self.order.draw(rollout, number), sampler, step)
+            groups = self.recipe.roll_out(problems := self.order.draw(rollout, number), sampler, step)
+            note_files(groups, problems)
+            self.order.note(groups)
             describe(groups, step.tally)
             return [group.unfolded() for group in groups]
 
@@ -167,17 +152,24 @@ def describe(groups: list[Group], tally: Tally) -> None:
     """Log what was sampled, before dynamic sampling discards any of it."""
     track_answers(groups, tally)
     for group in groups:
-        tally.add("tied_groups", group.tied)
-        for sample in group.members:
-            tally.add("unscorable", sample.reward is None)
-            if sample.reward is not None:
-                if not math.isfinite(sample.reward):
-                    raise RunError(
-                        f"Problem {group.problem} got the reward {sample.reward}, so the step was not taken. "
-                        "Return a finite number, or None for a sample that cannot be scored."
-                    )
-                tally.add("reward", sample.reward)
-            tally.add("length", sample.length)
-            tally.add("truncated", sample.truncated)
-            if sample.sampler_logprobs is not None:  # The mean of −log π over draws from π is its entropy.
-                tally.add("entropy", -sample.sampler_logprobs.sum(), sample.length)
+        _describe_group(group, tally, "")
+        if file := group.info.get("file"):
+            _describe_group(group, tally, f"/{file}")
+            tally.add(f"groups/{file}", 1, None)
+
+
+def _describe_group(group: Group, tally: Tally, suffix: str) -> None:
+    tally.add(f"tied_groups{suffix}", group.tied)
+    for sample in group.members:
+        tally.add(f"unscorable{suffix}", sample.reward is None)
+        if sample.reward is not None:
+            if not math.isfinite(sample.reward):
+                raise RunError(
+                    f"Problem {group.problem} got the reward {sample.reward}, so the step was not taken. "
+                    "Return a finite number, or None for a sample that cannot be scored."
+                )
+            tally.add(f"reward{suffix}", sample.reward)
+        tally.add(f"length{suffix}", sample.length)
+        tally.add(f"truncated{suffix}", sample.truncated)
+        if sample.sampler_logprobs is not None:  # The mean of −log π over draws from π is its entropy.
+            tally.add(f"entropy{suffix}", -sample.sampler_logprobs.sum(), sample.length)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..data.problems import with_room_for_answers
 from ..data.sources import Unreachable
+from ..grpo.mixture import members_of
 from ..recipe import Recipe
 from ..sampling.memory.budget import Budget
 from ..sampling.memory.machine import Machine, detect
@@ -184,7 +185,8 @@ def _check_engine(settings: Settings, machine: Machine, dry: bool) -> str:
 
 def _check_answers(recipe: Recipe, splits: RunRows, model: str, folder: Path | None) -> None:
     settings = recipe.settings
-    limit = min(settings.max_new_tokens, settings.eval.max_new_tokens or settings.max_new_tokens)
+    limit = min(member.settings.max_new_tokens for member in members_of(recipe))
+    limit = min(limit, settings.eval.max_new_tokens or limit)
 
     def count_tokens(texts: list[str]) -> list[int]:
         sizes = [len(text.encode()) for text in texts]

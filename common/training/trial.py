@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..data.problems import by_task
 from ..grpo.task import QuestionTask
 from ..recipe import Recipe
 from .validation import RunRows
@@ -10,11 +11,16 @@ from .validation import RunRows
 
 def try_rewards(recipe: Recipe, rows: RunRows | None, dry: bool) -> dict[str, Any]:
     """Raises `UserError`, or returns lines for the plan. Only a dry run calls a function: a real one soon will."""
-    if not (rows and isinstance(task := recipe.task, QuestionTask) and recipe.settings.reward):
+    if not rows:
         return {}
-    for problems in filter(None, (rows.train, rows.held_out, rows.validation)):
-        task.rewarder.try_rewards(problems, call=dry)
-    if not (calls := sum(judge.calls_per_group for judge in task.rewarder.judges.values())):
+    calls = 0
+    for problems in (
+        share for split in (rows.train, rows.held_out, rows.validation) for share in by_task(split).values()
+    ):
+        if isinstance(task := recipe.task.for_problem(problems[0]), QuestionTask) and task.settings.reward:
+            task.rewarder.try_rewards(problems, call=dry)
+            calls = max(calls, sum(judge.calls_per_group for judge in task.rewarder.judges.values()))
+    if not calls:
         return {}
     settings = recipe.settings
     steps, every = settings.step_count(len(rows.train)), settings.eval.every

@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..data.problems import Splits, hold_out, load, load_splits, near_any, seeks_near_copies, subset, without_overlap
+from ..data.problems import (
+    Splits,
+    by_task,
+    hold_out,
+    limited,
+    load,
+    load_splits,
+    near_any,
+    seeks_near_copies,
+    without_overlap,
+)
 from ..recipe import Recipe
 from ..system.errors import UserError, log
 
@@ -31,7 +41,8 @@ def load_rows(recipe: Recipe) -> RunRows:
                 f"{recipe.name} learns without labels, so those of its own rows must not choose for it. "
                 "To let other labelled rows choose, name them with --validation-data."
             )
-        parts = hold_out(rows.train, settings.eval.holdout, near)
+        tasks = [hold_out(share, settings.eval.holdout, near) for share in by_task(rows.train).values()]
+        parts = Splits([row for task in tasks for row in task.train], [row for task in tasks for row in task.held_out])
         log.info(f"Holding out {len(parts.held_out):,} of {len(rows.train):,} training rows for validation.")
         rows.train, rows.validation = parts.train, _without_test_rows(parts.held_out, rows, near)
     elif settings.validation_data:
@@ -40,7 +51,7 @@ def load_rows(recipe: Recipe) -> RunRows:
         rows.train = without_overlap(
             rows.validation, "validation", rows.train, recipe, near and not recipe.task.transductive
         )
-    rows.validation = subset(rows.validation, settings.eval.limit)
+    rows.validation = limited(rows.validation, settings.eval.limit)
     return rows
 
 

@@ -39,6 +39,7 @@ class Lesson:
 
 
 def lesson_of(problem: Problem, task: Task) -> Lesson:
+    task = task.for_problem(problem)
     known, settings = task.known(problem), task.settings
     hinted = task.reworded(problem, settings.hint_prompt or known.hint, answer=known.answer)
     ending = fill(settings.answer_template or known.template, answer=known.answer)

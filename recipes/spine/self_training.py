@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def chosen_texts(recipe: Any, problem: Question, samples: list[Sample]) -> list[
     texts = [sample.text for sample in samples if settings.trust_truncated or not sample.truncated]
     if not texts or settings.self_training == "sealong":
         return [most_typical(texts)] if texts else []
-    ballots = ballots_of([(text, False) for text in texts], recipe.checker_for(problem), False)
+    ballots = ballots_of([(text, False) for text in texts], recipe.for_problem(problem).checker_for(problem), False)
     return [text for text, agrees in zip(texts, vote_rewards(ballots), strict=True) if agrees]
 
 
@@ -64,8 +65,9 @@ class SelfTraining(Method[SpineSettings, Question]):
             source = kept_start(RunFolder(folder.parents[1])) or solving.locate_model(recipe, settings.model)
             chat = load_chat(source, settings)
             # Only the first process runs this stage, but starting vLLM needs all of them, so it samples locally.
-            alone = recipe if world.size() == 1 else type(recipe)(settings.model_copy(update={"engine": "local"}))
-            engine = solving.load_engine(alone.workload(), source, chat)
+            alone = settings if world.size() == 1 else settings.model_copy(update={"engine": "local"})
+            workload = replace(recipe.for_problem(problems[0]).workload(), generated_tokens=recipe.generated_tokens())
+            engine = solving.load_engine(replace(workload, settings=alone), source, chat)
             sampler = Sampler(engine, chat, Sampling.for_training(settings), derive(settings.seed, "self-labels"))
             records = []
             with engine.session():

@@ -148,7 +148,10 @@ def _charts(histories: list[tuple[int, list[dict[str, Any]]]]) -> dict[str, list
     stages = {}
     for stage, found in names.items():
         main = [name for name in (*MAIN_CURVES, *EPISODE_CURVES) if name in found]
-        main += [name for name in found if name.startswith(("eval/", "validation/"))][:1]
+        scores = [name for name in found if name.startswith(("eval/", "validation/"))][:1]
+        files = [name.removeprefix("groups/") for name in found if name.startswith("groups/")]
+        main += [f"reward/{file}" for file in files if f"reward/{file}" in found] + scores
+        main += [name for name in found for score in scores if name.startswith(f"{score}/")]
         rest = sorted(set(found) - {*main, "stage", "step"})
         in_stage = [(colour, [r for r in history if r["stage"] == stage]) for colour, history in histories]
         drawn = (

@@ -11,7 +11,8 @@ from grpo_recipes.common.sampling.decoding.draws import Draws
 from grpo_recipes.common.sampling.decoding.engine import LocalEngine
 from grpo_recipes.common.sampling.generation import Request, Sampling
 from grpo_recipes.common.text.chat import Chat
-from grpo_recipes.common.training.loop import Loop, ProblemOrder
+from grpo_recipes.common.training.loop import Loop
+from grpo_recipes.common.training.order import ProblemOrder
 from hypothesis import given
 from hypothesis import strategies as st
 
