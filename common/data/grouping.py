@@ -81,4 +81,5 @@ def fitting_tasks(profile: Profile, tasks: Mapping[str, Profile]) -> list[str]:
     if profile.kind in ("math", "options", "json") and of_kind:
         return of_kind
     worded = [name for name, task in tasks.items() if task.kind not in ("math", "options")]
+    worded = worded or [name for name, task in tasks.items() if task.kind != "math"]
     return worded if worded and profile.kind != "math" else list(tasks)

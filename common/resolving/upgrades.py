@@ -46,6 +46,8 @@ EARLIER_VALUES = [
     Earlier(2, "tools", "score_failures", False),
     Earlier(2, "tools", "agent_returns", "reward"),
     Earlier(2, "tools", "result_cut", "end"),
+    Earlier(2, "tools", "typed_arguments", False),
+    Earlier(2, "agent", "agent_formats", False),
     Earlier(2, "warm_start", "warm_start.first", False),
     Earlier(2, "warm_start", "warm_start.like_agent", False),
     Earlier(2, "*", "near_copies", False),

@@ -187,7 +187,7 @@ def test_a_task_with_its_own_reward_and_columns_trains_resumes_and_is_used(cli, 
     assert json.loads(cli("eval", "grpo", "--run", "run", "--json", "--set", "task=tickets").out)["n"] == 3
     run = grpo_recipes.load("run", task="tickets")
     assert run.predict(fresh)[0]["answer"] in TOPICS
-    assert "--set task=tickets" in cli("serve", "grpo", "--run", "run", code=2).err
+    assert "--set task=tickets" in cli("serve", "run", code=2).err
 
 
 @pytest.mark.parametrize(
