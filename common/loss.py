@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Share = Callable[[Sample], tuple[np.ndarray, float]]
-Need = Literal["entropy", "reference", "divergence", "allowed_mass"]
+Need = Literal["entropy", "reference", "divergence", "teacher", "allowed_mass"]
 MAX_LOG_RATIO = 40.0
 """Keeps exp() finite, so that a token with zero weight can never turn a gradient into NaN."""
 
@@ -43,7 +43,8 @@ class Scores:
     correction: Tensor | float = 1.0
     """Trainer over sampler probability, capped."""
     extras: dict[Need, Tensor] = field(default_factory=dict)
-    """What the terms asked for: entropies, reference log-probabilities, full-vocabulary KL(π ‖ π_ref), log π(A)."""
+    """What the terms asked for: entropies, reference log-probabilities, exact KL(π ‖ π_ref) and KL(π ‖ teacher),
+    log π(A)."""
     tally: Tally = field(default_factory=Tally)
     known: Collection[str] = ()
     """The names in `values` of the run's other samples."""
@@ -86,7 +87,7 @@ class Role(Enum):
     """Holds the model near the reference."""
     REGULARISER = auto()
     SUPERVISED = auto()
-    """Learns from targets, so it teaches in a tied group too."""
+    """Learns from targets or from a teacher, so it teaches in a tied group too."""
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,12 @@ def format_term(weight: float) -> Term:
     return Term(
         "format", lambda scores: -scores.extras["allowed_mass"], share, weight, ("allowed_mass",), Role.REGULARISER
     )
+
+
+def distill_term(weight: float, share: Share) -> Term:
+    """KL(π ‖ teacher) at each generated token. It is exact at the token's context, and needs no importance weight."""
+    sampled = only(lambda sample: sample.compared, share)
+    return Term("distill", lambda scores: scores.extras["teacher"], sampled, weight, ("teacher",), Role.SUPERVISED)
 
 
 def grpo_terms(settings: Settings, share: Share | None = None) -> list[Term]:

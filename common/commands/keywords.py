@@ -124,6 +124,9 @@ def choice(settings: dict[str, Any], folder: Path, scored: Data | None = None) -
     shown = None if isinstance(settings.get("demonstrations"), Mapping) else settings.pop("demonstrations", None)
     if isinstance(settings.get("env"), Mapping):  # TRL's factories by name, which are no section of the settings.
         settings["env"] = usercode.register(settings["env"])
+    if (teacher := settings.pop("distill", None)) is not None:  # A name, a path, a `Run`, or the whole section.
+        is_section = isinstance(teacher, Mapping | BaseModel)
+        settings["distill"] = teacher if is_section else {"model": getattr(teacher, "path", teacher)}
     settings = {name: value for name, value in settings.items() if value is not None or name not in EPISODE_OPTIONS}
     flags: SettingsTree = plain(settings, []) | data
     if shown is not None:

@@ -72,7 +72,8 @@ With = Annotated[
     ),
 ]
 Tools = Annotated[
-    list[str] | None, typer.Option(metavar="FILE.py[:FN]", help="Functions that the model may call. Repeatable.")
+    list[str] | None,
+    typer.Option(metavar="FILE.py[:FN]|mcp:SERVER", help="Functions, or an MCP server's command or URL. Repeatable."),
 ]
 Env = Annotated[
     str | None, typer.Option(metavar="FILE.py:CLASS|openenv:URL", help="An environment for multi-turn episodes.")
@@ -80,6 +81,9 @@ Env = Annotated[
 Agent = Annotated[str | None, typer.Option(metavar="FILE.py:FN", help="Your own agent: run(row, base_url, api_key).")]
 Demonstrations = Annotated[
     list[str] | None, typer.Option(metavar="SRC", help="Conversations, or rows with answers, for SFT before RL.")
+]
+Distill = Annotated[
+    str | None, typer.Option(metavar="MODEL|RUN", help="A teacher that scores the model's own samples, token by token.")
 ]
 Config = Annotated[Path | None, typer.Option(help="A YAML file of settings, such as a run's config.yaml.")]
 Set = Annotated[
@@ -126,6 +130,7 @@ _FLAGS = {
     "env": Env,
     "agent": Agent,
     "demonstrations": Demonstrations,
+    "distill": Distill,
     "seed": Seed,
     "steps": Steps,
     "config": Config,
@@ -133,7 +138,7 @@ _FLAGS = {
 }
 TASK = ("preset", "reward", "parts", "tools", "env", "agent", "config", "assignments")
 """The flags of every command that takes a method."""
-TRAINING = (*TASK, "model", "data", "eval_data", "validation_data", "demonstrations", "steps")
+TRAINING = (*TASK, "model", "data", "eval_data", "validation_data", "demonstrations", "distill", "steps")
 
 
 def settings_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -157,6 +162,8 @@ def _choice(flags: dict[str, Any]) -> Choice:
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     if demonstrations := given.pop("demonstrations", None):
         given["warm_start"] = {"data": demonstrations}
+    if "distill" in given:
+        given["distill"] = {"model": given["distill"]}
     preset, variant, config = (given.pop(name, None) for name in ("preset", "variant", "config"))
     return Choice(preset, variant, config, given, given.pop("assignments", ()))
 
@@ -171,6 +178,7 @@ def words(given: Choice) -> list[object]:
         "set": list(given.assignments),
     }
     named["demonstrations"] = named.pop("warm_start", {}).get("data")
+    named["distill"] = named.pop("distill", {}).get("model")
     for name, value in named.items():
         flag = "--with" if name == "parts" else f"--{name.replace('_', '-')}"
         for item in value if isinstance(value, list) else [value] * (value is not None):

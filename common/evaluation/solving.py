@@ -11,6 +11,8 @@ from ..runs.results import Evaluation
 from ..runs.weights import check_base
 from ..sampling.engines.choosing import load_engine
 from ..sampling.generation import Engine, Sampler, Sampling
+from ..sampling.policies import load_teacher
+from ..scoring.frozen import FrozenScorer
 from ..scoring.tiny_model import tiny_folder
 from ..system import world
 from ..system.errors import UserError, log, some
@@ -18,6 +20,7 @@ from ..system.seeds import derive
 from ..task import Output, Purpose
 from ..text.chat import Chat
 from ..weights.locating import pinned, prompt_limit
+from .agreement import scored_by_teacher
 from .journal import CHUNK, Journal, in_chunks
 
 ENGINE_CHUNK = 1024
@@ -55,6 +58,18 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
     return [problem for problem, length in zip(problems, lengths, strict=True) if length <= limit]
 
 
+def open_teacher(recipe: Recipe, chat: Chat, start: str | None = None) -> FrozenScorer:
+    """The teacher that the settings name, or else the model that RL starts from: `start`, if that is not `model`."""
+    settings = recipe.settings
+    source = locate_model(recipe, settings.distill.model or start or settings.model)
+    return load_teacher(source, chat, settings, recipe.method.policies())
+
+
+def _sampler(recipe: Recipe, engine: Engine, chat: Chat, confine: bool) -> Sampler:
+    seed = derive(recipe.settings.seed, "evaluation", world.rank())
+    return Sampler(engine, chat, replace(Sampling.for_evaluation(recipe.settings), confine=confine), seed)
+
+
 def solve(
     recipe: Recipe,
     problems: list[Any],
@@ -64,17 +79,32 @@ def solve(
     confine: bool = True,
 ) -> list[Output]:
     """One output per problem, each made on exactly one process."""
-    seed = derive(recipe.settings.seed, "evaluation", world.rank())
-    sampler = Sampler(engine, chat, replace(Sampling.for_evaluation(recipe.settings), confine=confine), seed)
-    chunk = CHUNK if engine.exact else ENGINE_CHUNK
+    sampler, chunk = _sampler(recipe, engine, chat, confine), CHUNK if engine.exact else ENGINE_CHUNK
     with engine.session():
         return world.split_work(problems, lambda share: in_chunks(recipe, share, sampler, journal, chunk))
 
 
 def evaluate(
-    recipe: Recipe, problems: list[Any], engine: Engine, chat: Chat, model: str, confine: bool = True
+    recipe: Recipe,
+    problems: list[Any],
+    engine: Engine,
+    chat: Chat,
+    model: str,
+    confine: bool = True,
+    teacher: FrozenScorer | None = None,
 ) -> Evaluation:
-    return Evaluation.of(recipe, model, problems, solve(recipe, problems, engine, chat, confine=confine))
+    """`teacher` is that of a distillation run, if it is loaded."""
+    found = Evaluation.of(recipe, model, problems, solve(recipe, problems, engine, chat, confine=confine))
+    return scored_by_teacher(
+        found, engine, _sampler(recipe, engine, chat, confine), lambda: teacher or open_teacher(recipe, chat)
+    )
+
+
+def with_agreement(evaluation: Evaluation, engine: Engine, chat: Chat, run: RunFolder | None) -> Evaluation:
+    """An evaluation of `run`'s model, with the teacher's scores if it has no others."""
+    recipe, start = evaluation.recipe, ((run and run.evaluation("before")) or {}).get("model")
+    sampler = _sampler(recipe, engine, chat, confine=True)
+    return scored_by_teacher(evaluation, engine, sampler, lambda: open_teacher(recipe, chat, start))
 
 
 def evaluate_model(recipe: Recipe, problems: list[Any], model: str, chat: Chat, confine: bool = True) -> Evaluation:

@@ -1,15 +1,17 @@
 """The policies of a run: one model, an adapter for each on one base, or a full model for each."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from ..scoring.frozen import FrozenScorer
 from ..scoring.network import Network
 from ..settings import Settings
 from ..system import world
@@ -17,7 +19,15 @@ from ..system.errors import UserError
 from ..system.files import write_json
 from ..text.chat import Chat
 from ..weights.integrity import load_adapter
-from ..weights.loading import device, load_base, load_model, load_reference, lora_config, uses_bfloat16
+from ..weights.loading import (
+    device,
+    load_base,
+    load_chat,
+    load_model,
+    load_reference,
+    lora_config,
+    uses_bfloat16,
+)
 from ..weights.locating import ADAPTER_CONFIG, BASE_MARK, is_adapter, policy_folders
 from ..weights.quantizing import is_quantized
 from .probe import enable_sharing
@@ -33,6 +43,7 @@ class Policies:
         self.reference_network: Network | None = None
         """The frozen starting model, when all weights are trained. With adapters the base model serves."""
         self.load_reference: Callable[[], Any] | None = None
+        self.teacher: FrozenScorer | None = None
         for name in networks:
             if name not in trained:
                 for parameter in self._parameters_of(name):
@@ -167,6 +178,21 @@ class Policies:
             for target, weight in zip(network.module.parameters(), other.module.parameters(), strict=True):
                 target.copy_(weight.full_tensor() if isinstance(weight, DTensor) else weight)
             network.weights_changed()
+
+
+def load_teacher(source: str, student: Chat, settings: Settings, policies: Iterable[str]) -> FrozenScorer:
+    """A frozen teacher for each policy: the same one for all, unless `source` holds several. It is never quantised."""
+    settings, chat = settings.model_copy(update={"quantize": None}), load_chat(source, settings)
+    if not world.sharded():
+        teachers = Policies.load(source, chat, settings, dict.fromkeys(policies, False))
+        return FrozenScorer(lambda name: nullcontext(teachers.use(name)), student)
+    network = Network(load_model(source, settings, frozen=True).requires_grad_(False), chat, uses_bfloat16(settings))
+    if settings.fast:
+        probe_trained(network)
+    precision = MixedPrecisionPolicy(torch.bfloat16 if network.bfloat16 else None)
+    for unit in (*network.decoder.layers, network.module):  # Only now, since the probe needs whole layers.
+        fully_shard(unit, mp_policy=precision, reshard_after_forward=True)
+    return FrozenScorer(lambda _: nullcontext(network), student)
 
 
 def probe_trained(network: Network) -> None:

@@ -83,6 +83,13 @@ def each_pack(packs: list[Pack], forward: Callable[[Pack], Tensor | None]) -> No
         pack.shared_states.clear()
 
 
+def in_order(packs: list[Pack]) -> Iterator[Pack]:
+    """Every pack, in the order in which `each_pack` runs their forward passes."""
+    for pack in packs:
+        yield pack
+        yield from in_order(pack.children)
+
+
 def _padded_packs(samples: list[Sample], budget: int, image_cost: int) -> list[Pack]:
     packs: list[Pack] = []
     longest = images = 0

@@ -1,20 +1,20 @@
 """Log-probabilities and entropies of a pack's generated tokens, on the token tree or in a padded batch."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
 from ..kernels.activations import lean_activations
 from ..kernels.vocabulary import project
 from ..samples import Prompt, Sample
 from ..weights.loading import vision_parameters
 from .confined import allowed_sets, confine
+from .divergence import Distribution, Head, divergence
 from .network import Network, padded_inputs
 from .packing import Pack
 from .tree.attention import PastStates, TreeAttention
@@ -25,9 +25,9 @@ class Scored(NamedTuple):
 
     logprobs: Tensor
     entropy: Tensor | None = None
-    divergence: Tensor | None = None
-    """KL(this model ‖ the one scored `against`) over the whole vocabulary."""
-    distribution: tuple[Tensor | None, ...] = ()
+    divergences: tuple[Tensor, ...] = ()
+    """KL(this model ‖ each one scored `against`), over the whole vocabulary or the tokens that a grammar allowed."""
+    distribution: Distribution | None = None
     """What another model needs to measure its divergence from this one."""
     likeliest: Tensor | None = None
     """Whether the token is the model's first choice."""
@@ -45,37 +45,50 @@ def score(
     pack: Pack | Sequence[Sample],
     entropy: bool = False,
     keep: bool = False,
-    against: Scored | None = None,
+    against: Sequence[Scored] = (),
     *,
     whole: bool = False,
-    role: str = "policy",
     routing: bool = False,
     support: Mapping[Sample, Tensor] | None = None,
 ) -> Scored:
     """Score samples of one temperature in one forward pass.
 
     `keep` asks for `distribution`. `whole` scores the prompts too, except the first token and image tokens.
-    `role` separates the prefix states of models that score the same packs. `routing` and `support` need the token
-    tree. `support` has, for each trained token, the ids that it was sampled from, padded with -1.
+    `routing` and `support` need the token tree. `support` has, for each trained token, the ids that it was sampled
+    from, padded with -1.
     """
     batch = pack if isinstance(pack, Pack) else Pack(list(pack))
+    kept: Distribution | None = None
 
     def forward() -> tuple:
+        nonlocal kept
         if network.uses_tree(sample.prompt for sample in batch.samples):
-            scored = _score_tree(network, batch, entropy, against, whole, role, routing, support)
+            scored = _score_tree(network, batch, entropy, whole, routing, support)
         else:
-            scored = _score_plain(network, batch.samples or [_filler(network)], entropy, against, whole)
+            scored = _score_plain(network, batch.samples or [_filler(network)], entropy, whole)
         logprobs = scored.logprobs
         if network.sharded and network.trains_vision:
             # Processes must reduce the same gradients, whether or not their pack has an image.
             logprobs = logprobs + 0 * sum(p.flatten()[0] for p in vision_parameters(network.base))
         if scored.routing is not None:  # The backward pass must reach a prefix pack's routing, which has no loss.
             logprobs = logprobs + 0 * scored.routing.sum()
-        kept = tuple(x if x is None else x.detach().clone() for x in scored.distribution) if keep else ()
-        return logprobs, scored.entropy, scored.divergence, kept, scored.likeliest, scored.routing, scored.allowed_mass
+        divergences: tuple[Tensor, ...] = ()
+        if ours := scored.distribution:
+            kept = _detached(ours, copy=network.sharded) if keep else None
+            sets = allowed_sets(network.chat, batch.samples) if against else {}
+            divergences = tuple(divergence(ours, other.distribution, sets) for other in against if other.distribution)
+        return logprobs, scored.entropy, divergences, None, scored.likeliest, scored.routing, scored.allowed_mass
 
-    scored = Scored(*network.run(forward))
+    scored = Scored(*network.run(forward))._replace(distribution=kept)
     return scored if batch.samples else scored._replace(logprobs=scored.logprobs[:0])
+
+
+def _detached(distribution: Distribution, copy: bool) -> Distribution:
+    """With a `copy` of the head under FSDP, which frees the gathered weights after the pass."""
+    if head := distribution.head:
+        weight, bias = (x if x is None else x.detach().clone() if copy else x.detach() for x in head[:2])
+        head = Head(weight, bias, head.transform)  # type: ignore[arg-type]
+    return replace(distribution, states=distribution.states.detach(), head=head)
 
 
 def _filler(network: Network) -> Sample:
@@ -95,19 +108,19 @@ def trained_tokens(network: Network, sample: Sample, whole: bool = False) -> tup
 class _PrefixStates(PastStates):
     """Share a prefix pack's KV cache with its child packs, and accumulate their gradients into it."""
 
-    def __init__(self, pack: Pack, role: str) -> None:
-        self.pack, self.role, self.training = pack, role, torch.is_grad_enabled()
+    def __init__(self, pack: Pack) -> None:
+        self.pack, self.training = pack, torch.is_grad_enabled()
 
     def continued(self, name: Any, new: Tensor) -> Tensor:
         """Prepend the parent pack's values to those of the new tokens, and share the result with the children."""
         if length := self.pack.prefix_length:
-            new = torch.cat([self.pack.parent_states[self.role, name][:length], new])
+            new = torch.cat([self.pack.parent_states[name][:length], new])
         return self._share(name, new)
 
     def _share(self, name: Any, states: Tensor) -> Tensor:
         if self.pack.children:
             # With activation checkpointing this runs again in the backward pass, and must find the same leaf.
-            leaf = self.pack.shared_states.setdefault((self.role, name), states.detach().requires_grad_(self.training))
+            leaf = self.pack.shared_states.setdefault(name, states.detach().requires_grad_(self.training))
             if states.requires_grad:
                 states.register_hook(lambda gradient: gradient if leaf.grad is None else gradient + leaf.grad)
         return states
@@ -116,7 +129,7 @@ class _PrefixStates(PastStates):
         return self.continued((module, 0), key), self.continued((module, 1), value)
 
     def state(self, module: Any, slot: int) -> Tensor:
-        return self.pack.parent_states[self.role, module]
+        return self.pack.parent_states[module]
 
     def save_states(self, module: Any, states: dict[int, Tensor], output: Tensor) -> Tensor:
         """Share the final state. The prefix's output does not depend on it, so it is added with weight zero."""
@@ -146,15 +159,13 @@ def _score_tree(
     network: Network,
     pack: Pack,
     entropy: bool,
-    against: Scored | None,
     whole: bool,
-    role: str,
     routing: bool,
     support: Mapping[Sample, Tensor] | None,
 ) -> Scored:
     """Run the decoder once for each distinct token, and the output head once for each distinct trained one."""
     pack.paths = pack.paths or network.paths(pack.samples or [_filler(network)], last=routing)
-    tree, device, past = pack.tree(), network.device, _PrefixStates(pack, role)
+    tree, device, past = pack.tree(), network.device, _PrefixStates(pack)
     options = {"output_router_logits": True} if routing else {}
     with lean_activations(device):
         output = network.forward_tree(tree, TreeAttention(tree, past), **options)
@@ -180,26 +191,17 @@ def _score_tree(
     targets, transform = distinct % len(weight), network.logit_transform
     allowed = torch.cat([support[sample] for sample in samples]) if support else None
     logprobs, entropies, likeliest = project(hidden, weight, bias, targets, temperature, entropy, transform, allowed)
-    divergence = None
-    if against is not None:
-        both = (hidden, weight, bias, *against.distribution)
-        divergence, _ = ChunkedDivergenceFunction.apply(*both, 1.0, temperature, *transform, *transform)
-    entropies, divergence = (x if x is None else x.index_select(0, back) for x in (entropies, divergence))
-    distribution = hidden, weight, bias
     logprobs, mass = logprobs.index_select(0, back), None
-
-    def logits(chosen: Tensor, tokens: Tensor | None) -> Tensor:
-        part = (x if x is None or tokens is None else x.index_select(0, tokens) for x in (weight, bias))
-        return transform(F.linear(hidden.index_select(0, chosen), *part).float()) / temperature
-
+    entropies = None if entropies is None else entropies.index_select(0, back)
+    distribution = Distribution(hidden, rows[1], temperature, Head(weight, bias, transform))
     if sets := allowed_sets(network.chat, samples):
         logprobs, entropies, mass = confine(
-            logprobs, entropies, sets, rows[1], pairs % len(weight), logits, len(weight)
+            logprobs, entropies, sets, rows[1], pairs % len(weight), distribution.logits, len(weight)
         )
-    return Scored(logprobs, entropies, divergence, distribution, likeliest[back], routes, mass)
+    return Scored(logprobs, entropies, (), distribution, likeliest[back], routes, mass)
 
 
-def _score_plain(network: Network, samples: list[Sample], entropy: bool, against: Scored | None, whole: bool) -> Scored:
+def _score_plain(network: Network, samples: list[Sample], entropy: bool, whole: bool) -> Scored:
     """One padded row per sample, through the model's own forward pass."""
     inputs = padded_inputs(network.base, network.chat, [(sample.prompt, sample.ids) for sample in samples])
     logits = network.base(**{k: v.to(network.device) for k, v in inputs.items()}, use_cache=False).logits
@@ -209,12 +211,9 @@ def _score_plain(network: Network, samples: list[Sample], entropy: bool, against
     every = (logits.flatten(0, 1)[chosen].float() / samples[0].temperature).log_softmax(-1)
     logprobs, mass = every.gather(1, targets[:, None])[:, 0], None
     entropies = -(every.exp() * every).sum(-1) if entropy else None
-
-    def part(rows: Tensor, tokens: Tensor | None) -> Tensor:
-        return every[rows] if tokens is None else every[rows[:, None], tokens]
-
+    distribution = Distribution(every, np.arange(len(every)), samples[0].temperature)
     if sets := allowed_sets(network.chat, samples):
-        rows, tokens = np.arange(len(every)), np.concatenate(ids)
-        logprobs, entropies, mass = confine(logprobs, entropies, sets, rows, tokens, part, every.shape[1])
-    divergence = None if against is None else (every.exp() * (every - against.distribution[0])).sum(-1)
-    return Scored(logprobs, entropies, divergence, (every,), every.argmax(-1) == targets, None, mass)
+        logprobs, entropies, mass = confine(
+            logprobs, entropies, sets, distribution.rows, np.concatenate(ids), distribution.logits, every.shape[1]
+        )
+    return Scored(logprobs, entropies, (), distribution, every.argmax(-1) == targets, None, mass)

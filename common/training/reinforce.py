@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..evaluation.solving import evaluate
+from ..evaluation.solving import evaluate, open_teacher
 from ..runs import weights
 from ..runs.collapse import has_collapsed
 from ..runs.contents import numbered
@@ -16,6 +16,7 @@ from ..runs.transcripts import transcript
 from ..samples import Group
 from ..sampling.engines.choosing import open_engine
 from ..sampling.policies import Policies
+from ..scoring.frozen import FrozenScorer
 from ..system import world
 from ..system.errors import UserError
 from ..system.files import replacing_folder, write_json
@@ -39,7 +40,8 @@ class _Evaluations(TrainerCallback):
         self.latest: Evaluation | None = None
 
     def _evaluate(self, problems: list[Any], model: str, confine: bool = True) -> Evaluation:
-        return evaluate(self.job.recipe, problems, self.loop.engine, self.job.chat, model, confine)
+        job, loop = self.job, self.loop
+        return evaluate(job.recipe, problems, loop.engine, job.chat, model, confine, loop.policies.teacher)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step == 0:
@@ -141,6 +143,10 @@ def run_reinforcement(job: Job, rows: RunRows) -> None:
             run.save_rollout(step + 1, transcript(groups, job.chat, settings.save_rollouts_problems))
 
     policies = Policies.load(job.start, job.chat, settings, recipe.method.policies(), training=True)
+    if settings.distill.model and settings.distill.enabled:
+        policies.teacher = open_teacher(recipe, job.chat)
+    elif settings.distill.enabled:
+        policies.teacher = FrozenScorer(lambda _: policies.reference(), job.chat)
     loop = Loop(recipe, rows.train, policies, open_engine(policies, recipe.workload(), world.sharded()), keep)
     evaluations = _Evaluations(job, loop, rows)
     trainer = evaluations.trainer = RecipeTrainer(loop, job.arguments(), [evaluations])

@@ -4,6 +4,7 @@ Denominators are summed over all processes before any backward pass, so the grad
 packing or on the number of processes.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,16 @@ from ..loss import Need, Scores, Term
 from ..metrics import Tally
 from ..samples import Sample
 from ..sampling.policies import Policies
+from ..scoring.frozen import FrozenScorer
 from ..scoring.network import Network
 from ..scoring.packing import Pack, each_pack, make_packs
 from ..scoring.score import Scored, score
 from ..settings import Settings
 from ..system import world
 from ..system.errors import Diverged
+
+FrozenScores = dict[Need, Iterator[Scored | None]]
+"""For each need that a frozen model meets, its scores of the packs in turn."""
 
 
 class Updater:
@@ -71,8 +76,9 @@ class Updater:
         self.value_names.update(*world.gather({name for sample in samples for name in sample.values}))
         losses, norms = [0.0], [0.0]
 
-        def forward(policy: str, denominators: list[float], pack: Pack) -> Tensor:
-            loss = self._loss(policy, pack, terms, denominators, tally)
+        def forward(policy: str, denominators: list[float], frozen: FrozenScores, pack: Pack) -> Tensor:
+            others = {need: scored for need, scores in frozen.items() if (scored := next(scores))}
+            loss = self._loss(policy, pack, terms, denominators, others, tally)
             losses.append(loss.item())
             return loss * gradient_scale(self.policies.first)
 
@@ -83,7 +89,7 @@ class Updater:
             if not present:
                 continue  # No gradient at all, so that neither momentum nor decay moves this policy.
             packs = self._packs([sample for sample in of_policy if self.is_scored(sample, terms)])
-            each_pack(packs, partial(forward, policy, denominators))
+            each_pack(packs, partial(forward, policy, denominators, self._frozen_scores(policy, packs, terms)))
             norms.append(self._reduce_and_clip(policy))
         total, norm = sum(world.gather(sum(losses))), float(np.linalg.norm(norms))
         if not np.isfinite([total, norm]).all():
@@ -98,20 +104,38 @@ class Updater:
     def _packs(self, samples: list[Sample]) -> list[Pack]:
         return make_packs(self.policies.first, samples, self.settings.pack_tokens)
 
-    def _loss(self, policy: str, pack: Pack, terms: list[Term], denominators: list[float], tally: Tally) -> Tensor:
+    def _frozen_scores(self, policy: str, packs: list[Pack], terms: list[Term]) -> FrozenScores:
+        needs, budget = {need for term in terms for need in term.needs}, self.settings.pack_tokens
+        reference, found = FrozenScorer(lambda _: self.policies.reference()), FrozenScores()
+        if needs & {"reference", "divergence"}:
+            found["divergence"] = reference.scores(policy, packs, budget, keep="divergence" in needs)
+        if "teacher" in needs:
+            assert self.policies.teacher, "the RL stage loads it"
+            found["teacher"] = self.policies.teacher.scores(policy, packs, budget, keep=True)
+        return found
+
+    def _loss(
+        self,
+        policy: str,
+        pack: Pack,
+        terms: list[Term],
+        denominators: list[float],
+        frozen: dict[Need, Scored],
+        tally: Tally,
+    ) -> Tensor:
         needs = {need for term in terms for need in term.needs}
         if tokens := pack.tokens:
             tally.add("tokens/trained", tokens, None)
-        reference = None
-        if needs & {"reference", "divergence"}:
-            with torch.no_grad(), self.policies.reference() as network:
-                reference = score(network, pack, keep="divergence" in needs, role="reference")
-        against = reference if "divergence" in needs else None
-        scored = score(self.policies.use(policy), pack, entropy="entropy" in needs, against=against)
+        against = {need: other for need, other in frozen.items() if need in needs}
+        scored = score(self.policies.use(policy), pack, entropy="entropy" in needs, against=[*against.values()])
         loss = 0 * scored.logprobs.sum()
         if not pack.samples:
             return loss
-        scores = self._scores(pack.samples, scored, reference, needs, tally)
+        extras: dict[Need, Any] = {"entropy": scored.entropy, "allowed_mass": scored.allowed_mass}
+        extras |= zip(against, scored.divergences, strict=True)
+        if "reference" in needs:
+            extras["reference"] = frozen["divergence"].logprobs
+        scores = self._scores(pack.samples, scored, {need: extras[need] for need in needs}, tally)
         for term, denominator in zip(terms, denominators, strict=True):
             weights = scores.gather(lambda sample, term=term: term.share(sample)[0])  # type: ignore[misc]
             if weights.any():
@@ -120,16 +144,8 @@ class Updater:
                 loss = loss + term.weight * part
         return loss
 
-    def _scores(
-        self, samples: list[Sample], scored: Scored, reference: Scored | None, needs: set[Need], tally: Tally
-    ) -> Scores:
-        extras: dict[Need, Any] = {
-            "entropy": scored.entropy,
-            "divergence": scored.divergence,
-            "allowed_mass": scored.allowed_mass,
-            "reference": reference and reference.logprobs,
-        }
-        scores = Scores(samples, scored.logprobs, scored.logprobs.detach(), 1.0, {n: extras[n] for n in needs}, tally)
+    def _scores(self, samples: list[Sample], scored: Scored, extras: dict[Need, Tensor], tally: Tally) -> Scores:
+        scores = Scores(samples, scored.logprobs, scored.logprobs.detach(), 1.0, extras, tally)
         scores.known = self.value_names
         if self.settings.steps_per_rollout > 1:
             scores.old_logprobs = scores["logprobs"]

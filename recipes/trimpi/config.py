@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from ...common.grading.checkers import CheckerName
 from ...common.grpo.config import TruncationSettings
 from ...common.settings import Settings, StageSettings
+from ...common.settings.distill import TASK_POLICY
 from ...common.settings.fields import Resume, Section, Source, template
 from ...common.system.errors import suggest
 from ...common.teacher import TeacherSettings
@@ -148,7 +149,8 @@ class TrimpiSettings(TruncationSettings, Settings):
     @property
     def trains_with_policy(self) -> bool:
         """Whether some stage puts the policy in a prompt of the trained model."""
-        return self.pretrain.enabled or (self.policy_rollout and self.steps != 0 and self.last_stage == "rl")
+        in_rl = self.policy_rollout or (self.distill.enabled and self.distill.context == TASK_POLICY)
+        return self.pretrain.enabled or (in_rl and self.steps != 0 and self.last_stage == "rl")
 
     @model_validator(mode="after")
     def _similarity_is_for_partial_credit(self) -> Self:

@@ -15,6 +15,9 @@ no-pretrain:
 no-policy-rollout:
   about: Masked pretraining, reasoning SFT, then plain GRPO
   set: {policy_rollout: false}
+distill:
+  about: The same stages, with distillation from the model that reads the policy in place of PolicyRollout
+  set: {policy_rollout: false, distill: {context: "builtin:policy"}}
 in-context:
   about: No training; the policy stays in the prompt
   set: {pretrain: {steps: 0}, sft: {steps: 0}, steps: 0, checks: {with_policy: true}}

@@ -6,7 +6,7 @@ from ...model_interface import Workload
 from ...settings import StageSettings
 from ..placement import local_placement
 from .machine import GB, Machine
-from .shapes import Shape
+from .shapes import Shape, teacher_shape
 
 Parts = dict[str, float]
 USABLE = 0.92
@@ -134,9 +134,13 @@ class Budget:
         step = problems * (self.prompt + workload.samples_per_problem * settings.max_new_tokens)
         tokens = max(self._episode, min(settings.pack_tokens, step))
         policies = len(workload.policies)
-        return self._resident(settings.lora_rank, workload.needs_reference, policies), self._update(
-            settings.lora_rank, tokens, policies
-        )
+        distill = settings.distill
+        reference = workload.needs_reference or (distill.enabled and not distill.model)
+        resident = self._resident(settings.lora_rank, reference, policies)
+        if distill.enabled and distill.model:
+            shards = self.machine.processes if self.machine.sharded else 1
+            resident["teacher"] = self._itemsize * (teacher_shape(distill.model) or self.shape).parameters / shards
+        return resident, self._update(settings.lora_rank, tokens, policies)
 
     def _runtime(self) -> float:
         return GB * (1.0 if self.machine.gpu else 0.7)
@@ -228,6 +232,7 @@ def advice(budget: Budget, stage: str, parts: Parts, rank: int) -> list[str]:
         "launch on more GPUs with configs/fsdp2.yaml": machine.gpu and trains and len(budget.workload.policies) == 1,
         f"set {'' if rl else 'its '}lora_rank=16": trains and not rank,
         f"set quantize=4bit{'' if rank or not trains else ' with it'}": can_quantize,
+        "take a smaller teacher": parts.get("teacher", 0) > large,
         "take a smaller model": True,
     }
     return [text for text, applies in options.items() if applies]

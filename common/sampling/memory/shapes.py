@@ -1,11 +1,15 @@
 """A model's dimensions, from its configuration alone."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ...stages import TinyModel
+from ...system.errors import UserError
 from ...system.files import read_json
+from ...weights.locating import model_files
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,17 @@ def known_shape(model: str, folder: Path | None = None) -> Shape | None:
     """Read from the model's folder or from the `folder` of its downloaded files, or else from `PUBLISHED`."""
     file = (folder or Path(model)) / "config.json"
     return shape_of(read_json(file)) if model and file.is_file() else PUBLISHED.get(model.partition("@")[0])
+
+
+def teacher_shape(model: str) -> Shape | None:
+    """Of a Hub id, a folder, an adapter or a run."""
+    files = model_files if Path(model).is_absolute() else _hub_files
+    with suppress(UserError):  # A finished run no longer needs its teacher.
+        return None if model == "tiny" else known_shape(model, files(model))
+    return None
+
+
+_hub_files = lru_cache(maxsize=8)(model_files)
 
 
 def tiny_shape(spec: TinyModel) -> Shape:

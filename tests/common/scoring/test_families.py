@@ -103,7 +103,7 @@ def test_the_divergence_from_a_reference_has_both_models_scale_and_cap():
     pack = kit.pack_for(network.chat)
     for shares in (True, False):
         network.shares = reference.shares = shares
-        found.append(score(network, pack, against=score(reference, pack, keep=True)).divergence)
+        found += score(network, pack, against=[score(reference, pack, keep=True)]).divergences
     kit.assert_close(*found, 1e-3)
 
 

@@ -110,7 +110,7 @@ def test_full_vocabulary_kl_equals_the_plain_path():
         network.shares = reference.shares = shares
         with torch.no_grad():
             against = score(reference, pack, keep=True)
-        divergence = score(network, pack, against=against).divergence
+        (divergence,) = score(network, pack, against=[against]).divergences
         weight = next(p for p in network.module.parameters() if p.requires_grad)
         found.append((divergence, *torch.autograd.grad(divergence.sum(), weight)))
     for actual, expected in zip(*found, strict=True):
