@@ -73,6 +73,10 @@ class Subject:
             else:
                 problems, outputs, kept = self._solve(subset(problems, limit), "eval", out)
             evaluation = Evaluation.of(self.recipe, str(predictions or self.model), problems, outputs)
+            if self.recipe.settings.distill.enabled and not (predictions or self.endpoint):
+                from .solving import with_agreement
+
+                evaluation = with_agreement(evaluation, self._engine, self._located[1], self.run)
             write(evaluation.records(), kept)
         return evaluation.summary() | ({"checkpoint": self.checkpoint.label()} if self.checkpoint else {})
 

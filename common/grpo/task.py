@@ -66,7 +66,8 @@ class QuestionTask(Task[Q, Question]):
         if purpose == "predict":
             return "optional" if settings.self_contained else "hidden"
         unchecked = settings.self_contained or (settings.reward and rewards.CHECKER not in settings.reward)
-        return "optional" if unchecked and not isinstance(settings, NeedsAnswers) else "required"
+        needless = unchecked or settings.distill.enabled
+        return "optional" if needless and not isinstance(settings, NeedsAnswers) else "required"
 
     def read(self, row: Row, purpose: Purpose) -> Iterator[Question]:
         settings = self.settings
@@ -74,6 +75,8 @@ class QuestionTask(Task[Q, Question]):
             return
         checker, labels = settings.checker if settings.uses_checker else "", self.labels_for(purpose)
         slots = slots_in(settings.prompt) + slots_in(settings.choice_prompt)
+        if purpose != "predict":
+            slots += slots_in(settings.distill.prompt) + slots_in(settings.distill.choice_prompt)
         slots += slots_in(getattr(settings, "hint_prompt", None), "answer") if labels != "hidden" else ()
         self._has_users_rows |= not row.source.startswith(BUILTIN)
         try:
@@ -268,8 +271,8 @@ class QuestionTask(Task[Q, Question]):
     # Evaluation and use
 
     def output(self, samples: Sequence[Sample], sampler: Sampler) -> Output:
-        """Includes the token ids if a reward function may need them and the model has real ones."""
-        asked = self.settings.reward and getattr(sampler.chat, "has_ids", True)
+        """Includes the token ids if a reward function or a teacher may need them and the model has real ones."""
+        asked = (self.settings.reward or self.settings.distill.enabled) and getattr(sampler.chat, "has_ids", True)
         return super().output(samples, sampler) | ({"completion_ids": [s.ids for s in samples]} if asked else {})
 
     def verdicts(self, problems: Sequence[Question], outputs: Sequence[Output]) -> list[list[bool | None]]:

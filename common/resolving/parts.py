@@ -17,6 +17,7 @@ from ..recipe import Recipe, is_built_in
 from ..settings import Settings
 from ..stages import Reinforcement
 from ..system.errors import UserError
+from ..teacher.distillation import Distillation
 from .yamltext import SettingsTree
 
 
@@ -76,6 +77,8 @@ class Selection:
         changed = self.donors and variant not in recipe.baselines  # A baseline without RL stays as it is.
         if changed and not any(isinstance(stage, Reinforcement) for stage in recipe.method.stages([])):
             raise UserError(f"--with changes the RL stage, and the variant {variant} has none. Leave the flag out.")
+        if settings.distill.enabled:
+            recipe.add(Distillation)
         if settings.warm_start.data:
             recipe.add(MixedDemonstrations if tasks else Demonstrations)
         return recipe

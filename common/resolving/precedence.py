@@ -17,6 +17,8 @@ from ..episodes.config import EPISODE_OPTIONS
 from ..recipe import Recipe
 from ..settings import Settings
 from ..system.errors import UserError, suggest
+from ..system.files import is_run
+from ..teacher.distill_defaults import distill_defaults
 from . import tasks, upgrades
 from .parts import Selection, implied
 from .tasks import listed
@@ -197,6 +199,9 @@ def _settings(selection: Selection, layers: Layers) -> Settings:
             tree = {key: value for key, value in tree.items() if key not in _SCORED}
         tree = merge(tree, layer)
     settings = validate(selection.settings_type, tree)
+    distils = not stored and settings.distill.enabled and isinstance(settings, grpo.QuestionSettings)
+    if distils and (found := distill_defaults(settings, asked, _teacher_run(settings.distill.model))):  # type: ignore[arg-type]
+        return _settings(selection, layers._replace(flags=merge(found, flags)))
     unnamed = not stored and "checker" not in tree
     if unnamed and (found := _fitting(method, settings, asked, _has_user_data(method, preset, asked), rows)):
         # A preset's `by_checker` is for replies of one turn. A team's `env` is no episode of that kind.
@@ -204,6 +209,13 @@ def _settings(selection: Selection, layers: Layers) -> Settings:
             return _settings(selection, layers._replace(flags=flags | found))
         settings = validate(selection.settings_type, tree | found)
     return settings
+
+
+def _teacher_run(teacher: str) -> SettingsTree:
+    """The stored settings of the run that a teacher is, or is a checkpoint of."""
+    folders = [Path(teacher), *Path(teacher).parents] if Path(teacher).is_absolute() else []
+    file = next((folder / "config.yaml" for folder in folders if is_run(folder)), None)
+    return upgrades.config(read_yaml(file), file) if file and file.exists() else {}
 
 
 def _fitting(

@@ -24,6 +24,8 @@ def other_models(recipe: Recipe) -> dict[str, str]:
         models = [str(run.model if run.exists() else run.path) for run in folders]
         if held := [model for model in models if weights.is_model(model)]:
             found[name] = " ".join(map(weights.identity, held))
+    if (teacher := recipe.settings.distill.model) not in ("", "tiny") and not Path(teacher).is_absolute():
+        found |= {"distill.model": commit} if "@" in (commit := fingerprint.of_source(teacher)) else {}
     return found | dict(pair for member in members_of(recipe) for pair in _rewards_without_a_folder(member))
 
 

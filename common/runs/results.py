@@ -14,6 +14,7 @@ from ..metrics import Metric, Metrics, fraction, quantity, with_interval_of
 from ..recipe import Recipe
 from ..system.errors import UserError, log
 from ..task import Output
+from ..teacher.distillation import AGREEMENT, agreement_metrics
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Evaluation:
 
     @property
     def headline(self) -> str:
-        return self.recipe.task.headline_of(self.metrics)
+        return AGREEMENT if AGREEMENT in self.metrics else self.recipe.task.headline_of(self.metrics)
 
     def summary(self) -> dict[str, Any]:
         """What `eval --json` prints and `evals/*.json` hold."""
@@ -87,7 +88,7 @@ class Evaluation:
 
 
 def _scored(recipe: Recipe, problems: list[Any], outputs: list[Output]) -> Metrics:
-    metrics = recipe.harness.score(problems, outputs)
+    metrics = recipe.harness.score(problems, outputs) | agreement_metrics(outputs)
     return metrics | {name: metric for name, metric in by_file(problems, metrics).items() if name not in metrics}
 
 

@@ -27,6 +27,7 @@ from ..system.files import read_json
 from ..task import Purpose
 from ..weights.locating import model_files, prompt_limit, token_counter
 from .plan import active_stages, check_processes, memory_summary
+from .teacher_check import check_teacher_model
 from .validation import RunRows
 
 MESSAGE_TOKENS = 12
@@ -65,6 +66,7 @@ def preflight(recipe: Recipe, splits: RunRows | None, dry: bool = False, model: 
         if (folder or model == "tiny") and (dry or settings.bad_rows == "error"):  # A run names skipped rows later.
             _check_answers(recipe, splits, model, folder)
         prompt = _longest_prompt(recipe, splits, model, folder, exact=dry) if folder or model == "tiny" else prompt
+    check_teacher_model(recipe, model, splits.train if splits else [], prompt, lambda name: _chat(recipe, name))
     if not (shape := tiny_shape(recipe.task.tiny_model()) if model == "tiny" else known_shape(model, folder)):
         return {"memory_gb": "unknown"}
     bfloat16 = settings.dtype == "bfloat16" or (settings.dtype == "auto" and machine.gpu)
