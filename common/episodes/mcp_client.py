@@ -101,7 +101,7 @@ class _Connection:
 
         async def listed(session: Any) -> list[Json]:
             await session.initialize()
-            tools, page = [], {"nextCursor": None}
+            tools, page = list[Json](), dict[str, Any](nextCursor=None)
             while not tools or page["nextCursor"]:
                 asked = self._mcp.types.PaginatedRequestParams(cursor=page["nextCursor"])
                 page = (await session.list_tools(params=asked)).model_dump(by_alias=True)
