@@ -1,12 +1,16 @@
-"""The grammar of each turn: what `read_trace` accepts, with nothing between the blocks."""
+"""The grammar of each turn: what `read_trace` accepts, with only white space between the blocks."""
 
+import math
 from dataclasses import replace
 from functools import lru_cache
+from itertools import permutations
 
 from ...common.grammar import Grammar, pattern_grammar, quoted
 from .config import BrrmSettings
 from .protocol import TURNS, Turn
 
+MAX_CRITERIA_LISTS = 5_000
+"""Up to this many lists of different criteria are spelled out. Past it, the grammar lets a criterion come twice."""
 _ANY = "/(?s:.*)/"
 
 
@@ -20,31 +24,34 @@ def _grammar(turn: Turn, settings: BrrmSettings) -> Grammar | None:
     markers, thinks = settings.markers, "<think>" in getattr(settings.prompts, turn.prompt)
     if settings.reply_pattern:
         return replace(pattern_grammar(settings.reply_pattern), thinks=thinks)
+    if not (names := [name for name in turn.blocks if settings.strict or name == "verdict"]):
+        return None
 
     def block(name: str) -> str:
+        """Lazy, since llguidance 1.7 cannot tell that a greedy terminal with a `~` has ended, and then fails."""
         opening, closing = map(quoted, getattr(markers, name))
-        return f"{opening} {name.upper() if name in ('criteria', 'verdict') else 'NOTE'} {closing}"
+        before = "PROSE?" if not settings.strict else "" if name == names[0] else "GAP?"
+        return (
+            f"{name}[lazy]: {before} {opening} {name.upper() if name in ('criteria', 'verdict') else 'NOTE'} {closing}"
+        )
 
-    if not (blocks := [block(name) for name in turn.blocks if settings.strict or name == "verdict"]):
-        return None
-    reply = "PROSE? " * (not settings.strict) + " GAP? ".join(blocks)
-    read = tuple(markers.texts()) if settings.strict else markers.verdict
-    terminals = _terminals(read, tuple(settings.criteria), settings.max_criteria, settings.graded)
-    return Grammar(f"reply: REPLY\nREPLY: {reply}\n{terminals}", thinks=thinks)
+    reserved = [*(markers.texts() if settings.strict else markers.verdict), "<think>", "</think>"]
+    rules = [
+        f"reply: {' '.join(names)}",
+        *map(block, names),
+        r"GAP: /[ \n]{1,2}/",
+        f"PROSE: /(?s:.+)/ & ~({_ANY} ({' | '.join(map(quoted, reserved))}) {_ANY})",
+        rf"NOTE: PROSE & ({_ANY} /[^\s\x1c-\x1f]/ {_ANY})",
+        f"CRITERIA: GAP? ({_criteria_lists(tuple(settings.criteria), settings.max_criteria)}) GAP?",
+        rf'VERDICT: GAP? "\\boxed{{" /{"-?[123]" if settings.graded else "[12]"}/ "}}" GAP?',
+    ]
+    return Grammar("\n".join(rules), thinks=thinks)
 
 
 @lru_cache(maxsize=8)
-def _terminals(markers: tuple[str, ...], criteria: tuple[str, ...], most: int, graded: bool) -> str:
-    reserved = " | ".join(map(quoted, [*markers, "<think>", "</think>"]))
-    repeated = " | ".join(f'{name} ", " (NAME ", ")* {name}' for name in map(quoted, criteria))
-    further = f' (", " NAME){{0,{most - 1}}}' if most > 1 else ""
-    return "\n".join(
-        [
-            r"GAP: /[ \n]{1,2}/",
-            f"PROSE: /(?s:.+)/ & ~({_ANY} ({reserved}) {_ANY})",
-            rf"NOTE: PROSE & ({_ANY} /[^\s\x1c-\x1f]/ {_ANY})",
-            f"NAME: {' | '.join(map(quoted, criteria))}",
-            f'CRITERIA: GAP? ((NAME{further}) & ~((NAME ", ")* ({repeated}) (", " NAME)*)) GAP?',
-            rf'VERDICT: GAP? "\\boxed{{" /{"-?[123]" if graded else "[12]"}/ "}}" GAP?',
-        ]
-    )
+def _criteria_lists(criteria: tuple[str, ...], most: int) -> str:
+    sizes = range(1, min(most, len(criteria)) + 1)
+    if most == 1 or sum(math.perm(len(criteria), size) for size in sizes) <= MAX_CRITERIA_LISTS:
+        return " | ".join(quoted(", ".join(chosen)) for size in sizes for chosen in permutations(criteria, size))
+    name = f"({' | '.join(map(quoted, criteria))})"
+    return f'{name} (", " {name}){{0,{most - 1}}}'

@@ -115,3 +115,7 @@ class ConvRecSettings(Settings):
     teacher: TeacherSettings = TeacherSettings(max_new_tokens=1024)
     demonstrations: DemonstrationSettings = DemonstrationSettings()
     sft: StageSettings = StageSettings(learning_rate=5e-5)
+
+    @property
+    def confines_to_catalog(self) -> bool:
+        return bool(self.constrain) and not self.reply_pattern

@@ -190,6 +190,12 @@ def _mostly_rated(ratings: dict[int, float], candidates: list[int]) -> bool:
     return len(ratings) >= 0.8 * len(candidates)
 
 
+def as_confined(row: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> list[str]:
+    """A row's own list as the grammar writes it: the catalog's spellings, without unknown, seen or repeated items."""
+    judged = judge(row.demonstration, row, catalog, settings.exclude_seen)
+    return [catalog[index].label for verdict, index in judged if index is not None and verdict in ("hit", "miss")]
+
+
 def prepare(
     folder: Path, problems: Sequence[Dialogue], catalog: Catalog, settings: ConvRecSettings, teacher: Ask
 ) -> None:
@@ -197,6 +203,8 @@ def prepare(
     rows = chosen(problems, settings)
     if uses_given(problems, settings):
         log.info(f"{len(rows):,} of {len(problems):,} rows bring a demonstration, so no teacher is asked.")
+        if settings.confines_to_catalog:
+            rows = [replace(row, demonstration=as_confined(row, catalog, settings)) for row in rows]
     else:
         writer = Writer(rows, catalog, settings, teacher)
         rows = writer.write()

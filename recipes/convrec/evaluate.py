@@ -62,7 +62,7 @@ def most_popular(training: Iterable[Dialogue], catalog: Catalog) -> list[str]:
 
 
 def _reply_metrics(text: str, problem: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> dict[str, float]:
-    lines, exclude = Lines.of(text).items, settings.exclude_seen
+    lines, exclude = Lines.of(text, settings.constrain).items, settings.exclude_seen
     judged = judge(lines, problem, catalog, exclude)
     kept = exactly_filtered_hits(lines, problem, catalog, exclude) if settings.exact_filter else filtered_hits(judged)
     targets, depth = len(problem.targets), max(settings.list_length, min(len(judged), CUTOFFS[-1]))
@@ -100,7 +100,7 @@ def score(
 
 def recommendations(text: str, problem: Dialogue, catalog: Catalog, settings: ConvRecSettings) -> list[dict[str, Any]]:
     """The reply's catalog items in its order, without seen ones and repeats."""
-    judged = judge(Lines.of(text).items, problem, catalog, settings.exclude_seen)
+    judged = judge(Lines.of(text, settings.constrain).items, problem, catalog, settings.exclude_seen)
     entries = [catalog.entries[i] for verdict, i in judged if i is not None and verdict in ("hit", "miss")]
     return [
         {"rank": rank, **entry.item._asdict(), **({"id": entry.id} if entry.id else {})}

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ...common.grading.answers import after_thinking
 from .catalog import Catalog
 from .data import Dialogue
 
@@ -20,8 +21,11 @@ class Lines:
     """Per line of the text, from 0. A blank line belongs to the item before it."""
 
     @classmethod
-    def of(cls, text: str) -> "Lines":
+    def of(cls, text: str, skip_thinking: bool | None = False) -> "Lines":
+        """With `skip_thinking`, a `<think>` block holds no items, and shares the first rank."""
         items, ranks = [], []
+        if skip_thinking:
+            text = "\n" * text.rpartition("</think>")[0].count("\n") + after_thinking(text)
         for line in text.split("\n"):
             if line.strip():
                 items.append(line.strip())

@@ -59,10 +59,13 @@ def segment_rewards(hits: np.ndarray, items: int, segments: np.ndarray, settings
     return np.append(ranks, np.isin([length, length + 1], segments) * length_advantages(items, settings))
 
 
-def segments(sample: Sample, lines: Lines, chat: Chat, length: int) -> np.ndarray:
-    """Each token's segment. The end token is a separate one, so that it shares no item's ratio."""
+def segments(sample: Sample, lines: Lines, chat: Chat, length: int, fixed_length: bool = False) -> np.ndarray:
+    """Each token's segment. The end token is a separate one, so that it shares no item's ratio.
+
+    Where a grammar fixes the length, ending can only choose the last item (`Heat`, not `Heat 2`), so it has that rank.
+    """
     ranks = np.minimum(lines.token_ranks([chat.piece(token) for token in sample.ids]), length)
-    if not sample.truncated and len(lines.items) <= length:
+    if not (sample.truncated or fixed_length) and len(lines.items) <= length:
         ranks[-1] = length + 1
     return ranks
 
@@ -92,10 +95,12 @@ class RankGRPO(Method[ConvRecSettings, Dialogue]):
 
     def grade(self, sample: Sample, problem: Dialogue, chat: Chat, tally: Tally) -> None:
         """Set a list's segments and their rewards. `sample.reward` is the DCG of the whole list."""
-        settings, length, lines = self.settings, self.settings.list_length, Lines.of(sample.text)
+        settings, length = self.settings, self.settings.list_length
+        lines = Lines.of(sample.text, settings.constrain)
         judged = judge(lines.items[:length], problem, self.task.catalog, settings.exclude_seen, settings.exact_rewards)
         hits, items = relevance(judged, length), len(lines.items)
-        sample.reward, sample.segments = dcg(hits), segments(sample, lines, chat, length)
+        sample.reward = dcg(hits)
+        sample.segments = segments(sample, lines, chat, length, settings.confines_to_catalog)
         sample.rewards = segment_rewards(hits, items, sample.segments, settings)
         sample.label = f"{hits.sum():.0f} of {len(problem.targets)} targets"
         sample.info = {"items": items, "relevance": hits.astype(int).tolist(), "verdicts": [j.verdict for j in judged]}

@@ -1,11 +1,13 @@
 """The task: answer a dialogue with a ranked list of catalog items."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ...common.data.problems import hold_out, seeks_near_copies, stream
+from ...common.grammar import Grammar
 from ...common.metrics import Metrics
 from ...common.rows.row import Row
 from ...common.samples import Conversation
@@ -19,6 +21,8 @@ from .config import ConvRecSettings
 from .data import Dialogue, RowStats
 
 _CATALOGS = {tiny.SHELF: tiny.entries, films.CATALOG: films.entries, films.TITLES: films.titles}
+MAX_CONFINED_ITEMS = 50_000
+"""A larger catalog's grammar may be past llguidance's limits, which vLLM does not let a request raise."""
 
 
 class RankingTask(Task[ConvRecSettings, Dialogue]):
@@ -79,6 +83,38 @@ class RankingTask(Task[ConvRecSettings, Dialogue]):
 
     def conversation(self, problem: Dialogue) -> Conversation:
         return data.prompt_for(problem, self.settings)
+
+    @cached_property
+    def _any_list(self) -> Grammar:
+        labels = [entry.item.label for entry in self.catalog.entries]
+        return Grammar.of_lines(labels, min(self.settings.list_length, len(labels)))
+
+    def grammar(self, problem: Dialogue) -> Grammar:
+        """`list_length` different catalog items. Those that the dialogue names are ruled out, if enough are left."""
+        catalog, settings = self.catalog, self.settings
+        seen = {index for item in problem.seen if settings.exclude_seen for index in catalog.matching(item)}
+        if len(catalog) - len(seen) < settings.list_length:
+            return self._any_list
+        return replace(self._any_list, used_lines=tuple(catalog[index].label for index in sorted(seen)))
+
+    def settle_confinement(self, problems: list[Dialogue]) -> None:
+        """A catalog that is too large turns the default off, and refuses `constrain=true`."""
+        settings = self.settings
+        if problems and settings.constrain is not False and not settings.reply_pattern and not self._fits_a_grammar:
+            found = (
+                f"The catalog {settings.catalog} is too large to confine replies to: it has {len(self.catalog):,} "
+                f"items, and the limit is {MAX_CONFINED_ITEMS:,}, or fewer if their names are very long."
+            )
+            if settings.constrain:
+                raise UserError(f"{found} Shorten it, or set constrain=false.")
+            log.warning(f"{found} Replies are not confined.")
+            settings.constrain = False
+        super().settle_confinement(problems[:1])
+
+    @cached_property
+    def _fits_a_grammar(self) -> bool:
+        first = "\n".join(entry.item.label for entry in self.catalog.entries[: self.settings.list_length])
+        return len(self.catalog) <= MAX_CONFINED_ITEMS and self._any_list.accepts(first)
 
     def lacks(self, ability: Ability) -> str | None:
         return "its answer is a ranked list that earns credit in part, and no one list is the right one"
