@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from .component import Component, Purpose
-from .loss import Term, format_term
+from .loss import Term, entropy_term, format_term
 from .method import HOOKS, Method, PlainGRPO
 from .model_interface import Sampler, Workload
 from .samples import Conversation, Group
@@ -112,7 +112,11 @@ class Recipe(Method[S, P], Task[S, P]):
 
     def terms(self, step: Step[P]) -> list[Term]:
         """The method's loss, and the term that acts on any confined reply."""
-        return [*self.method.loss(step), format_term(self.settings.grammar_weight)]
+        return [
+            *self.method.loss(step),
+            format_term(self.settings.grammar_weight),
+            entropy_term(self.settings.entropy_bonus),
+        ]
 
     def restore(self, state: dict[str, Any]) -> None:
         """In place, since its components share it."""

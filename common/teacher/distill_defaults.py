@@ -25,7 +25,6 @@ _INHERITED = (
 )
 ALONE_PROBLEMS = 16
 """The fewest problems in a step where each has one sample."""
-ALONE_LORA_RATE = 5e-4
 
 
 def distill_defaults(settings: QuestionSettings, asked: Json, teacher_run: Json) -> Json:
@@ -61,8 +60,13 @@ def distill_defaults(settings: QuestionSettings, asked: Json, teacher_run: Json)
         and alone
         and "checker" in asked
     ):
-        found = {"problems": max(settings.problems, ALONE_PROBLEMS)}
+        found = _without_rewards(settings)
     return {name: value for name, value in found.items() if name not in asked}
+
+
+def _without_rewards(settings: QuestionSettings) -> Json:
+    """The teacher shows every alternative at each token, so nothing need be found by exploring."""
+    return {"problems": max(settings.problems, ALONE_PROBLEMS), "entropy_bonus": 0.0}
 
 
 def _teacher_s_task(run: Json, checker: object, named: bool) -> Json | None:
