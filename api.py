@@ -16,6 +16,7 @@ from . import recipes
 from .common.commands import comparing, evaluating, exporting, keywords, training
 from .common.commands.catalog import Catalog
 from .common.commands.keywords import Data, PathLike
+from .common.episodes.mcp_client import closing_servers
 from .common.evaluation.subject import Endpoint, Subject
 from .common.recipe import Recipe
 from .common.resolving.precedence import Choice
@@ -62,7 +63,7 @@ def _saved_choice(settings: Json) -> Choice:
 @contextmanager
 def _temporary_choice(settings: Json, data: Data | None) -> Iterator[Choice]:
     _show_notices()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, closing_servers():
         yield keywords.choice(settings, Path(folder), data)
 
 
@@ -178,7 +179,7 @@ def train(
     """Run a method's stages into the folder `out`, with an evaluation before and after."""
     rows = {"data": data, "eval_data": eval_data, "validation_data": validation_data}
     chosen = {"model": model, "reward": reward, "with_": with_, "preset": preset, "variant": variant, "config": config}
-    with _TRAINING:
+    with _TRAINING, closing_servers():
         choice = _saved_choice(settings | rows | chosen)
         work = training.training(CATALOG, _name(method), choice, _path(out), resume, overwrite)
         work.start()
@@ -270,7 +271,7 @@ def compare(
         for key, values in (sweep or {}).items()
     }
     names = variants.split(",") if isinstance(variants, str) else variants
-    with _TRAINING:
+    with _TRAINING, closing_servers():
         choice = _saved_choice(settings | rows | chosen)
         named = keywords.plain([item.path if isinstance(item, Run) else item for item in (method, *others)], [])
         if comparing.names_runs(CATALOG, named):

@@ -54,6 +54,7 @@ def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
         "datasets": [name for source in config["data"] if _HUB_ID.fullmatch(name := source.partition("@")[0])],
         "tags": ["grpo-recipes", record["method"]],
     }
+    rewards = [spec for task in (config, *(config.get("tasks") or {}).values()) for spec in task.get("reward") or ()]
     facts = {
         "Base": _named(base) + (f" at {_code(revision)}" if revision else ""),
         "Method": f"{_code(record['method'])}, variant {_code(record['variant'])}, seed {_code(config['seed'])}",
@@ -62,15 +63,10 @@ def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
         "Policies": ", ".join(map(_code, contents.policies)),
         "Training data": f"{', '.join(map(_named, config['data'])) or 'Generated'}, {record['train_rows']:,} rows",
         "Test data": ", ".join(map(_named, config["eval_data"])) or "Held out from the training data",
-        "Rewards": ", ".join(map(_named, config.get("reward") or ())),
+        "Rewards": ", ".join(map(_named, dict.fromkeys(rewards))),
         "Tools": ", ".join(map(_named, config.get("tools") or ())),
         **{name.title(): _named(config[name]) for name in ("env", "agent") if config.get(name)},
     }
-    example = record.get("example") or {}
-    wording = example.get("prompts") or _wording(config)
-    worded = "It was trained and scored under these words, with each `{slot}` filled in."
-    if example:
-        worded = "These are its prompts for a made-up row. A later turn's may also quote earlier replies."
     sections = [
         f"---\n{yaml.safe_dump({name: value for name, value in header.items() if value}, sort_keys=False)}---",
         f"# {_named(base)}, trained with grpo-recipes",
@@ -78,14 +74,33 @@ def model_card(run: RunFolder, found: Checkpoint, contents: Contents) -> str:
         "## Scores",
         *["**Training had collapsed by this step.**"] * is_collapsed(run, found),
         *_scores(run, found),
+        *_use_of_tasks(config, record, contents),
+        *[_PLAIN_TOOLS] * is_plain(contents.chat.processor.chat_template),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _use_of_tasks(config: dict[str, Any], record: dict[str, Any], contents: Contents) -> list[str]:
+    """A run of several tasks has the wording and the snippet of each."""
+    sections = []
+    for name, settings in (config.get("tasks") or {}).items():
+        sections += [f"# The task {_code(name)}", *_use(config | settings, record, contents)]
+    return sections or _use(config, record, contents)
+
+
+def _use(config: dict[str, Any], record: dict[str, Any], contents: Contents) -> list[str]:
+    example = record.get("example") or {}
+    wording = example.get("prompts") or _wording(config)
+    worded = "It was trained and scored under these words, with each `{slot}` filled in."
+    if example:
+        worded = "These are its prompts for a made-up row. A later turn's may also quote earlier replies."
+    return [
         *(["## Wording", worded] * bool(wording)),
         *(f"{_code(name)}:\n\n{_block(text)}" for name, text in wording.items()),
         *_confinement(config, contents),
         "## Use",
         *(_bundle_use(record, contents.bundle) if contents.bundle else _plain_use(config, wording, contents)),
-        *[_PLAIN_TOOLS] * is_plain(contents.chat.processor.chat_template),
     ]
-    return "\n\n".join(sections) + "\n"
 
 
 def _wording(config: dict[str, Any]) -> dict[str, str]:
