@@ -14,6 +14,7 @@ from ..settings.fields import Resume, marked
 from ..stages import Preference, Preparation, Reinforcement, Stage, Supervised
 from ..system.errors import UserError, log, some
 from ..system.files import read_jsonl
+from .code import name_in
 from .folder import RunFolder
 from .weights import step_of, whole_checkpoints
 
@@ -49,7 +50,7 @@ def _changes(run: RunFolder, recipe: Recipe) -> list[Change]:
         if not (isinstance(before, str) and isinstance(now, str) and before):
             return False
         if now in code:
-            return before.rpartition(":")[2] == now.rpartition(":")[2]
+            return name_in(before) == name_in(now)
         return Path(now).is_absolute() and any(file.is_relative_to(now) for file in side_files)
 
     found = [Change(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]

@@ -179,7 +179,9 @@ def test_a_run_resumes_and_a_stranger_s_command_is_not_run(cli, models, monkeypa
     cli(*train, "--tools", spec, "--steps", 1)
     config = Path("run/config.yaml")
     assert str(tmp_path / "server.py") in config.read_text()
-    cli("train", "grpo", "--out", "run", "--resume", "--steps", 2)
+    resume = ("train", "grpo", "--out", "run", "--resume", "--steps", 2)
+    assert "tools" in cli(*resume, "--tools", spec.replace("mcp:", "mcp:A=b "), code=2).err
+    cli(*resume)
     assert len(contract.history("run")) == 2
 
     evaluate = ("eval", "grpo", "--run", "run")
