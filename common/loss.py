@@ -211,17 +211,16 @@ def format_term(weight: float) -> Term:
     )
 
 
-<<<<<<< ours
 def distill_term(weight: float, share: Share) -> Term:
     """KL(π ‖ teacher) at each generated token. It is exact at the token's context, and needs no importance weight."""
     sampled = only(lambda sample: sample.compared, share)
     return Term("distill", lambda scores: scores.extras["teacher"], sampled, weight, ("teacher",), Role.SUPERVISED)
-=======
+
+
 def entropy_term(weight: float) -> Term:
     """A bonus for each sampled token's entropy, which keeps the model trying other replies in tied groups."""
     share = only(lambda sample: sample.compared, by_token)
     return Term("entropy", lambda scores: -scores.extras["entropy"], share, weight, ("entropy",), Role.REGULARISER)
->>>>>>> theirs
 
 
 def grpo_terms(settings: Settings, share: Share | None = None) -> list[Term]:
