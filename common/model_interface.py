@@ -70,6 +70,9 @@ class Sampler(Protocol):
     ) -> list[list[Sample]]:
         """`n` samples of each prompt, confined to its grammar if it has one."""
 
+    def closing(self, sample: Sample) -> list[int]:
+        """The tokens that complete a confined reply that was cut off. Empty if none are found."""
+
     def seeds(self, count: int) -> list[int]:
         """The next seeds, for draws whose order is not fixed."""
 

@@ -11,6 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..endpoint.fields import Refusal, check_fields
+from ..endpoint.reply_format import ReplyFormat
+from ..endpoint.requests import Answer, Asked, shown
+from ..model_interface import Chat
 from ..samples import DEFAULT_POLICY, Conversation, Message, assistant
 from ..settings import usercode
 from ..system.errors import RunError, UserError, first_line
@@ -20,7 +24,6 @@ from .limits import TICK_SECONDS, Work
 from .returns import WatchedRow
 from .tools import UNKNOWN, name_of
 from .watchdog import watchdog
-from .wire import Answer, Asked, Refusal, shown
 
 Agent = Callable[[dict[str, Any], str, str], Any]
 MAX_REFUSALS = 8
@@ -36,7 +39,7 @@ def load_agent(spec: str) -> Agent:
     return found
 
 
-def answer_of(asked: Asked, pending: Future[Call]) -> Future[Answer]:
+def answer_of(asked: Asked, pending: Future[Call], reply_format: ReplyFormat | None, chat: Chat) -> Future[Answer]:
     """Convert a pending model call into the endpoint's response, or into an HTTP error."""
     answer: Future[Answer] = Future()
     answer.set_running_or_notify_cancel()
@@ -44,12 +47,16 @@ def answer_of(asked: Asked, pending: Future[Call]) -> Future[Answer]:
     def deliver(_: Future[Call]) -> None:
         try:
             call = pending.result()
+        except Refusal as error:
+            answer.set_exception(error)
         except (Exception, CancelledError) as error:
             code = "context_length_exceeded" if isinstance(error, OutOfRoom) else "invalid_request"
             answer.set_exception(Refusal(f"No reply: {first_line(error)}.", code=code))
         else:
-            call.reply, sample = shown(call.reply, asked.stop), call.sample
-            answer.set_result(Answer(call.reply, sample.truncated, len(call.prompt.ids), len(sample.ids)))
+            call.reply = shown(call.reply, asked.stop, reply_format, chat)
+            # Clients of the Responses API raise on an incomplete reply, and the limit was training's, not theirs.
+            truncated = call.closed.truncated and not asked.uses_responses
+            answer.set_result(Answer(call.reply, truncated, len(call.prompt.ids), len(call.closed.ids)))
 
     pending.add_done_callback(deliver)
     return answer
@@ -140,8 +147,12 @@ class Agents:
         policy = self.policies[0] if len(self.policies) == 1 else asked.model
         if policy not in self.policies:
             raise Refusal(f"The model must be one of: {', '.join(self.policies)}.", 404, "model_not_found")
-        conversation = session.worded(asked.conversation)
-        answer = answer_of(asked, self.batcher.ask(session.episode, conversation, policy, asked.model, asked.stop))
+        conversation, reply_format = session.worded(asked.conversation), None
+        if self.honours_formats:
+            check_fields(asked.body)
+            reply_format = ReplyFormat.of(asked.body, conversation)
+        pending = self.batcher.ask(session.episode, conversation, policy, asked.model, asked.stop, None, reply_format)
+        answer = answer_of(asked, pending, reply_format, self.batcher.sampler.chat)
         session.calls.append(answer)
         answer.add_done_callback(session.answered)
         return answer

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ..endpoint.reply_format import ReplyFormat
 from ..grammar import Grammar
 from ..model_interface import Sampler
 from ..samples import DEFAULT_POLICY, Conversation
@@ -52,11 +53,12 @@ class MainThread:
         inbox.put(lambda: _settle(outcome, work))
         return outcome.result()
 
-    def serve(self, until: Future[Any]) -> None:
+    def serve(self, until: Future[Any], started: Callable[[], None]) -> None:
         inbox = queue.SimpleQueue[Callable[[], None] | None]()
         self._inbox, self._thread = inbox, threading.get_ident()
         until.add_done_callback(lambda _: inbox.put(None))
         try:
+            started()
             while work := inbox.get():
                 work()
         finally:
@@ -74,6 +76,7 @@ class _Request:
     role: str
     stop: tuple[str, ...]
     grammar: Grammar | None
+    reply_format: ReplyFormat | None
     answer: Future[Call] = field(default_factory=Future)
 
 
@@ -96,9 +99,14 @@ class RequestBatcher:
         role: str = "",
         stop: Sequence[str] = (),
         grammar: Grammar | None = None,
+        reply_format: ReplyFormat | None = None,
     ) -> Future[Call]:
-        """Queue one model call. It fails with `OutOfRoom` once the turn or context limit is reached."""
-        request = _Request(episode, conversation, policy, role, tuple(stop), grammar)
+        """Queue one model call. It fails with `OutOfRoom` once the turn or context limit is reached.
+
+        The caller relies on a `reply_format`, so that holds also where the sampler ignores a `grammar`.
+        """
+        grammar = grammar if self.sampler.sampling.confine else None
+        request = _Request(episode, conversation, policy, role, tuple(stop), grammar, reply_format)
         return self._post(request, request.answer)
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -157,6 +165,9 @@ class RequestBatcher:
             if not request.answer.set_running_or_notify_cancel():
                 continue
             try:
+                if request.reply_format:
+                    request.grammar = request.reply_format.grammar(chat)
+                    request.conversation = request.reply_format.shown_in(request.conversation)
                 call = request.episode.begin_call(request.conversation, chat, self.room, request.policy, request.role)
             except Exception as error:  # An agent may send what the chat template refuses.
                 if isinstance(error, OutOfRoom):
@@ -174,9 +185,11 @@ class RequestBatcher:
             for (policy, stop), batch in batches.items():
                 prompts, seeds = [call.prompt for _, call in batch], [call.seed for _, call in batch]
                 grammars = [request.grammar for request, _ in batch]
-                drawn = self.sampler.sample(prompts, 1, policy, seeds, grammars, **({"stop": stop} if stop else {}))
+                changes: dict[str, Any] = {"confine": True} | ({"stop": stop} if stop else {})
+                drawn = self.sampler.sample(prompts, 1, policy, seeds, grammars, **changes)
                 for (request, call), (sample,) in zip(batch, drawn, strict=True):
-                    request.episode.end_call(call, sample, chat)
+                    closed = request.reply_format.closed(sample, self.sampler) if request.reply_format else None
+                    request.episode.end_call(call, sample, chat, closed)
                     request.answer.set_result(call)
         finally:
             for request in requests:

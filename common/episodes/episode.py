@@ -48,6 +48,8 @@ class Call:
     """The earlier call whose token ids this call's context extends, followed by the `inserted` ids."""
     inserted: list[int] = field(default_factory=list)
     sample: Sample = field(init=False)
+    closed: Sample = field(init=False)
+    """The sample, followed by any tokens that were added to complete its format. Those are never trained on."""
     reply: Message = field(init=False)
 
 
@@ -108,7 +110,8 @@ class Episode:
         if self._asked.total() >= self.turns:
             raise OutOfRoom("turns", f"the episode has made its {self.turns} model calls. Raise turns")
         if parent := self._continued(conversation, chat, policy):
-            inserted = chat.next_turn(parent.sample, *conversation[len(parent.conversation) + 1 :])
+            inserted = parent.closed.ids[len(parent.sample.ids) :]
+            inserted += chat.next_turn(parent.closed, *conversation[len(parent.conversation) + 1 :])
             prompt = parent.sample.context(inserted)
         else:
             prompt, inserted = chat.prompt(self.hinted(conversation)), []
@@ -129,11 +132,12 @@ class Episode:
                 return call if chat.keeps(conversation, conversation[place]) else None
         return None
 
-    def end_call(self, call: Call, sample: Sample, chat: Chat) -> Message:
+    def end_call(self, call: Call, sample: Sample, chat: Chat, closed: Sample | None = None) -> Message:
         tools = call.conversation[0].tools
         # The sampler's entropies round by the batch that a call happened to be in, so they must not reach a gradient.
         call.sample = replace(sample, sampler_entropy=None)
-        call.reply = chat.message(sample, tools) if tools else Message("assistant", (sample.text,))
+        call.closed = closed = closed or call.sample
+        call.reply = chat.message(closed, tools) if tools else Message("assistant", (closed.text,))
         self.calls.append(call)
         return call.reply
 

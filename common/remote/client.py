@@ -18,7 +18,7 @@ _AMBIGUOUS_STATUSES = {400, 413, 422, 500}
 """HTTP statuses that can mean either a wrong setting or a problem with one conversation."""
 NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 """Neutral values of non-OpenAI parameters. If they are omitted, vLLM and others use the model's defaults."""
-_OPTIONAL = (*NEUTRAL, "chat_template_kwargs", "top_p", "seed", "temperature")
+_OPTIONAL = (*NEUTRAL, "chat_template_kwargs", "response_format", "parallel_tool_calls", "top_p", "seed", "temperature")
 _NO_EFFECT = NEUTRAL | {"top_p": 1.0}
 """Values that have no effect, so that dropping the parameter needs no warning."""
 

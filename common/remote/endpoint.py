@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..grammar import Grammar
 from ..harness import Harness
 from ..samples import Conversation, Message, Prompt, Sample
 from ..sampling.generation import Completion, Engine, Request, Sampler, Sampling
@@ -19,6 +20,7 @@ from ..system.progress import counting, is_first_process
 from ..system.seeds import derive
 from ..task import Output
 from .client import NEUTRAL, ChatRequest, Client
+from .formats import WRAPPER_TOKENS, CallGrammar, is_wrapped, request_fields, unwrapped
 from .reply_cache import ReplyCache
 from .wire import ChatReply, fingerprint
 
@@ -66,6 +68,11 @@ class MessageChat:
         """The sample's last reply, with its calls."""
         return self.conversation(sample.ids)[-1]
 
+    def call_grammar(
+        self, tools: Sequence[str], required: bool, parallel: bool = True, otherwise: Grammar | None = None
+    ) -> Grammar:
+        return CallGrammar.of(tools, required, parallel, otherwise)
+
     def next_turn(self, sample: Sample, *messages: Message) -> list[int]:
         return list(map(self.id_of, messages))
 
@@ -81,6 +88,7 @@ class _Draw(NamedTuple):
     fingerprint: str
     number: int
     """The sample's number among those for the same conversation, from 1."""
+    grammar: Grammar | None
 
 
 class EndpointEngine(Engine):
@@ -106,19 +114,22 @@ class EndpointEngine(Engine):
         for request in requests:
             conversation = self.chat.conversation(request.prompt.ids)
             self.asked[name := fingerprint(conversation)] += 1
-            draws.append(_Draw(conversation, name, self.asked[name]))
+            draws.append(_Draw(conversation, name, self.asked[name], request.grammar))
         replies = self._fetch(draws, options)
         if not sampling.temperature and "temperature" in self.ignored:  # They may have been taken for greedy.
             replies = self._fetch(draws, options)
         self.failures += [reply for reply in replies if reply.failure]
-        return [self._completion(reply, sampling.stop) for reply in replies]
+        pairs = zip(replies, requests, strict=True)
+        return [self._completion(unwrapped(reply, request.grammar), sampling.stop) for reply, request in pairs]
 
     def _fetch(self, draws: list[_Draw], options: dict[str, Any]) -> list[ChatReply]:
         """Get replies from the cache or the server. Greedy samples of a prompt share one, unless the server samples."""
         keys, missing = [], {}
-        for conversation, name, number in draws:
+        for conversation, name, number, grammar in draws:
             is_random = options["temperature"] or ("temperature" in self.ignored and number > 1)
             sent = options | ({"seed": derive(self.seed, name, number) % 2**31} if is_random else {})
+            sent |= request_fields(grammar, conversation)
+            sent["max_tokens"] += WRAPPER_TOKENS * is_wrapped(grammar)
             keys.append(key := digest(name, sent, self.client.image_size)[:32])
             if reply := self._replies.get(key) or self.cache.get(key):
                 self._replies[key] = reply

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 from ..data.images import data_uri
-from ..samples import Conversation, Picture, ToolCall
+from ..samples import Conversation, Picture, ToolCall, images_after_results
 
 Failure = Literal["rejected", "filtered", "refused", "no_content", "server_error"]
 """Why there is no reply to score."""
@@ -57,7 +57,7 @@ def written(conversation: Conversation, image_size: int | None = None) -> dict[s
 
     messages: list[dict[str, Any]] = []
     waiting: list[str] = []
-    for place, message in enumerate(conversation):
+    for place, message in enumerate(images_after_results(conversation)):
         plain = all(isinstance(part, str) for part in message.parts)
         entry: dict[str, Any] = {
             "role": message.role,

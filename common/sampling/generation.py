@@ -1,7 +1,7 @@
 """The sampler that recipes see, and what an engine behind it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +14,7 @@ from ..settings import Settings
 from ..system.errors import Diverged
 from ..system.seeds import derive
 from ..text.chat import Chat
+from .closing import closing_tokens
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Sampling:
     """No stop token is drawn before this many others."""
     confine: bool = True
     """Off: grammars are ignored."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position."""
 
     @classmethod
     def for_training(cls, settings: Settings) -> "Sampling":
@@ -56,6 +59,22 @@ class Completion:
     truncated: bool = False
     entropies: list[float] = field(default_factory=list)
     """The entropy of the full distribution at each token. Only an exact engine gives them."""
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    """At each position, the likeliest tokens with their log-probabilities."""
+
+
+@dataclass(eq=False)
+class Stream:
+    """A request whose decoding can be watched, paused and resumed."""
+
+    request: Request
+    sampling: Sampling
+    on_token: Callable[["Stream"], None] | None = None
+    """Called when the completion has grown."""
+    completion: Completion = field(default_factory=lambda: Completion([], []))
+    finished: bool = False
+    state: Any = None
+    """What the engine needs to resume it."""
 
 
 class Engine(ABC):
@@ -64,6 +83,20 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]: ...
+
+    def advance(self, streams: list[Stream], policy: str, should_pause: Callable[[], bool]) -> None:
+        """Decode streams of one temperature, top-p and top-k. An engine that cannot pause finishes them."""
+        for sampling in dict.fromkeys(stream.sampling for stream in streams):
+            alike = [stream for stream in streams if stream.sampling == sampling]
+            completions = self.generate([stream.request for stream in alike], sampling, policy)
+            for stream, completion in zip(alike, completions, strict=True):
+                stream.completion, stream.finished = completion, True
+                if stream.on_token:
+                    stream.on_token(stream)
+
+    @property
+    def gives_top_logprobs(self) -> bool:
+        return False
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -97,6 +130,12 @@ class Sampler:
     def seeds(self, count: int) -> list[int]:
         self.drawn += count
         return [derive(self.seed, number) for number in range(self.drawn - count, self.drawn)]
+
+    def closing(self, sample: Sample) -> list[int]:
+        """The tokens that complete a confined reply that was cut off. Empty if none are found."""
+        if not (sample.confined and getattr(self.chat, "has_ids", True)):
+            return []
+        return closing_tokens(self.chat, sample.confined[0][2], sample.ids)
 
     def sample(
         self,

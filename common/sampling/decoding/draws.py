@@ -1,7 +1,7 @@
 """Sampling tokens from logits."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import NamedTuple, cast
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...text.chat import Chat
-from ...text.matching import TokenSet
-from ..generation import Completion, Request, Sampling
+from ...text.matching import Matcher, TokenSet
+from ..generation import Request, Sampling, Stream
 
 Restriction = TokenSet | frozenset[int]
 """What a row may sample next: the tokens that its grammar allows, or without one, all but these."""
@@ -68,25 +68,51 @@ def draw(
     return tokens, logprobs.gather(1, tokens), entropies
 
 
+def _likeliest(
+    logits: Tensor, count: int, allowed: Tensor | None, confined: Tensor | None
+) -> list[list[tuple[int, float]]]:
+    if allowed is not None and confined is not None:
+        logits = logits.masked_fill(confined & ~allowed, -torch.inf)
+    logprobs, tokens = (part.tolist() for part in logits.log_softmax(-1).topk(count))
+    rows = (zip(*row, strict=True) for row in zip(tokens, logprobs, strict=True))
+    return [[(token, logprob) for token, logprob in row if logprob > -torch.inf] for row in rows]
+
+
 class Draws:
     """The sampling state of a list of requests, one row each: its tokens, its random generator, and whether it ended.
 
     A row's randomness comes from its request's seed alone, so batching does not change what is sampled.
     """
 
-    def __init__(self, requests: list[Request], sampling: Sampling, chat: Chat, suppressed: set[int]) -> None:
-        self.requests, self.sampling, self.chat = requests, sampling, chat
-        self.completions = [Completion([], []) for _ in requests]
+    def __init__(
+        self,
+        requests: list[Request],
+        sampling: Sampling,
+        chat: Chat,
+        suppressed: set[int],
+        streams: Sequence[Stream] = (),
+        should_pause: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`streams` of these requests are resumed, each with its token limit and stop strings."""
+        self.requests, self.sampling, self.chat, self.should_pause = requests, sampling, chat, should_pause
+        self._streams = streams or [Stream(request, sampling) for request in requests]
+        self.completions = [stream.completion for stream in self._streams]
         self.finished = [False] * len(requests)
         self._banned = frozenset(chat.visual_ids | suppressed)
         self._banned_early = self._banned | chat.stop_ids
-        self._generators = [np.random.default_rng(request.seed) for request in requests]
-        self._tail = max((len(text.encode()) for text in sampling.stop), default=0) + 1
-        self._matchers = {row: chat.grammars.matcher(r.grammar) for row, r in enumerate(requests) if r.grammar}
-        self._forced: dict[int, deque[TokenSet]] = {row: deque() for row in self._matchers}
+        self._generators: list[np.random.Generator] = []
+        self._matchers: dict[int, Matcher] = {}
+        self._forced: dict[int, deque[TokenSet]] = {}
         """The coming tokens that have no alternative. The row's matcher is already past them."""
-        for row in self._matchers:
-            self._look_ahead(row)
+        self._top_logprobs: dict[int, list[tuple[int, float]]] = {}
+        for row, (request, stream) in enumerate(zip(requests, self._streams, strict=True)):
+            if stream.state is None:
+                matcher = request.grammar and chat.grammars.matcher(request.grammar)
+                stream.state = np.random.default_rng(request.seed), matcher, deque()
+            self._generators.append(stream.state[0])
+            if request.grammar:
+                _, self._matchers[row], self._forced[row] = stream.state
+                self._look_ahead(row)
 
     def restriction(self, row: int) -> Restriction:
         if row in self._matchers:
@@ -101,7 +127,7 @@ class Draws:
         if self.finished[row] or not (forced := self._forced.get(row)):
             return self.finished[row]
         length = len(self.completions[row].ids) + len(forced)
-        return forced[-1].only in self.chat.stop_ids or length == self.sampling.max_new_tokens
+        return forced[-1].only in self.chat.stop_ids or length == self._streams[row].sampling.max_new_tokens
 
     def append_forced(self, rows: Iterable[int]) -> None:
         for row in rows:
@@ -136,23 +162,32 @@ class Draws:
             uniforms = logits.new_tensor(grid, dtype=torch.float32)
         top_p = sampling.top_p if sampling.top_p < 1 else None
         found = draw(logits, uniforms, sampling.temperature or 1.0, sampling.top_k, top_p, allowed, confined)
+        if sampling.top_logprobs:
+            top = _likeliest(logits.float() / (sampling.temperature or 1.0), sampling.top_logprobs, allowed, confined)
+            self._top_logprobs = {row: top[index] for row, index in zip(rows, logit_rows, strict=True)}
         tokens, logprobs, entropies = (part.tolist() for part in found)
         return [Drawn(tokens[i][j], logprobs[i][j], entropies[i]) for i, j in zip(logit_rows, columns, strict=True)]
 
     def append(self, rows: list[int], drawn: list[Drawn]) -> None:
         for row, (token, logprob, entropy) in zip(rows, drawn, strict=True):
-            completion = self.completions[row]
+            stream = self._streams[row]
+            completion, sampling = stream.completion, stream.sampling
             completion.ids.append(token)
             completion.logprobs.append(logprob)
             completion.entropies.append(entropy)
+            if sampling.top_logprobs:
+                top = self._top_logprobs.pop(row, [(token, logprob)])
+                completion.top_logprobs.append(top[: sampling.top_logprobs])
             stopped = token in self.chat.stop_ids
-            if self.sampling.stop and not stopped:
-                tail = self.chat.decode(completion.ids[-self._tail :])
-                stopped = any(text in tail for text in self.sampling.stop)
-            completion.truncated = not stopped and len(completion.ids) == self.sampling.max_new_tokens
-            self.finished[row] = stopped or completion.truncated
+            if sampling.stop and not stopped:
+                tail = self.chat.decode(completion.ids[-max(len(text.encode()) for text in sampling.stop) - 1 :])
+                stopped = any(text in tail for text in sampling.stop)
+            completion.truncated = not stopped and len(completion.ids) == sampling.max_new_tokens
+            self.finished[row] = stream.finished = stopped or completion.truncated
             if self.is_forced(row):
                 self._forced[row].popleft()
             elif row in self._matchers and not self.finished[row]:
                 self._matchers[row].consume(token)
                 self._look_ahead(row)
+            if stream.on_token:
+                stream.on_token(stream)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -16,7 +17,7 @@ from ...scoring.network import Network, padded_inputs
 from ...scoring.tree.layout import TokenPath
 from ...scoring.tree.switch import temporarily
 from ...system.errors import log
-from ..generation import Completion, Engine, Request, Sampling
+from ..generation import Completion, Engine, Request, Sampling, Stream
 from .draws import Draws
 from .eager import EagerDecoder
 from .loop import Decoder, Waiting, decode, take
@@ -48,17 +49,21 @@ def decode_plain(network: Network, rows: list[int], draws: Draws) -> None:
         network.base.generate(**inputs, logits_processor=[choose], stopping_criteria=[finished])
 
 
-@torch.no_grad()
 def generate(
     network: Network, requests: list[Request], sampling: Sampling, rows: int, decoder: Decoder | None = None
 ) -> list[Completion]:
     """At most `rows` sequences at a time. A `decoder` keeps its prefix cache for the next call."""
+    _decode(network, draws := Draws(requests, sampling, network.chat, network.suppressed), rows, decoder)
+    return draws.completions
+
+
+@torch.no_grad()
+def _decode(network: Network, draws: Draws, rows: int, decoder: Decoder | None) -> None:
     training = network.module.training
     network.module.eval()
     rows_of: dict[Prompt, list[int]] = {}
-    for row, request in enumerate(requests):
+    for row, request in enumerate(draws.requests):
         rows_of.setdefault(request.prompt, []).append(row)
-    draws = Draws(requests, sampling, network.chat, network.suppressed)
     try:
         if network.uses_tree(rows_of):
             _decode_on_tree(network, decoder or EagerDecoder(network, rows), draws)
@@ -70,7 +75,6 @@ def generate(
                 decode_plain(network, [row for _, members in taken for row in members], draws)
     finally:
         network.module.train(training)
-    return draws.completions
 
 
 def _decode_on_tree(network: Network, decoder: Decoder, draws: Draws) -> None:
@@ -83,6 +87,8 @@ def _decode_on_tree(network: Network, decoder: Decoder, draws: Draws) -> None:
                 rows_of.setdefault((draws.requests[row].prompt, tuple(draws.completions[row].ids)), []).append(row)
             paths = [(path_of(prompt).extended(ids), members) for (prompt, ids), members in rows_of.items()]
             decode(batch, _queue(paths, decoder.rows, lambda path: path.key_bytes), draws)
+            if draws.should_pause():
+                return
 
 
 def _queue(paths: list[tuple[TokenPath, list[int]]], rows: int, order: Callable[[TokenPath], Any]) -> Waiting:
@@ -141,3 +147,19 @@ class LocalEngine(Engine):
     def generate(self, requests: list[Request], sampling: Sampling, policy: str) -> list[Completion]:
         with nullcontext() if self._in_session else self._caching():
             return generate(self.policies.use(policy), requests, sampling, self.rows, self.decoders[policy])
+
+    def advance(self, streams: list[Stream], policy: str, should_pause: Callable[[], bool]) -> None:
+        """Only decoding on the token tree can pause."""
+        network, requests = self.policies.use(policy), [stream.request for stream in streams]
+        widest = replace(
+            streams[0].sampling,
+            max_new_tokens=max(stream.sampling.max_new_tokens for stream in streams),
+            top_logprobs=max(stream.sampling.top_logprobs for stream in streams),
+        )
+        draws = Draws(requests, widest, network.chat, network.suppressed, streams, should_pause)
+        with nullcontext() if self._in_session else self._caching():
+            _decode(network, draws, self.rows, self.decoders[policy])
+
+    @property
+    def gives_top_logprobs(self) -> bool:
+        return all(isinstance(decoder, EagerDecoder) for decoder in self.decoders.values())

@@ -47,13 +47,14 @@ def decode(batch: Batch, waiting: Waiting, draws: Draws) -> None:
     """Decode every waiting row until it is finished, or until all running rows are at forced tokens.
 
     So no step is taken for forced tokens alone. They are appended at once, and the next prefill reads them.
+    Rows that are paused leave in the same way, and resume from the prefix cache.
     """
     running: list[int] = []
     while waiting or running:
         running += batch.admit(waiting) if waiting else []
         draws.append(running, batch.step(running))
         staying = [row for row in running if not draws.is_decided(row)]
-        staying = [] if all(map(draws.is_forced, staying)) else staying
+        staying = [] if all(map(draws.is_forced, staying)) or draws.should_pause() else staying
         if len(staying) < len(running):
             kept = set(staying)
             batch.retire(leaving := [row for row in running if row not in kept])

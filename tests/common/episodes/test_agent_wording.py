@@ -4,9 +4,8 @@ import contract
 import kit
 import openai
 from grpo_recipes.common.data.problems import load_splits
-from grpo_recipes.common.episodes.wire import read_request
-from grpo_recipes.common.evaluation.serving import Service
 from playing import add, call, in_turn, recipe_with, roll
+from served import served
 from transformers.utils import get_json_schema
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -26,9 +25,8 @@ def test_the_prompt_is_the_same_in_training_and_in_serve():
     assert [message.text for message in trained] == ["Be brief.", "Add 2 and 3. Box it.", "5", "Sure?"]
     turns = [("user", "Add 2 and 3."), ("assistant", "5"), ("user", "Sure?")]
     messages = [SYSTEM, *({"role": role, "content": text} for role, text in turns)]
-    service = Service(recipe, sampler.engine, sampler.chat)
-    service._submit(read_request({"messages": messages, "tools": [get_json_schema(add)]}, ""))
-    service._answer([service.inbox.get()])
+    with served(recipe, sampler) as service:
+        service.client.chat.completions.create(model="any", messages=messages, tools=[get_json_schema(add)])
     assert sampler.engine.requests[-1].prompt == sampler.chat.prompt(trained)
 
 

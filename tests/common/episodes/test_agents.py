@@ -123,7 +123,7 @@ def test_the_endpoint_refuses_what_is_not_an_episode_s_chat_request(monkeypatch)
 
         good, picture = {"messages": asking(row)}, [{"type": "image_url", "image_url": {"url": f"{base_url}/a.png"}}]
         bad = [{}, {"messages": []}, {"messages": [{"role": "user", "content": picture}]}, good | {"pad": "x" * 2000}]
-        statuses.append([post(good, "guess"), post(good, path="responses"), *map(post, bad), post(good)])
+        statuses.append([post(good, "guess"), post(good, path="embeddings"), *map(post, bad), post(good)])
         return 0.0
 
     roll(recipe_with(agent=agent), in_turn("Hi."))

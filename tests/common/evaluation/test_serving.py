@@ -59,14 +59,29 @@ def test_the_run_s_tools_are_run_and_a_client_s_are_handed_back():
     assert all("Add. Box it." in service.chat.decode(request.prompt.ids) for request in service.engine.requests)
 
 
-def test_requests_that_arrive_together_are_one_batch_and_a_bad_one_spoils_none(monkeypatch):
-    monkeypatch.setattr(serving, "GATHER_SECONDS", 30)
+def test_requests_that_arrive_together_are_one_batch_and_a_bad_one_spoils_none():
     recipe, sizes = recipe_with(prompt="{question}", max_prompt_tokens=50, sample_rows=4, eval={"samples": 1}), []
-    with served(recipe, lambda prompt, policy: prompt[8]) as (url, service), ThreadPoolExecutor(4) as pool:
-        generate = service.engine.generate
+    busy, arrived = threading.Event(), threading.Semaphore(0)
+
+    def reply(prompt, policy):
+        if prompt[8] == "z":
+            busy.set()
+            assert all(arrived.acquire(timeout=60) for _ in range(5))
+        if prompt[8] == "x":
+            raise RuntimeError("The model cannot read this.")
+        return prompt[8]
+
+    with served(recipe, reply) as (url, service), ThreadPoolExecutor(6) as pool:
+        generate, submit = service.engine.generate, service.scheduler.submit
         service.engine.generate = lambda requests, *rest: sizes.append(len(requests)) or generate(requests, *rest)
-        *good, long = [pool.submit(ask, url, text) for text in ("a", "b", "c", "long " * 99)]
-        assert [future.result().choices[0].message.content for future in good] == ["a", "b", "c"] and sizes == [3]
+        service.scheduler.submit = lambda entries: submit(entries) or arrived.release()
+        pool.submit(ask, url, "z")
+        assert busy.wait(60)
+        *good, failing, long = [pool.submit(ask, url, text) for text in ("a", "b", "c", "x", "long " * 99)]
+        assert [future.result().choices[0].message.content for future in good] == ["a", "b", "c"]
+        assert sizes[:2] == [1, 4]
+        with pytest.raises(openai.InternalServerError):
+            failing.result()
         with pytest.raises(openai.BadRequestError, match="this server takes 50"):
             long.result()
 

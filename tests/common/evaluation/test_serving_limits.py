@@ -5,7 +5,6 @@ import io
 import json
 import socket
 import threading
-from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import httpx2
@@ -16,24 +15,7 @@ from grpo_recipes.common.samples import user
 from grpo_recipes.common.text.chat import Chat
 from PIL import Image, PngImagePlugin
 from playing import call, in_turn, recipe_with
-
-
-@contextmanager
-def served(recipe, sampler):
-    service, started = serving.Service(recipe, sampler.engine, sampler.chat), threading.Event()
-
-    def announce(url):
-        service.url = url
-        started.set()
-
-    thread = threading.Thread(target=service.run, args=("run", "127.0.0.1", 0, announce))
-    thread.start()
-    try:
-        assert started.wait(60)
-        yield service
-    finally:
-        service.stop()
-        thread.join()
+from served import served
 
 
 def body(content, **more):

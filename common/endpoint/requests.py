@@ -1,34 +1,34 @@
-"""OpenAI's chat format: a request as a conversation, and a reply as a completion or as a stream."""
+"""A chat request as a conversation, and the answer to it."""
 
 import base64
 import hashlib
 import io
-import json
-import secrets
-import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from PIL import Image
 
+from ..model_interface import Chat
+from ..rows.messages import in_call_order
 from ..samples import Conversation, Message, Picture, ToolCall, offering
+from .fields import Json, Refusal, unsupported
+from .reply_format import ReplyFormat
 
 MAX_CHOICES = 16
 MOST_PIXELS = 25_000_000
 """A small file can hold an image that takes gigabytes to decode."""
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-Json = dict[str, Any]
 
 
-class Refusal(Exception):
-    """An error that is returned to the client with an HTTP status."""
+@dataclass(frozen=True)
+class Piece:
+    """What a streamed reply has gained."""
 
-    def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
+    text: str
+    logprobs: Sequence[Json] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,13 @@ class Asked:
     conversation: Conversation
     stop: tuple[str, ...]
     body: Json
+    """In the layout of Chat Completions."""
+    choices: int = 1
+    choice: int = 0
+    """Which of them is to be answered."""
+    send: Callable[[Piece], None] | None = None
+    """If the client streams. What is not sent here follows with the answer."""
+    uses_responses: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Answer:
     truncated: bool = False
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    logprobs: Sequence[Json] | None = None
 
 
 def _part(part: Any) -> str | Picture:
@@ -79,7 +87,7 @@ def read_request(body: Any, key: str) -> Asked:
     try:
         conversation: list[Message] = []
         names: dict[str, str] = {}
-        for message in body["messages"]:
+        for message in in_call_order(body["messages"]):
             role, content = {"developer": "system"}.get(message["role"], message["role"]), message.get("content") or ""
             if role not in ("system", "user", "assistant", "tool"):
                 raise Refusal(f"The role '{str(role)[:40]}' is none of system, developer, user, assistant and tool.")
@@ -89,54 +97,19 @@ def read_request(body: Any, key: str) -> Asked:
             name = names.get(message.get("tool_call_id"), message.get("name") or "") if role == "tool" else ""
             conversation.append(Message(role, parts, tuple(map(ToolCall.of, calls)), name))
         tools = [] if body.get("tool_choice") == "none" else body.get("tools") or []
-        stop = body.get("stop") or []
-        if not 1 <= (body.get("n") or 1) <= MAX_CHOICES:
-            raise Refusal(f"n must be from 1 to {MAX_CHOICES}.")
+        if kinds := [str(tool["type"]) for tool in tools if tool.get("type", "function") != "function"]:
+            raise unsupported("tools", f"holds one of the type {kinds[0][:40]}, and only functions are supported")
+        stop, choices = body.get("stop") or [], int(body.get("n") or 1)
+        if not 1 <= choices <= MAX_CHOICES:
+            raise Refusal(f"n must be from 1 to {MAX_CHOICES}.", param="n")
         stops = tuple(text for text in ([stop] if isinstance(stop, str) else stop) if text.strip() or text)
-        return Asked(key, str(body.get("model") or ""), offering(conversation, tools), stops, body)
+        return Asked(key, str(body.get("model") or ""), offering(conversation, tools), stops, body, choices)
     except (KeyError, TypeError, ValueError, AttributeError, OSError, Image.DecompressionBombError) as error:
         raise Refusal(f"This is not a chat request with 'messages' ({type(error).__name__}: {error}).") from error
 
 
-def shown(message: Message, stop: Sequence[str]) -> Message:
+def shown(message: Message, stop: Sequence[str], reply_format: ReplyFormat | None, chat: Chat) -> Message:
     """The message as the client receives it: cut at the stop string, and without unparsed tool calls."""
-    end = min((message.text.index(text) for text in stop if text in message.text), default=None)
-    return replace(message, parts=(message.text[:end],), calls=tuple(call for call in message.calls if call.name))
-
-
-def completion(asked: Asked, answers: Sequence[Answer]) -> Json:
-    choices = []
-    for index, answer in enumerate(answers):
-        calls = [
-            {"id": f"call_{secrets.token_hex(6)}", "type": "function", "function": vars(call)}
-            for call in answer.message.calls
-        ]
-        message = {"role": "assistant", "content": answer.message.text or (None if calls else "")}
-        reason = "tool_calls" if calls else "length" if answer.truncated else "stop"
-        message |= {"tool_calls": calls} if calls else {}  # type: ignore[dict-item]
-        choices.append({"index": index, "message": message, "finish_reason": reason, "logprobs": None})
-    read, written = answers[0].prompt_tokens, sum(answer.completion_tokens for answer in answers)
-    return {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": asked.model,
-        "choices": choices,
-        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
-    }
-
-
-def events(asked: Asked, whole: Json) -> Iterator[str]:
-    """Server-sent events for a finished reply: one chunk with the content, and one with the finish reason."""
-    head = {name: whole[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    chunks = []
-    for choice in whole["choices"]:
-        delta = dict(choice["message"])
-        if "tool_calls" in delta:
-            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
-        for piece, reason in ((delta, None), ({}, choice["finish_reason"])):
-            chunks.append(head | {"choices": [{"index": choice["index"], "delta": piece, "finish_reason": reason}]})
-    if isinstance(options := asked.body.get("stream_options"), dict) and options.get("include_usage"):
-        chunks.append(head | {"choices": [], "usage": whole["usage"]})
-    yield from (f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-    yield "data: [DONE]\n\n"
+    content = reply_format.content(message.text, chat) if reply_format else message.text
+    end = min((content.index(text) for text in stop if text in content), default=None)
+    return replace(message, parts=(content[:end],), calls=tuple(call for call in message.calls if call.name))

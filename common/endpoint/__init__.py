@@ -1,0 +1,1 @@
+"""OpenAI's APIs as a server speaks them, for agents in training and for `serve`."""
