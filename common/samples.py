@@ -59,7 +59,8 @@ class Message:
     @classmethod
     def of(cls, message: Mapping[str, Any]) -> "Message":
         calls = tuple(map(ToolCall.of, message.get("tool_calls") or ()))
-        return cls(message["role"], (message.get("content") or "",), calls, message.get("name") or "")
+        name, taught = message.get("name") or "", message.get("weight") != 0
+        return cls(message["role"], (message.get("content") or "",), calls, name, taught=taught)
 
     def as_dict(self) -> dict[str, Any]:
         """As transformers' chat templates and TRL's rewards take it, without its images."""

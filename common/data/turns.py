@@ -7,7 +7,7 @@ from typing import Any
 from ..grading.answers import final_answer
 from ..rows.cells import json_text
 from ..rows.messages import ROLES, Turn, calls_as_json, is_chat, said, tool_schemas, untemplated, unwrapped
-from ..rows.row import Row
+from ..rows.row import KnownFlaw, Row
 from ..samples import Conversation, Message, offering, user
 from .images import image_references, picture
 from .ratings import is_rated_down
@@ -89,6 +89,8 @@ def turns_of(row: Row, name: str = "question", with_system: bool = True) -> Turn
     if instruction and instruction not in question:
         question = f"{instruction}\n\n{question}"
     system = row.text("system", "") if with_system else ""
+    if with_system and not system and row.full_chats and row.column(name) == "input":  # The Responses API
+        system = row.as_text(given, "instructions") if isinstance(given := row.values.get("instructions"), str) else ""
     if system and all(message["content"] != system for message in history):
         history.insert(0, {"role": "system", "content": system})
     later = [turn for turn in messages[last + 1 :] if turn["role"] != "assistant" or said(turn)]
@@ -168,8 +170,13 @@ def whole_conversation(row: Row, image_folder: str = "") -> Conversation | None:
     check_roles(row, [*turns.history, *later])
     images = map(picture, image_references(row, folder=image_folder, more=turns.images))
     whole = conversation_of(turns.history, user(*images, turns.question), later, tools_of(row, turns.history))
-    while whole and whole[-1].role != "assistant":
+    had_replies = any(message.role == "assistant" for message in whole)
+    while whole and not (whole[-1].role == "assistant" and whole[-1].taught):
         whole.pop()
+    if had_replies and not whole:
+        raise KnownFlaw(f"{row.where}: each of its replies has the weight 0, so it teaches nothing.")
+    if any(turn.get("weight", 0) for turn in (*turns.history, *later)):
+        row.remarks.append("a reply has a weight other than 0 and 1, and is learned like any other")
     if whole and is_rated_down(row, reply_of(row)):
         raise row.error("its 'label' rates the reply as bad, so it is no demonstration. Remove the row.")
     return whole or None

@@ -1,8 +1,8 @@
-"""`--demonstrations`: a supervised stage before any method's own, on conversations or on rows with answers."""
+"""`--demonstrations`: a supervised stage before any method's, on conversations, rows with answers or saved outputs."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ..settings.fields import fill
 from ..stages import WARM_START, Preference, Reinforcement, Stage, Supervised
 from ..system.errors import UserError, log
 from ..task import Problem, Purpose
+from .saved_outputs import SavedAttempt, is_saved_output, read_attempts, right_ones
 from .task import QuestionTask
 
 
@@ -48,6 +49,10 @@ class _HeldOutQuestions:
 
 def _questions(conversation: Conversation) -> list[str]:
     return [" ".join(message.text.split()) for message in conversation if message.role == "user"]
+
+
+def _without_answer(problem: Question) -> str:
+    return replace(problem, answer=None).identity()
 
 
 class Demonstrations(Method[Any, Any]):
@@ -86,9 +91,14 @@ class Demonstrations(Method[Any, Any]):
             trained = set() if self.task.transductive else set(map(id, training))
             scored = [problem for problem in self._loaded if id(problem) not in trained]
             held_out = _HeldOutQuestions(map(self.task.conversation, scored))
-            every = [self._taught(row) for row in self._rows()]
-            every = [self.episodes.offered(training[0], example) for example in every] if self.episodes else every
-            self._kept = [example for example in every if not held_out.leaked_by(example)]
+            identities = {_without_answer(problem) for problem in scored if isinstance(problem, Question)}
+            every = [(row, example) for row in self._rows() for example in self._taught(row)]
+            self._kept = [
+                self.episodes.offered(training[0], example) if self.episodes else example
+                for row, example in every
+                if not held_out.leaked_by(example)
+                and not (isinstance(row, SavedAttempt) and _without_answer(row.problem) in identities)
+            ]
             if not self._kept:
                 raise UserError("Every demonstration is of a test or validation row. Give --demonstrations others.")
             if left := len(every) - len(self._kept):
@@ -100,6 +110,8 @@ class Demonstrations(Method[Any, Any]):
         task = self.task
 
         def read(row: Row, purpose: Purpose) -> list[Any]:
+            if row.full_chats and is_saved_output(row):
+                return list(read_attempts(row, task))
             if conversation := whole_conversation(row):
                 return [_ConversationRow(id=row.id, conversation=conversation)]
             if (reason := self.task.lacks("known answers")) and not isinstance(self.task, QuestionTask):
@@ -114,22 +126,27 @@ class Demonstrations(Method[Any, Any]):
             fields |= {"question": QUESTION_FIELDS["question"]}
         for source in self.settings.warm_start.data:
             try:
-                yield from list(stream(task, [source], "train", reader=Reader(fields, read)))
+                rows = list(stream(task, [source], "train", reader=Reader(fields, read)))
             except UserError:
                 if not self.settings.columns:
                     raise
-                yield from stream(task, [source], "train", columns={}, reader=Reader(fields, read))
+                rows = list(stream(task, [source], "train", columns={}, reader=Reader(fields, read)))
+            yield from (row for row in rows if not isinstance(row, SavedAttempt))
+            if saved := [row for row in rows if isinstance(row, SavedAttempt)]:
+                yield from right_ones(saved, source)
 
-    def _taught(self, row: Any) -> Conversation:
+    def _taught(self, row: Any) -> list[Conversation]:
+        if isinstance(row, SavedAttempt):
+            return row.conversations
         if isinstance(row, _ConversationRow):
             if isinstance(self.task, QuestionTask):
-                return self.task.apply_template(row.conversation, skip_if=_has_template)
-            return row.conversation
+                return [self.task.apply_template(row.conversation, skip_if=_has_template)]
+            return [row.conversation]
         known = self.task.known(row)
         ending = fill(getattr(self.settings, "answer_template", None) or known.template, answer=known.answer)
         working = known.solution or ""
         reply = working if working and known.right(working) else f"{working}{ending}".strip()
-        return [*self.task.conversation(row), assistant(reply)]
+        return [[*self.task.conversation(row), assistant(reply)]]
 
 
 def _has_template(text: str, templated: str) -> bool:

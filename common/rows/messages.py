@@ -1,14 +1,17 @@
 """Chat messages and tools as other programs store them, in the one layout that chat templates take."""
 
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from .cells import as_json, json_text, normal, unpacked
 
 Turn = dict[str, Any]
-"""`role` and `content`; also an assistant's `tool_calls`, and the `name` of the tool that gave a result."""
+"""`role` and `content`; also an assistant's `tool_calls`, and its `weight` unless that is 1, and the `name` of the tool
+that gave a result."""
 ROLES = ("system", "user", "assistant", "tool")
 _OTHER_NAMES = {
     "system": ("developer",),
@@ -21,7 +24,17 @@ _ROLE_OF = {other: role for role, others in _OTHER_NAMES.items() for other in ot
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MESSAGE_KEYS = {*_ROLE_KEYS, *_CONTENT_KEYS, *_CALL_KEYS, *_THOUGHT_KEYS, "name", "tool_call_id"}
+_WEIGHT_KEYS = ("weight", "loss_mask", "step_loss_mask", "loss_weight", "loss", "train", "training", "trainable")
+_MESSAGE_KEYS = {
+    *_ROLE_KEYS,
+    *_CONTENT_KEYS,
+    *_CALL_KEYS,
+    *_THOUGHT_KEYS,
+    *_WEIGHT_KEYS,
+    "masked",
+    "name",
+    "tool_call_id",
+}
 _START = r"(?:<s>|<bos>|<\|begin_of_text\|>|<\uff5cbegin▁of▁sentence\uff5c>)?\s*"
 _HEADER = re.compile(
     r"(?:<\|im_start\|>|<start_of_turn>)(\w+)(?:<\|im_sep\|>)?|<\|start_header_id\|>(\w+)<\|end_header_id\|>"
@@ -67,7 +80,24 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _calls(value: Any, names: dict[str, str]) -> list[dict[str, Any]]:
+def _decoded(arguments: Any) -> Any:
+    """Arguments that were encoded as JSON more than once."""
+    inner = arguments
+    with suppress(ValueError, RecursionError):
+        while isinstance(inner, str):
+            inner = json.loads(inner)
+    return inner if isinstance(inner, dict) else arguments
+
+
+def _weight(message: dict[str, Any]) -> dict[str, Any]:
+    """How much a reply is to be learned, under any of the names that trainers give that."""
+    given = 0 if message.get("masked") is True else _first_of(message, _WEIGHT_KEYS)
+    with suppress(ValueError):
+        given = json.loads(given.lower()) if isinstance(given, str) else given
+    return {"weight": float(given)} if isinstance(given, int | float) and given != 1 else {}
+
+
+def _calls(value: Any, names: dict[str, str], full: bool) -> list[dict[str, Any]]:
     """Parse tool calls, and record each one's name under its id in `names`."""
     calls, value = [], unpacked(value)
     for call in value if isinstance(value, list) else [value]:
@@ -75,41 +105,35 @@ def _calls(value: Any, names: dict[str, str]) -> list[dict[str, Any]]:
         if not (isinstance(function, dict) and isinstance(name := function.get("name"), str)):
             raise ValueError(f"has a tool call without a 'name' ({str(call)[:60]}). Add one.")
         arguments = unpacked(_first_of(function, ("arguments", "parameters", "input", "args")) or {})
-        calls.append({"type": "function", "function": {"name": name, "arguments": as_json(arguments)}})
+        function = {"name": name, "arguments": as_json(_decoded(arguments) if full else arguments)}
+        calls.append({"type": "function", "function": function, "id": call.get("id")})
         names[str(call.get("id") or "")] = name
     return calls
 
 
 def in_call_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Sort each run of tool results as their calls are, by id. Chat templates pair the two by position."""
+    """Sort each run of tool results as their calls are, by id or else by name. Templates pair the two by position."""
     ordered: list[dict[str, Any]] = []
-    for are_results, run in groupby(messages, lambda message: role_of(message) == "tool"):
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         alike = list(run)
-        if not are_results:
-            ids = [call_id for message in alike for call_id in _call_ids(message)]
-        ordered += _sorted_by_id(alike, ids) if are_results and ordered else alike
+        calls = (ordered[-1].get("tool_calls") or ()) if are_results and ordered else ()
+        by_id = [call.get("id") for call in calls], [result.get("tool_call_id") for result in alike]
+        by_name = [call["function"]["name"] for call in calls], [result.get("name") for result in alike]
+        for made, answered in (by_id, by_name):
+            if all(key and made.count(key) == 1 for key in answered):
+                alike = [alike[place] for place in sorted(range(len(alike)), key=lambda i: made.index(answered[i]))]
+                break
+        ordered += alike
     return ordered
 
 
-def _call_ids(message: dict[str, Any]) -> list[Any]:
-    """Of the calls that a message lists, holds among its parts, or is."""
-    stored = (unpacked(_first_of(message, keys)) for keys in (_CALL_KEYS, _CONTENT_KEYS))
-    calls = [call for value in stored for call in (value if isinstance(value, list) else [value])]
-    return [call.get("id") for call in calls if isinstance(call, dict) and call.get("id")]
-
-
-def _sorted_by_id(results: list[dict[str, Any]], ids: list[Any]) -> list[dict[str, Any]]:
-    """Unless each result names a call, their order is all that there is to go by."""
-    named = [result.get("tool_call_id") or result.get("tool_use_id") for result in results]
-    if len(set(map(str, named))) < len(named) or not all(call_id in ids for call_id in named):
-        return results
-    return [result for _, result in sorted(zip(named, results, strict=True), key=lambda pair: ids.index(pair[0]))]
-
-
-def read_messages(items: list[dict[str, Any]], text: Callable[[Any], str], images: list[Any] | None) -> list[Turn]:
+def read_messages(
+    items: list[dict[str, Any]], text: Callable[[Any], str], images: list[Any] | None, full: bool = True
+) -> list[Turn]:
     """Images among the typed parts are added to `images`, and refused without it. Raises `ValueError`.
 
     Thinking that is stored apart opens the content as a `<think>` block, in the replies to the last question only.
+    Unless `full`, results keep their order, weights are not read, and arguments are decoded only once.
     """
     turns: list[Turn] = []
     names: dict[str, str] = {}
@@ -123,7 +147,7 @@ def read_messages(items: list[dict[str, Any]], text: Callable[[Any], str], image
         if shown.count("<tool_response>") == 1:  # The chat template writes its own.
             shown = shown.removeprefix("<tool_response>").removesuffix("</tool_response>").strip()
         name = name or names.get(str(call or ""))
-        return {"role": "tool", "content": shown} | ({"name": text(name)} if name else {})
+        return {"role": "tool", "content": shown, "tool_call_id": call} | ({"name": text(name)} if name else {})
 
     for item in items:
         role, content, called = role_of(item), _first_of(item, _CONTENT_KEYS), _first_of(item, _CALL_KEYS)
@@ -134,7 +158,7 @@ def read_messages(items: list[dict[str, Any]], text: Callable[[Any], str], image
             continue
         if role == "call":
             role, content, called = "assistant", None, called or content
-        calls, texts, before = _calls(called, names) if called else [], [], len(turns)
+        calls, texts, before = _calls(called, names, full) if called else [], [], len(turns)
         thought = _first_of(item, _THOUGHT_KEYS)
         for part in content if isinstance(content, list) else [] if content is None else [content]:
             kind = str(part.get("type") or "text") if isinstance(part, dict) else None
@@ -143,7 +167,7 @@ def read_messages(items: list[dict[str, Any]], text: Callable[[Any], str], image
             elif kind in _THOUGHT_KEYS:
                 thought = _first_of(part, (*_THOUGHT_KEYS, *_CONTENT_KEYS))
             elif kind in ("tool_use", *_OTHER_NAMES["call"]):
-                calls += _calls(part.get("value") or part, names)
+                calls += _calls(part.get("value") or part, names, full)
             elif kind == "tool_result":
                 turns.append(result(part.get("content") or "", None, part.get("tool_use_id")))
             elif "image" in kind and images is not None:
@@ -153,16 +177,22 @@ def read_messages(items: list[dict[str, Any]], text: Callable[[Any], str], image
                 raise ValueError(f"holds a part of the type '{kind[:30]}', which is not read here. Remove it.")
         if len(turns) > before and not texts:
             continue
+        weight = _weight(item) if full and role == "assistant" else {}
         if calls and not any(texts) and turns and turns[-1]["role"] == "assistant":  # One turn, stored in pieces
-            turns[-1]["tool_calls"] = [*turns[-1].get("tool_calls", ()), *calls]
+            turns[-1] |= {"tool_calls": [*turns[-1].get("tool_calls", ()), *calls]} | weight
             continue
-        turns.append({"role": role, "content": "\n".join(texts)} | ({"tool_calls": calls} if calls else {}))
+        turns.append({"role": role, "content": "\n".join(texts)} | ({"tool_calls": calls} if calls else {}) | weight)
         if role == "user":
             thoughts.clear()
         elif thought and isinstance(thought, str):
             thoughts.append((turns[-1], text(thought)))
     for turn, thought in thoughts:
         turn["content"] = f"<think>{thought}</think>\n\n{turn['content']}".strip()
+    turns = in_call_order(turns) if full else turns
+    for turn in turns:  # From here on, position pairs a result with its call.
+        turn.pop("tool_call_id", None)
+        for call in turn.get("tool_calls", ()):
+            del call["id"]
     return turns
 
 

@@ -2,18 +2,23 @@
 
 from typing import Any
 
+from .messages import is_chat
+
 Json = dict[str, Any]
-_ITEM_TYPES = ("message", "function_call", "function_call_output", "reasoning")
 _TEXT_TYPES = ("input_text", "output_text", "text", "summary_text", "reasoning_text")
 
 
 def are_items(value: Any) -> bool:
-    """Whether a list holds items that are not chat messages: calls, their outputs, or reasoning."""
+    """Whether a list is a conversation with items that are not chat messages, such as calls or reasoning."""
     if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
         return False
-    return any(item.get("type") in _ITEM_TYPES and not item.get("role") for item in value) and any(
+    return any(item.get("type") and not is_chat([item]) for item in value) and any(
         item.get("role") or item.get("call_id") for item in value
     )
+
+
+def is_request(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("input"), str | list) and "messages" not in value
 
 
 def chat_request(body: Json) -> Json:

@@ -10,6 +10,7 @@ from typing import Any
 from ..system.errors import UserError
 from .cells import as_json, is_blank, is_spreadsheet_error, normal, number_text, unpacked
 from .messages import Turn, is_chat, read_messages, role_of, unwrapped, without_nulls
+from .responses import are_items, chat_messages, chat_request, is_request
 
 ADDED_TO_PROMPT = ("instruction", "input", "body", "context", "system", "history")
 """Fields that are added to the prompt. They never use a column mapped to another field: it may be the answer."""
@@ -118,6 +119,11 @@ class Row:
     def id(self) -> str:
         return self.text("id", default=str(self.number))
 
+    @property
+    def full_chats(self) -> bool:
+        """False in runs from before the setting of this name, whose rows must be read as they were."""
+        return self.schema.conventions.get("full_chats", True)
+
     def error(self, message: str) -> RowError:
         return RowError(f"{self.where}: {message}")
 
@@ -205,8 +211,17 @@ class Row:
         return str(value).replace("\r\n", "\n").strip().encode(errors="replace").decode()
 
     def nested(self, name: str) -> Any:
-        """The field, with a list or object that a spreadsheet cell holds as text read back."""
-        return unpacked(self.get(name))
+        """The field, with a list or object that a spreadsheet cell holds as text read back.
+
+        The Responses API's items and requests come in the layout of Chat Completions.
+        """
+        value = unpacked(self.get(name))
+        try:
+            if self.full_chats and name in ("question", "prompt") and is_request(value):
+                return chat_request(value)
+            return chat_messages(value) if self.full_chats and are_items(value) else value
+        except ValueError as error:
+            raise self.error(f"'{name}' {error}") from None
 
     def unpadded(self, name: str) -> Any:
         """As `nested`, without the nulls that a table format pads objects with."""
@@ -240,6 +255,6 @@ class Row:
         if all("type" in item for item in value) and not is_chat(value):
             value = [{"role": "user", "content": value}]
         try:
-            return read_messages(value, lambda part: self.as_text(part, name), images)
+            return read_messages(value, lambda part: self.as_text(part, name), images, self.full_chats)
         except ValueError as error:
             raise self.error(f"'{name}' {error}") from None
