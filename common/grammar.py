@@ -46,11 +46,14 @@ class Grammar:
     """Whether `reply` also holds the tokens that open its channel and end the turn, as calls have their own."""
     used_lines: tuple[str, ...] = ()
     """Those of `unique_lines` that count as written already. Grammars that differ only in these compile once."""
+    choices: str = ""
+    """As a JSON list, all the replies that there are. Each then has one spelling in tokens, the tokenizer's own."""
 
     @classmethod
     def one_of(cls, texts: Iterable[str]) -> "Grammar":
         choices = list(dict.fromkeys(texts))
-        return cls(f"reply: CHOICE\nCHOICE: {_alternatives(choices)}", json.dumps({"type": "string", "enum": choices}))
+        schema = json.dumps({"type": "string", "enum": choices})
+        return cls(f"reply: CHOICE\nCHOICE: {_alternatives(choices)}", schema, choices=json.dumps(choices))
 
     @classmethod
     def of_lines(cls, lines: Iterable[str], count: int) -> "Grammar":

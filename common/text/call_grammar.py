@@ -66,7 +66,7 @@ def call_grammar(
     lines = [f"reply: {' | '.join(turns)}", *rules.lines]
     if otherwise and not required:
         lines.append(re.sub(r"(?m)^reply:", "answer:", otherwise.rules))
-        return replace(otherwise, rules="\n".join(lines), schema="", is_json=False, whole_turn=True)
+        return replace(otherwise, rules="\n".join(lines), schema="", is_json=False, choices="", whole_turn=True)
     return Grammar("\n".join(lines), thinks=bool(otherwise and otherwise.thinks), whole_turn=True)
 
 

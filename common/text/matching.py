@@ -1,5 +1,6 @@
 """Following a grammar token by token: which tokens it allows next, for the sampler and the trainer alike."""
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -81,12 +82,18 @@ class Grammars:
             thinking = f"({self.literal(opening)} {thinking})?" if has_tokens or grammar.thinks else ""
         reply = f"{self.literal(channels.answer if channels else '')} reply <[{chat.end_id}]>"
         line_break = '"\\n"?' if chat.replies_on_a_new_line else ""
-        return f"start: {line_break} {thinking} {'reply' if grammar.whole_turn else reply}\n{thought}\n{grammar.rules}"
+        rules = self._spelled(grammar.choices) if grammar.choices else grammar.rules
+        return f"start: {line_break} {thinking} {'reply' if grammar.whole_turn else reply}\n{thought}\n{rules}"
 
     def checked(self, grammar: Grammar, called: str) -> Grammar:
         """Refuse a grammar that does not compile for this tokenizer."""
         check_matcher(self._compiled(grammar)[0], called)
         return grammar
+
+    def _spelled(self, choices: str) -> str:
+        """Other spellings would only split a label's probability, and each would have to be learned apart."""
+        spellings = (self.chat.encode(self.chat.inert(text)) for text in json.loads(choices))
+        return "reply: " + " | ".join(" ".join(f"<[{token}]>" for token in tokens) for tokens in spellings)
 
     def matcher(self, grammar: Grammar) -> "Matcher":
         compiled, lines = self._compiled(replace(grammar, used_lines=()))
