@@ -22,8 +22,8 @@ _PER_ATTEMPT = ("outputs", "truncated", "messages", "earned", "broken", "ran_out
 # Writing
 
 
-def dialogues_of(episodes: Sequence[Episode], asked: str) -> Output:
-    """Each episode's whole conversations. An agent may hold several. `asked` is the question in the task's wording."""
+def dialogues_of(episodes: Sequence[Episode], prompt: Conversation) -> Output:
+    """Each scored episode's whole conversations, of which an agent may hold several, and the question as worded."""
 
     def extends(call: Call, earlier: Call) -> bool:
         length = len(earlier.conversation)
@@ -43,7 +43,12 @@ def dialogues_of(episodes: Sequence[Episode], asked: str) -> Output:
     def whole(calls: list[Call]) -> list[dict[str, Any]]:
         return [written(call, calls) for call in calls if not any(extends(later, call) for later in calls)]
 
-    return {"asked": asked, "dialogues": [whole(episode.calls) for episode in episodes]}
+    scored = [episode for episode in episodes if not episode.unscored] or episodes
+    return {"asked": _question(prompt).text, "dialogues": [whole(episode.calls) for episode in scored]}
+
+
+def _question(prompt: Conversation) -> Message:
+    return next(message for message in reversed(prompt) if message.role == "user")
 
 
 def with_rows(lines: Sequence[Output], problems: Sequence[Problem], harness: Harness, headline: str) -> list[Output]:
@@ -142,7 +147,7 @@ def _single_reply(text: str, prompt: Conversation) -> Conversation:
 
 def _episode(saved: dict[str, Any], asked: str, prompt: Conversation) -> Conversation:
     """Empty where a call did not parse, or where a tool or an environment showed an image, since none is saved."""
-    question = next(message for message in reversed(prompt) if message.role == "user")
+    question = _question(prompt)
     pictures = [part for part in question.parts if isinstance(part, Picture)]
     conversation: Conversation = []
     for turn in saved["messages"]:
