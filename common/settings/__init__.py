@@ -224,6 +224,8 @@ class Settings(Section):
     """Whether training rows that are also test or validation rows are left out of training."""
     near_copies: bool = True
     """Rows with nearly the same words, and the same numbers and answer, count as copies when rows are split."""
+    full_chats: bool = True
+    """Chat rows' call ids, weights and `instructions` are read, and so are saved outputs. Off in earlier runs."""
     label_base: Annotated[int, Field(ge=0, le=1)] | None = None
     """Whether numbered labels count from 0 or 1. Unset: each file must show it."""
     answer_kind: Literal["letter", "text", "index"] | None = None
