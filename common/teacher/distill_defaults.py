@@ -32,41 +32,41 @@ def distill_defaults(settings: QuestionSettings, asked: Json, teacher_run: Json)
 
     `teacher_run` has the stored settings of the teacher's run, if it is one.
     """
-    columns, data = settings.columns, [source for source in settings.data if not source.startswith(BUILTIN)]
-    if not data:
+    if not (data := _users(settings.data)):
         return {}
-    answered = _has_answers(data, columns, "train")
+    answered = _has_answers(data, settings.columns, "train")
     named = asked.get("checker") or ("choice" if asked.get("labels") else "json" if asked.get("json_schema") else None)
-    checker = named or (checker_settings(data, columns, True).get("checker") if answered else None)
-    alone = not (answered or settings.reward or settings.self_contained)
-    found: Json = {}
+    checker = named or (checker_settings(data, settings.columns, True).get("checker") if answered else None)
+    alone = type(settings) is QuestionSettings and not (answered or settings.reward or settings.self_contained)
+
+    def unasked(values: Json) -> Json:
+        return {name: value for name, value in values.items() if name not in asked}
+
     if task := _teacher_s_task(teacher_run, checker, bool(named)):
-        found = {name: task[name] for name in _INHERITED if task.get(name) is not None}
-        reworded = {
-            name: task[name] for name in _WORDINGS if task.get(name) and asked.get(name, task[name]) != task[name]
-        }
-        if reworded := {name: text for name, text in reworded.items() if name not in asked["distill"]}:
-            return {"distill": reworded}
+        reworded = [name for name in _WORDINGS if task.get(name) and asked.get(name, task[name]) != task[name]]
+        if unset := [name for name in reworded if name not in asked["distill"]]:
+            return {"distill": {name: task[name] for name in unset}}
+        inherited = {name: task[name] for name in _INHERITED if task.get(name) is not None}
+        if task.get("constrain") and (reworded or settings.plays):  # Another kind of reply decides for itself.
+            del inherited["constrain"]
+        if found := unasked(inherited):
+            return found
     elif alone and not checker and "answer_format" not in asked:
-        scored = [
-            source for source in (*settings.validation_data, *settings.eval_data) if not source.startswith(BUILTIN)
-        ]
-        if _has_answers(scored, columns, "test"):
-            found = checker_settings(scored, columns, training=False)
-        else:  # Nothing will read an answer out of a reply, so nothing is added to the prompts.
-            found = {"checker": "text", "prompt": "{question}"} | checker_settings(data, columns, True)
-    if (
-        not (found := {name: value for name, value in found.items() if name not in asked})
-        and alone
-        and "checker" in asked
-    ):
-        found = _without_rewards(settings)
-    return {name: value for name, value in found.items() if name not in asked}
+        return unasked(_checker_without_answers(settings))
+    if not (alone and "checker" in asked):  # The preset's values go by the checker.
+        return {}
+    return unasked({"problems": max(settings.problems, ALONE_PROBLEMS), "entropy_bonus": 0.0})
 
 
-def _without_rewards(settings: QuestionSettings) -> Json:
-    """The teacher shows every alternative at each token, so nothing need be found by exploring."""
-    return {"problems": max(settings.problems, ALONE_PROBLEMS), "entropy_bonus": 0.0}
+def _users(sources: Sequence[str]) -> list[str]:
+    return [source for source in sources if not source.startswith(BUILTIN)]
+
+
+def _checker_without_answers(settings: QuestionSettings) -> Json:
+    """That of the scored rows. Where they have no answers either, nothing is added to the prompts."""
+    if _has_answers(scored := _users([*settings.validation_data, *settings.eval_data]), settings.columns, "test"):
+        return checker_settings(scored, settings.columns, training=False)
+    return {"checker": "text", "prompt": "{question}"} | checker_settings(_users(settings.data), settings.columns, True)
 
 
 def _teacher_s_task(run: Json, checker: object, named: bool) -> Json | None:

@@ -19,7 +19,7 @@ from ..recipe import Recipe
 from ..samples import Conversation, Group, Sample
 from ..settings.distill import TASK_POLICY
 from ..stages import Reinforcement
-from ..system.errors import UserError
+from ..system.errors import UserError, log
 from ..task import Output, Purpose, Step
 
 AGREEMENT = "teacher_agreement"
@@ -55,6 +55,8 @@ class Distillation(Method[Any, Any]):
         if settings.distill.context == TASK_POLICY and not isinstance(task, HasPolicy):
             raise UserError(f"{task.name} has no policy of its own. Name a text file with --set distill.context=FILE.")
         self._instruction  # noqa: B018
+        if self.alone:
+            log.info("No training row has an answer, so the model learns from the teacher alone.")
 
     def side_files(self) -> list[Path]:
         context = self.settings.distill.context

@@ -11,6 +11,7 @@ from grpo_recipes.common.metrics import Tally
 from grpo_recipes.common.samples import user
 from grpo_recipes.common.sampling.decoding.engine import LocalEngine
 from grpo_recipes.common.sampling.generation import Request, Sampling
+from grpo_recipes.common.sampling.policies import load_teacher
 from grpo_recipes.common.system import world
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training.update import Updater
@@ -23,6 +24,7 @@ CASES = {
     "uneven": ("llama", UNEVEN, {"kl_weight": 0.1, "updates_per_rollout": 2}),
     "tied process": ("qwen2", TIED, {}),
     "lora": ("llama", UNEVEN, {"kl_weight": 0.1, "lora_rank": 2}),
+    "teacher": ("llama", UNEVEN, {"distill": {"model": "qwen2"}}),
     "image on one process": ("llava", UNEVEN, {"train_vision": True}),
 }
 
@@ -48,7 +50,12 @@ def run(case, folders, sharded=False):
     if recipe.settings.kl_weight and not policies.adapters:
         policies.set_reference(load_model(folders[model], recipe.settings))
     engine, chat = LocalEngine(policies, 4, copy=sharded), policies.first.chat
-    for network in filter(None, (policies.first, policies.reference_network)) if sharded else ():
+    frozen = [policies.reference_network]
+    if teacher := recipe.settings.distill.model:
+        policies.teacher = load_teacher(folders[teacher], chat, recipe.settings, ["default"])
+        with policies.teacher.network("default") as network:
+            frozen.append(network)
+    for network in filter(None, (policies.first, *frozen)) if sharded else ():
         shard(network)
 
     groups = kit.rollouts(chat, rewards)

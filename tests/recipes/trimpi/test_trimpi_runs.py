@@ -155,6 +155,7 @@ def test_each_variant_runs_its_own_stages():
     found = {name: active_stages(kit.make_recipe("trimpi", variant=name), []) for name in variants(Selection(RECIPE))}
     assert {name: " ".join(stage.name for stage in stages) for name, stages in found.items()} == {
         **dict.fromkeys(("trimpi", "trimpi-dapo", "no-policy-rollout", "traced-rows"), "traces pretrain sft rl"),
+        "distill": "traces pretrain sft rl",
         **dict.fromkeys(("grpo", "dapo", "no-pretrain"), "traces sft rl"),
         **dict.fromkeys(("reasoning-sft", "long-sft"), "traces sft"),
         "pretrain-sft": "traces pretrain sft",
