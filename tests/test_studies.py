@@ -29,8 +29,8 @@ def test_movielens_has_no_user_or_prompt_in_two_splits(tmp_path):
     rows = convrec.rows(tmp_path)
     assert len(rows.test) == 300 and "The Film 7" in rows.files["catalog"][1].splitlines()
     users = [{frozenset(row["seen"] + row["targets"]) for row in split} for split in rows[:3]]
-    assert [len(own) for own in users] == [32, 58, 300] and len(set.union(*users)) == 390
-    assert {len(user) for own in users for user in own} == {10}
+    assert [len(split) for split in users] == [32, 58, 300] and len(set.union(*users)) == 390
+    assert {len(user) for split in users for user in split} == {10}
     prompts = [frozenset(row["seen"]) for split in rows[:3] for row in split]
     assert len(set(prompts)) == len(prompts)
 

@@ -42,7 +42,9 @@ def test_a_task_s_turns_and_metrics_hold_under_each_method_in_either_order(metho
     assert sum(sample.taught for sample in group.samples) == (method == "expo")
     outputs = recipe.harness.solve([SUM], kit.scripted(reply))
     assert all(
-        "So it is." in text for own in (outputs[0], outputs[0].get("voters", outputs[0])) for text in own["outputs"]
+        "So it is." in text
+        for output in (outputs[0], outputs[0].get("voters", outputs[0]))
+        for text in output["outputs"]
     )
     assert interval("turns", Evaluation.of(recipe, "model", [SUM], outputs).summary()).startswith("4.5 [")
 

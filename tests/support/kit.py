@@ -112,7 +112,7 @@ def stock_gradient(folder, groups, scratch, **config):
     rollouts = {
         "prompt_ids": [list(sample.prompt.ids) for sample in members],
         "completion_ids": [sample.ids for sample in members],
-        "env_mask": [[int(own) for own in sample.mask] for sample in members],
+        "env_mask": [[int(generated) for generated in sample.mask] for sample in members],
         "logprobs": None,
     }
     arguments = GRPOConfig(
@@ -175,12 +175,12 @@ def sets(**settings):
 def rollouts(chat, rewards=((1, 0, 0, 1), (0, 0, 0, 0), (0.5, 0, 1, 0)), temperature=1.0):
     """Fixed groups of finished samples with unequal lengths."""
     draw, groups = np.random.default_rng(0), []
-    for number, own in enumerate(rewards):
+    for number, group_rewards in enumerate(rewards):
         prompt = chat.prompt([user("The sum " * (number + 1))])
-        drawn = [[*draw.integers(10, 280, draw.integers(1, 9)).tolist(), chat.end_id] for _ in own]
+        drawn = [[*draw.integers(10, 280, draw.integers(1, 9)).tolist(), chat.end_id] for _ in group_rewards]
         samples = [
             Sample(prompt, ids, [True] * len(ids), reward=float(reward), temperature=temperature)
-            for ids, reward in zip(drawn, own, strict=True)
+            for ids, reward in zip(drawn, group_rewards, strict=True)
         ]
         groups.append(Group(str(number), samples))
     return groups

@@ -65,4 +65,6 @@ def roll(recipe, reply, problems=(SUM,), chat=None):
 def pieces(sample, chat):
     """The text that carries a loss, and the text that was put between."""
     pairs = list(zip(sample.ids, sample.mask, strict=True))
-    return [chat.decode([token for token, own in pairs if own == kind], control=True) for kind in (True, False)]
+    return [
+        chat.decode([token for token, generated in pairs if generated == kind], control=True) for kind in (True, False)
+    ]

@@ -28,10 +28,10 @@ def shard_on_cpus():
             if state._mixed_precision != "no":
                 fsdp_plugin.set_mixed_precision(state._mixed_precision)
 
-    def prepare(own, model, shard=accelerator.fsdp2_prepare_model):
-        policy = own.state.fsdp_plugin.mixed_precision_policy
+    def prepare(self, model, shard=accelerator.fsdp2_prepare_model):
+        policy = self.state.fsdp_plugin.mixed_precision_policy
         print(f"Sharded in {policy and policy.param_dtype}.", file=sys.stderr)
-        return shard(own, model)
+        return shard(self, model)
 
     AcceleratorState.__init__, accelerator.fsdp2_prepare_model = initialise, prepare
 

@@ -75,8 +75,8 @@ def assert_as_stock(*args, tolerance=1e-4, left=(), kinds=(trl.GRPOTrainer, GRPO
     assert left is None or ours.left_to_stock == list(left)
     assert len(actual) == len(expected)
     kit.assert_close(torch.cat(actual), torch.cat(expected), tolerance)
-    for own, theirs in zip(ours.state.log_history[:-1], stock.state.log_history[:-1], strict=True):
-        assert own.keys() == theirs.keys()
-        for name in {"loss", "entropy", "kl", "reward", "eval_loss", "aux_loss"} & own.keys():
-            assert own[name] == pytest.approx(theirs[name], rel=20 * tolerance, abs=tolerance)
+    for ours_logged, theirs in zip(ours.state.log_history[:-1], stock.state.log_history[:-1], strict=True):
+        assert ours_logged.keys() == theirs.keys()
+        for name in {"loss", "entropy", "kl", "reward", "eval_loss", "aux_loss"} & ours_logged.keys():
+            assert ours_logged[name] == pytest.approx(theirs[name], rel=20 * tolerance, abs=tolerance)
     return ours

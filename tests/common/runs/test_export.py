@@ -32,7 +32,7 @@ def train(cli, models):
     shutil.copytree(models(), "start")
     kit.write_jsonl("rows.jsonl", [{"question": f"secret {n}", "answer": "ab"[n % 2]} for n in range(12)])
     Path("c.yaml").write_text(yaml.safe_dump({"prompt": PROMPT, "checker": "choice", "reward": "r.py:length"}))
-    Path("r.py").write_text("def length(completions, **_):\n    return [len(str(own)) for own in completions]\n")
+    Path("r.py").write_text("def length(completions, **_):\n    return [len(str(reply)) for reply in completions]\n")
     return ("train", "grpo", "--config", "c.yaml", "--model", "start", "--data", "rows.jsonl", "--steps", 2, *SMALL)
 
 

@@ -121,10 +121,21 @@ def test_sharded_runs_resume_and_train_on_preferences(train):
     train += (*kit.sets(dtype="bfloat16", kl_weight=0.1, problems=4, trl__lr_scheduler_type="constant"),)
     commands = []
     for rank in (0, 2):
-        own = (*train, *kit.sets(lora_rank=rank, learning_rate=0.01))
-        commands += [*own, "--out", f"whole-{rank}", "--and", *own, "--out", f"parts-{rank}", "--steps", 2, "--and"]
-        commands += [*own, "--out", f"parts-{rank}", "--resume", "--and"]
-        commands += [*own, "--out", f"dpo-{rank}", "--variant", "dpo-offline", "--and"]
+        command = (*train, *kit.sets(lora_rank=rank, learning_rate=0.01))
+        commands += [
+            *command,
+            "--out",
+            f"whole-{rank}",
+            "--and",
+            *command,
+            "--out",
+            f"parts-{rank}",
+            "--steps",
+            2,
+            "--and",
+        ]
+        commands += [*command, "--out", f"parts-{rank}", "--resume", "--and"]
+        commands += [*command, "--out", f"dpo-{rank}", "--variant", "dpo-offline", "--and"]
     done = contract.launch(SHARDED, *commands, timeout=900)
     assert done.returncode == 0, done.stderr[-8000:]
     assert done.stderr.count("after step 2") == 2

@@ -23,6 +23,6 @@ def test_groups_come_back_as_they_were_with_their_images():
         for field in (field for field in fields(Sample) if field.name != "source"):
             np.testing.assert_equal(getattr(after, field.name), getattr(before, field.name))
         assert after.prompt.unexpanded == before.prompt.unexpanded and after.segments.dtype == before.segments.dtype
-        images = [[picture.load().tobytes() for picture in own.prompt.pictures] for own in (before, after)]
+        images = [[picture.load().tobytes() for picture in sample.prompt.pictures] for sample in (before, after)]
         assert images[0] == images[1]
     assert group.samples[-1].prompt.pictures and group.samples[0].prompt is group.samples[1].prompt

@@ -28,16 +28,18 @@ def run_stage(kind, model, folder, fast, lora_rank=0):
     recipe = kit.make_recipe("expo", variant="grpo", fast=fast, **settings)
     job = Job(kind, recipe, RunFolder(Path(folder)), chat := load_chat(model, recipe.settings), model)
     (job.run.stages / kind).mkdir(parents=True, exist_ok=True)
-    own = StageSettings(steps=3, batch_size=8, micro_batch_size=2, learning_rate=0.05, lora_rank=lora_rank)
+    stage = StageSettings(steps=3, batch_size=8, micro_batch_size=2, learning_rate=0.05, lora_rank=lora_rank)
     if kind == "dpo":
         pairs = [(group.samples[i], group.samples[i + 1]) for group in kit.rollouts(chat) for i in range(3)]
-        supervised.run_preference(job, Preference(kind, own, 8, pairs[:8], lambda own, _: own, beta=0.5), model)
+        supervised.run_preference(job, Preference(kind, stage, 8, pairs[:8], lambda given, _: given, beta=0.5), model)
     else:
         questions = [user(*[kit.noise(i % 2)] * chat.sees_images, "The sum " * (i % 3 + 1)) for i in range(8)]
         examples = [
             [RULEBOOK, asked, assistant("is " * i), user("?"), assistant("1")] for i, asked in enumerate(questions)
         ]
-        supervised.run_supervised(job, Supervised(kind, own, 8, lambda _: examples, whole_sequence=kind == "pretrain"))
+        supervised.run_supervised(
+            job, Supervised(kind, stage, 8, lambda _: examples, whole_sequence=kind == "pretrain")
+        )
 
 
 def assert_same_training(kind, model, fast, padded):

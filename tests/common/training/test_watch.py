@@ -65,18 +65,18 @@ def test_a_process_with_few_problems_still_fills_every_minibatch():
 
 
 @pytest.mark.parametrize(
-    ("method", "own"),
+    ("method", "settings"),
     [
         ("grpo", {}),
         ("expo", {"explanation_weight": 0.04}),
         ("spine", {"votes": 96, "trust_truncated": True, "eval_votes": 0, "top_fraction": 0.75}),
     ],
 )
-def test_it_learns(cli, models, method, own):
+def test_it_learns(cli, models, method, settings):
     """A random model comes to end in the right digit or, without labels, to agree with itself."""
     data = kit.write_jsonl("a.jsonl", [{"question": f"q{n}", "answer": 7} for n in range(3)])
     shared = {"prompt": "{question}", "answer_format": "any", "max_new_tokens": 4, "problems": 2, "group_size": 96}
-    flags = kit.sets(**shared, **own, learning_rate=5e-3, trl__lr_scheduler_type="constant", save_rollouts_every=0)
+    flags = kit.sets(**shared, **settings, learning_rate=5e-3, trl__lr_scheduler_type="constant", save_rollouts_every=0)
     cli("train", method, "--preset", "tiny", "--model", models(), "--data", data, "--steps", 20, "--out", "run", *flags)
     rewards = [record["reward"] for record in contract.history("run")]
     assert fmean(rewards[:3]) < 0.1 and fmean(rewards[-3:]) > 0.3
