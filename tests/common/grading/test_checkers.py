@@ -145,7 +145,7 @@ def test_a_checker_words_the_prompt_the_hint_and_the_target(tmp_path, checker):
     (tmp_path / "own.py").write_text(OWN)
     rows = [row | {"answer": {"team": row["answer"]}} for row in TICKETS] if checker == "json" else TICKETS
     name = f"{tmp_path}/own.py:Reversed" if checker == "own" else checker
-    recipe, (problem, *_) = loaded(tmp_path, "expo", rows, checker=name)
+    recipe, (problem, *_) = loaded(tmp_path, "expo", rows, checker=name, constrain=False)
     sampler = kit.scripted(cycle(["It never came."]))
     (group,) = recipe.roll_out([problem], sampler, Step(1, 2))
     *members, target = group.samples
@@ -157,11 +157,12 @@ def test_a_checker_words_the_prompt_the_hint_and_the_target(tmp_path, checker):
 
 
 def test_an_explanation_ends_where_it_gives_the_label_and_a_missing_one_leaves_the_label_alone(tmp_path):
-    def target(reply, **settings):
-        recipe, (problem, *_) = loaded(tmp_path, "expo", checker="choice", **settings)
+    def target(reply, constrain=False, **settings):
+        recipe, (problem, *_) = loaded(tmp_path, "expo", checker="choice", constrain=constrain, **settings)
         return recipe.roll_out([problem], kit.scripted(cycle([reply])), Step(1, 2))[0].samples[-1].text
 
     assert target("It never came. So late parcel. Bye.") == "It never came.\nlate_parcel"
+    assert target("It never came. So late parcel.", constrain=None) == "<think>It never came.</think>\nlate_parcel"
     assert target("It never came.", filter_explanations=True, unexplained="answer") == "late_parcel"
     assert target("It never came. So late parcel.", variant="answer-only") == "late_parcel"
 
