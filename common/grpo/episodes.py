@@ -27,6 +27,7 @@ from ..samples import DEFAULT_POLICY, Conversation, Group, Sample, offering
 from ..system.seeds import derive
 from ..task import Output, Purpose, Step
 from .episode_rewards import EpisodeRewarder, finished
+from .saved_outputs import dialogues_of
 
 if TYPE_CHECKING:
     from .task import QuestionTask
@@ -184,6 +185,9 @@ class EpisodeHarness(Harness):
         for start in range(0, len(problems), max(1, size)):
             with self.player.keep_open():
                 solved = super().solve(chunk := problems[start : start + size], sampler)
+                for problem, output in zip(chunk, solved, strict=True) if self._purpose != "train" else ():
+                    episodes = [sample.source for sample in output[_SAMPLES]]
+                    output |= dialogues_of(episodes, self.task.conversation(problem))
                 drawn = [finished(output.pop(_SAMPLES)) for output in solved]
                 if self.settings.reward and self.settings.env and self._purpose != "predict":
                     solved = list(map(operator.or_, solved, self.rewarder.rewarded(chunk, drawn)))
