@@ -86,7 +86,7 @@ def image_header(url: str) -> Image.Image:
 def read_request(body: Any, key: str) -> Asked:
     try:
         conversation: list[Message] = []
-        names: dict[str, str] = {}
+        names: dict[Any, str] = {}
         for message in in_call_order(body["messages"]):
             role, content = {"developer": "system"}.get(message["role"], message["role"]), message.get("content") or ""
             if role not in ("system", "user", "assistant", "tool"):

@@ -1,5 +1,6 @@
 """An OpenAI-compatible server as the model that a recipe evaluates. It needs no tokenizer and no weights."""
 
+import json
 import os
 import threading
 import time
@@ -77,7 +78,13 @@ class MessageChat:
         return list(map(self.id_of, messages))
 
     def decode(self, ids: Sequence[int], control: bool = False) -> str:
-        return "".join(message.text for message in self.conversation(ids))
+        """With each call written out, as a local model's reply has it, for the checkers and rewards that read text."""
+
+        def written(message: Message) -> str:
+            calls = (json.dumps(call.as_dict()["function"], ensure_ascii=False) for call in message.calls)
+            return message.text + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+
+        return "".join(map(written, self.conversation(ids)))
 
     def opens_thinking(self) -> bool:
         return False

@@ -20,6 +20,7 @@ from grpo_recipes.common.sampling.generation import Request, Sampling
 from grpo_recipes.common.sampling.graph_probe import graph_decoder
 from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.settings import Settings
+from pausing import check_pausing
 from recorded_graph import RecordedGraph, triton_launches
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -301,3 +302,7 @@ def test_the_kernels_compile_for_a_card(card, tmp_path):
     assert {kernel["name"] for kernel in kernels} == {"_attend", "_join", "_norm", "_gate", "_rotate"}
     assert all(kernel["bytes"] and kernel["shared"] <= 99 * 1024 for kernel in kernels)  # A consumer card's limit.
     assert kernels[0]["mma"]
+
+
+def test_paused_requests_resume_beside_new_ones(models, graphs):
+    check_pausing(kit.load_policies(models()), graphs.GraphDecoder)
