@@ -221,3 +221,22 @@ def test_a_stored_run_of_several_files_stays_one_task(files, cli):
     choice = kit.Choice(config=Path("old.yaml"))
     recipe = kit.resolve(kit.CATALOG.select("grpo", choice), choice)
     assert all("boxed" in text for text, _ in prompts(recipe, load_rows(recipe).train))
+
+
+def test_a_rollout_of_the_users_own_sees_its_tasks_settings(files):
+    Path("mine.py").write_text(
+        "from grpo_recipes import GRPO\n\n\nclass Mine(GRPO):\n    def rollout(self, problems, sampler, step):\n"
+        "        step.tally.add('labels', len(self.settings.labels))\n"
+        "        return super().rollout(problems, sampler, step)\n"
+    )
+    recipe, rows = loaded(files, "mine.py:Mine")
+    recipe.roll_out([rows.train[0], rows.train[-1]], kit.scripted(lambda *_: "1"), step := Step())
+    assert [step.tally.result()[f"labels/{name}"] for name in ("tickets", "sums")] == [3, 0]
+
+
+def test_the_card_has_each_tasks_wording(cli, models, files):
+    cli(*command(models, "grpo", files), "--steps", 0, "--out", "run")
+    cli("export", "run", "--out", "out")
+    _, tickets, totals = Path("out/README.md").read_text().split("# The task ")
+    assert "Labels: billing, refund, shipping" in tickets and "boxed" not in tickets
+    assert "boxed" in totals and "Labels" not in totals
