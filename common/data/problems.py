@@ -109,6 +109,7 @@ def stream(
 def _schema(task: Task, fields: dict[str, tuple[str, ...]], columns: dict[str, str] | None) -> Schema:
     settings, rewarded = task.settings, task.gives_columns
     conventions = {name: getattr(settings, name) for name in SETTINGS} if columns is None else {}
+    conventions["full_chats"] = settings.full_chats
     whole = rewarded or task.keeps_cells
     schema = Schema(fields, settings.columns if columns is None else columns, conventions, rewarded, whole)
     for name in schema.columns:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ..data.problems import Splits, load, load_splits, load_to_predict, stream, subset
 from ..grpo.mixture import Mixture
+from ..grpo.saved_outputs import with_rows
 from ..recipe import Recipe
 from ..resolving.yamltext import flatten
 from ..runs import weights
@@ -77,7 +78,8 @@ class Subject:
                 from .solving import with_agreement
 
                 evaluation = with_agreement(evaluation, self._engine, self._located[1], self.run)
-            write(evaluation.records(), kept)
+            lines = with_rows(evaluation.records(), problems, self.recipe.harness, evaluation.headline) if out else []
+            write(lines, kept)
         return evaluation.summary() | ({"checkpoint": self.checkpoint.label()} if self.checkpoint else {})
 
     def predict(self, data: Sequence[str], out: Path | None = None, overwrite: bool = False) -> list[dict[str, Any]]:

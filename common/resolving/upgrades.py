@@ -51,6 +51,7 @@ EARLIER_VALUES = [
     Earlier(2, "warm_start", "warm_start.first", False),
     Earlier(2, "warm_start", "warm_start.like_agent", False),
     Earlier(2, "*", "near_copies", False),
+    Earlier(2, "*", "full_chats", False),
     Earlier(2, "*", "constrain", False),
     Earlier(2, "team_weight", "answer_format", "marked"),
     *(
