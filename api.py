@@ -231,6 +231,8 @@ def predict(
     *,
     data: Data,
     model: PathLike | None = None,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
     preset: str | None = None,
@@ -238,9 +240,10 @@ def predict(
     config: PathLike | None = None,
     **settings: Any,
 ) -> list[Json]:
-    """Each row with the answer of a model, such as an export. For a run, use `load(run).predict`."""
+    """Each row with the answer of a model, here or behind `base_url`. For a run, use `load(run).predict`."""
+    endpoint = Endpoint(base_url, api_key_env) if base_url else None
     with _temporary_choice(settings | {"preset": preset, "variant": variant, "config": config}, data) as choice:
-        subject = evaluating.subject(CATALOG, _name(method), choice, None, keywords.plain(model, []))
+        subject = evaluating.subject(CATALOG, _name(method), choice, None, keywords.plain(model, []), None, endpoint)
         return subject.predict(choice.rows, _path(out), overwrite)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import kit
@@ -11,7 +12,7 @@ import yaml
 
 GAME = """
 from grpo_recipes.recipes.atgrpo.envs import Environment
-from rules import ASK
+from relay_rules import ASK
 
 
 class Relay(Environment):
@@ -57,19 +58,23 @@ def exported(cli, models, method, *flags, row, adapter=False):
 def asked(card, row, monkeypatch):
     ((_, code),) = re.findall(r"^(`{3,})python\n(.*?)\n\1$", card, re.M | re.S)
     monkeypatch.chdir("moved")
+    for module in ("relay_game", "relay_rules"):  # So that the export's copies are imported.
+        sys.modules.pop(module, None)
     exec(code, names := {})
     return json.loads(json.dumps(names["ask"](row)))
 
 
-def test_a_team_leaves_with_its_environment_and_answers_as_the_run_does(cli, models, monkeypatch):
-    Path("game.py").write_text(GAME)
-    Path("rules.py").write_text('ASK = "Talk about"')
+@pytest.mark.parametrize(("env", "copy"), [("relay_game.py", "env/relay_game.py"), ("relay_game", "relay_game.py")])
+def test_a_team_leaves_with_its_environment_and_answers_as_the_run_does(cli, models, monkeypatch, env, copy):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("relay_game.py").write_text(GAME)
+    Path("relay_rules.py").write_text('ASK = "Talk about"')
     data = kit.write_jsonl("rows.jsonl", [{"topic": f"secret {n}", "answer": "a"} for n in range(12)])
-    flags = kit.sets(env="game.py:Relay", max_new_tokens=4, group_size=4, roles__critic__system="Be harsh.")
+    flags = kit.sets(env=f"{env}:Relay", max_new_tokens=4, group_size=4, roles__critic__system="Be harsh.")
     flags += ["--data", data, "--variant", "models", "--set", "learning_rate=0.05"]
     card, found = exported(cli, models, "atgrpo", *flags, row={"topic": "tea"})
     assert "Talk about {topic} as the speaker" in card and "Be harsh.\n\nTalk about {topic} as the critic" in card
-    assert Path("moved/user_code/env/game.py").read_text() == GAME and "{question}" not in card
+    assert Path("moved/user_code", copy).read_text() == GAME and "{question}" not in card
     assert not kit.same_weights("moved/speaker", "moved/critic")
     assert found["result"] and asked(card, {"topic": "tea"}, monkeypatch) == found
 
