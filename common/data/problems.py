@@ -88,7 +88,9 @@ def stream(
         marks = {"from_file": name * bool(from_task or sources[1:]), "from_task": from_task} | _take_marks(row)
         if chosen and marks["from_task"] not in ("", chosen):
             return
-        owner = reading if from_task or not marks["from_task"] else task.for_source(source, marks["from_task"])[1]
+        owner = reading
+        if marks["from_task"] != from_task:
+            marks["from_task"], owner = task.for_source(source, marks["from_task"])
         for problem in (reader or owner).read(row, purpose):
             vars(problem).update(marks)
             seen(row, problem)

@@ -64,6 +64,8 @@ class Mixture(Task[QuestionSettings, Question]):
             setattr(self, shared, getattr(self.first, shared))
         self.headline = _common([member.headline for member in members.values()])
         self._matched: dict[str, str] = {}
+        for name, member in members.items():
+            member.settings.task = name  # Of a file whose rows name their tasks, it then reads its own.
         self._store_settings()
 
     def _store_settings(self) -> None:
@@ -100,15 +102,16 @@ class Mixture(Task[QuestionSettings, Question]):
         for task, member in self.members.items():
             if name in self.settings.tasks[task]["files"] or source in member.settings.data:
                 return task
-        found = []
+        found, has_rows = [], False
         for task, member in self.members.items():  # Each task reads the file with its own columns.
             profile = profile_of(source, member.settings.columns, "test", reads_labels=not self.transductive)
             if "from_task" in profile.columns:
                 return ""
+            has_rows |= bool(profile.columns)
             found += [task] * (profile.kind != "unreadable" and task in fitting_tasks(profile, self._profiles()))
         subjects = {task: map(subject_of, self.members[task].settings.data) for task in found or self.members}
-        found = [task for task, named in subjects.items() if subject_of(source) in named] or found
-        if not found:
+        found = [task for task, named in subjects.items() if subject_of(source) in named] or list(subjects)
+        if not has_rows:
             return next(iter(self.members))  # Reading it then says what is wrong with it.
         if len(found) > 1:
             raise UserError(
@@ -192,7 +195,7 @@ class Mixture(Task[QuestionSettings, Question]):
         return self.for_problem(problem).known(problem)
 
     def answer(self, problem: Question, output: Output) -> dict[str, Any]:
-        return {"task": problem.from_task} | self.for_problem(problem).answer(problem, output)
+        return self.for_problem(problem).answer(problem, output)
 
     def headline_of(self, metrics: Metrics) -> str:
         return "mean_reward" if "mean_reward" in metrics and self.headline == "accuracy" else self.headline
@@ -263,6 +266,8 @@ class _Routing(Harness):
                 drawn = member.roll_out(share, sampler, replace(step, tally=tally, upcoming=upcoming))
             states[name] = dict(member.state)
             note_files(drawn, share)
+            for group in drawn:
+                group.info["from_task"] = name
             groups += drawn
             step.tally.merge(tally)
             for metric, entry in tally.entries.items() if len(member.settings.data) == 1 else ():
@@ -279,7 +284,7 @@ class _Routing(Harness):
     def solve(self, problems: Sequence[Any], sampler: Sampler) -> list[Output]:
         def solved(member: Recipe, places: list[int], share: list[Question]) -> list[Output]:
             with sampler.using(max_new_tokens=self.settings.eval.max_new_tokens or member.settings.max_new_tokens):
-                return member.harness.solve(share, sampler)
+                return [output | {"from_task": share[0].from_task} for output in member.harness.solve(share, sampler)]
 
         return self._each(problems, solved)
 
@@ -297,8 +302,10 @@ class MixedDemonstrations(Method[QuestionSettings, Question]):
         owners = [self.task.for_source(*pair)[1] for pair in zip(sources, file_names(sources), strict=True)]
         others, place = [stage for stage in super().stages(problems) if stage.name != WARM_START], 0
         for member, _, share in self.task.split(problems):
-            member.settings.warm_start.data = [s for s, owner in zip(sources, owners, strict=True) if owner is member]
-            for number, stage in enumerate(member.method.stages(share) if member in owners else ()):
+            member.settings.warm_start.data = [
+                s for s, o in zip(sources, owners, strict=True) if o in (member, self.task)
+            ]
+            for number, stage in enumerate(member.method.stages(share) if member.settings.warm_start.data else ()):
                 if isinstance(stage, Supervised) and stage.name == WARM_START:
                     shown, place = [*shown, stage], number
 

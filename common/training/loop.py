@@ -150,7 +150,8 @@ def by_problem(groups: list[Group]) -> list[list[Group]]:
 
 def describe(groups: list[Group], tally: Tally) -> None:
     """Log what was sampled, before dynamic sampling discards any of it."""
-    track_answers(groups, tally)
+    for task in dict.fromkeys(group.info.get("from_task") for group in groups):  # Two tasks' answers never agree.
+        track_answers([group for group in groups if group.info.get("from_task") == task], tally)
     for group in groups:
         _describe_group(group, tally, "")
         if file := group.info.get("file"):

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
+from grpo_recipes.common.training.loop import describe
 from grpo_recipes.common.training.validation import load_rows
 
 TOPICS = ("billing", "shipping", "refund")
@@ -185,7 +186,7 @@ def test_a_task_with_its_own_reward_and_columns_trains_resumes_and_is_used(cli, 
         Path(file).unlink()
     assert json.loads(cli("eval", "grpo", "--run", "run", "--json").out)["metrics"] == after["metrics"]
     assert json.loads(cli("eval", "grpo", "--run", "run", "--json", "--set", "task=tickets").out)["n"] == 3
-    run = grpo_recipes.load("run", task="tickets")
+    run = grpo_recipes.load("run", checkpoint="last", task="tickets")
     assert run.predict(fresh)[0]["answer"] in TOPICS
     assert "--set task=tickets" in cli("serve", "run", code=2).err
 
@@ -202,7 +203,10 @@ def test_other_methods_resume_a_mixture_that_remembers_ties_and_predict_by_task(
     rows = [
         kit.write_jsonl(f"{n}.jsonl", [{"question": q}]) for n, q in enumerate(["What is 2 + 2?", "I want it back"])
     ]
-    assert [row["task"] for row in grpo_recipes.load("run").predict(rows)] == ["sums", "tickets"]
+    assert [row["from_task"] for row in grpo_recipes.load("run", checkpoint="last").predict(rows)] == [
+        "sums",
+        "tickets",
+    ]
 
 
 def test_files_of_one_task_are_weighed_and_scored_apart(cli, models):
@@ -240,3 +244,18 @@ def test_the_card_has_each_tasks_wording(cli, models, files):
     _, tickets, totals = Path("out/README.md").read_text().split("# The task ")
     assert "Labels: billing, refund, shipping" in tickets and "boxed" not in tickets
     assert "boxed" in totals and "Labels" not in totals
+
+
+def test_saved_outputs_of_several_tasks_are_demonstrations_for_each(files):
+    rows = {"sums": {"question": "What is 700 + 1?"}, "tickets": {"question": "Ticket 700"}}
+    kit.write_jsonl("saved.jsonl", [{"outputs": ["1"], "row": row, "from_task": name} for name, row in rows.items()])
+    recipe, loaded_rows = loaded(files, warm_start={"data": ["saved.jsonl"]})
+    ticket, total = (example[0].text for example in recipe.method.stages(loaded_rows.train)[0].examples(Path()))
+    assert ticket.startswith("Labels:") and "Ticket 700" in ticket and "boxed" in total and "700 + 1" in total
+
+
+def test_one_answer_for_everything_shows_within_each_task(files):
+    recipe, rows = loaded(files)
+    sampler = kit.scripted(lambda prompt, _: "billing" if "Ticket" in prompt else "\\boxed{1}")
+    describe(recipe.roll_out([*rows.train[:3], *rows.train[-3:]], sampler, step := Step()), step.tally)
+    assert step.tally.result()["same_answer"] == 1
