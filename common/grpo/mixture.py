@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.fitting import Profile, profile_of
-from ..data.folders import files_of
-from ..data.grouping import file_names, fitting_tasks, subject_of
+from ..data.grouping import fitting_tasks, subject_of
 from ..data.questions import Question
 from ..grading.labels import label_key
 from ..grammar import Grammar
@@ -19,7 +18,7 @@ from ..model_interface import Chat, Sampler
 from ..recipe import Recipe
 from ..rows.row import Row
 from ..samples import DEFAULT_POLICY, Conversation, Group, Sample
-from ..stages import WARM_START, Stage, Supervised, TinyModel
+from ..stages import TinyModel
 from ..system.errors import UserError, log
 from ..task import Ability, Known, Output, Purpose, Step, Task
 from .config import QuestionSettings, task_values
@@ -82,6 +81,14 @@ class Mixture(Task[QuestionSettings, Question]):
 
     def for_problem(self, problem: Question) -> Any:
         return self.members[problem.from_task]
+
+    def training(self, name: str) -> Recipe:
+        """A task's recipe, with its state held within the run's, so that checkpoints keep it."""
+        member, states = self.members[name], self.state.setdefault("tasks", {})
+        if states.get(name) is not member.state:
+            member.restore(states.get(name, {}))
+            states[name] = member.state
+        return member
 
     def split(self, problems: Sequence[Question]) -> Iterator[tuple[Recipe, list[int], list[Question]]]:
         """Each task that has any of the problems, with their places and those problems."""
@@ -226,8 +233,12 @@ def _pooled(parts: Sequence[tuple[list[int], Metric]]) -> Metric:
     return _mean([item for _, item in items], (metric for _, metric in parts)) if parts[1:] and items else parts[0][1]
 
 
+def _sampling_of(member: Recipe) -> dict[str, Any]:
+    return {name: getattr(member.settings, name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")}
+
+
 class _Routing(Harness):
-    """Runs each task's problems through that task's harness and method, under its token limit."""
+    """Runs each task's problems through that task's harness and method, under its sampling settings."""
 
     task: Mixture
 
@@ -244,7 +255,7 @@ class _Routing(Harness):
     ) -> list[list[Sample]]:
         def drawn(member: Recipe, places: list[int], share: list[Question]) -> list[list[Sample]]:
             options: dict[str, Any] = {"prompts": [prompts[place] for place in places]} if prompts else {}
-            with sampler.using(max_new_tokens=member.settings.max_new_tokens):
+            with sampler.using(**_sampling_of(member)):
                 return member.draw(share, sampler, n, **options)
 
         return self._each(problems, drawn)
@@ -253,18 +264,15 @@ class _Routing(Harness):
         return self.task.for_problem(problem).harness.under_training_prompt(problem, sample, chat)
 
     def rollout(self, method: Method, problems: Sequence[Any], sampler: Sampler, step: Step) -> list[Group]:
-        """Each task keeps its own state between rollouts, within the run's."""
-        groups, states = [], self.task.state.setdefault("tasks", {})
+        groups = []
         for member, _, share in self.task.split(problems):
             name, tally = share[0].from_task, Tally()
 
             def upcoming(count: int, name: str = name) -> list[Question]:
                 return [problem for problem in step.upcoming(count) if problem.from_task == name]
 
-            member.restore(states.get(name, {}))
-            with sampler.using(max_new_tokens=member.settings.max_new_tokens):
-                drawn = member.roll_out(share, sampler, replace(step, tally=tally, upcoming=upcoming))
-            states[name] = dict(member.state)
+            with sampler.using(**_sampling_of(member)):
+                drawn = self.task.training(name).roll_out(share, sampler, replace(step, tally=tally, upcoming=upcoming))
             note_files(drawn, share)
             for group in drawn:
                 group.info["from_task"] = name
@@ -275,11 +283,7 @@ class _Routing(Harness):
         return groups
 
     def review(self, metrics: dict[str, float]) -> str | None:
-        member = self.task.first
-        member.restore(self.task.state.setdefault("reviews", {}))
-        warning = member.harness.review(metrics)
-        self.task.state["reviews"] = dict(member.state)
-        return warning
+        return self.task.training(next(iter(self.task.members))).harness.review(metrics)
 
     def solve(self, problems: Sequence[Any], sampler: Sampler) -> list[Output]:
         def solved(member: Recipe, places: list[int], share: list[Question]) -> list[Output]:
@@ -287,30 +291,3 @@ class _Routing(Harness):
                 return [output | {"from_task": share[0].from_task} for output in member.harness.solve(share, sampler)]
 
         return self._each(problems, solved)
-
-
-class MixedDemonstrations(Method[QuestionSettings, Question]):
-    """One warm start on every task's demonstrations, each in the wording of the task that its file belongs to."""
-
-    task: Mixture
-
-    def side_files(self) -> list[Path]:
-        return [file for source in self.settings.warm_start.data for file in files_of(source)]
-
-    def stages(self, problems: list[Question]) -> list[Stage]:
-        sources, shown = self.settings.warm_start.data, list[Supervised]()
-        owners = [self.task.for_source(*pair)[1] for pair in zip(sources, file_names(sources), strict=True)]
-        others, place = [stage for stage in super().stages(problems) if stage.name != WARM_START], 0
-        for member, _, share in self.task.split(problems):
-            member.settings.warm_start.data = [
-                s for s, o in zip(sources, owners, strict=True) if o in (member, self.task)
-            ]
-            for number, stage in enumerate(member.method.stages(share) if member.settings.warm_start.data else ()):
-                if isinstance(stage, Supervised) and stage.name == WARM_START:
-                    shown, place = [*shown, stage], number
-
-        def examples(folder: Path) -> list[Conversation]:
-            return [example for stage in shown for example in stage.examples(folder)]
-
-        together = Supervised(WARM_START, self.settings.warm_start, sum(stage.size for stage in shown), examples)
-        return [*others[:place], together, *others[place:]]

@@ -11,7 +11,8 @@ from pydantic import create_model
 from ..episodes.config import CALL_TOKENS, EPISODE_OPTIONS, EPISODE_TOKENS
 from ..grading.rewards import Opener
 from ..grpo.demonstrations import Demonstrations
-from ..grpo.mixture import MixedDemonstrations, Mixture
+from ..grpo.mixed_methods import MixedDemonstrations, PerTask
+from ..grpo.mixture import Mixture
 from ..grpo.task import QuestionTask
 from ..recipe import Recipe, is_built_in
 from ..settings import Settings
@@ -81,6 +82,8 @@ class Selection:
             recipe.add(Distillation)
         if settings.warm_start.data:
             recipe.add(MixedDemonstrations if tasks else Demonstrations)
+        if tasks:
+            recipe.add(PerTask)
         return recipe
 
 

@@ -53,6 +53,8 @@ EARLIER_VALUES = [
     Earlier(2, "*", "near_copies", False),
     Earlier(2, "*", "full_chats", False),
     Earlier(2, "*", "constrain", False),
+    Earlier(2, "method=atgrpo", "reply_schema", None),
+    Earlier(2, "method=trimpi", "answer_schema", None),
     Earlier(2, "team_weight", "answer_format", "marked"),
     *(
         Earlier(2, where, setting, value)

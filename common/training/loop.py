@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from ..grading.grader import math_grader
+from ..grpo.mixed_methods import terms_of
 from ..grpo.mixture import note_files
 from ..loss import Role
 from ..metrics import Tally
@@ -53,7 +54,7 @@ class Loop:
         """Leave step `number`'s gradient on the weights. Returns its loss, its norm and the metrics."""
         rollout, update = divmod(number, self.settings.steps_per_rollout)
         step = self._step(number, Tally())
-        terms = self.recipe.terms(step)
+        terms = terms_of(self.recipe, step)
         if update == 0:
             with timed(step.tally, "rollout"):
                 pending = self.lag.take(number, step.tally) if self.lag else None

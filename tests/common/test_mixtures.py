@@ -9,6 +9,7 @@ import grpo_recipes
 import kit
 import pytest
 import yaml
+from grpo_recipes.common.grpo.mixed_methods import terms_of
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
 from grpo_recipes.common.training.loop import describe
@@ -259,3 +260,14 @@ def test_one_answer_for_everything_shows_within_each_task(files):
     sampler = kit.scripted(lambda prompt, _: "billing" if "Ticket" in prompt else "\\boxed{1}")
     describe(recipe.roll_out([*rows.train[:3], *rows.train[-3:]], sampler, step := Step()), step.tally)
     assert step.tally.result()["same_answer"] == 1
+
+
+def test_a_tasks_temperature_and_added_terms_reach_only_its_samples(files):
+    recipe, rows = loaded(files, tasks={"tickets": {"temperature": 1.7, "entropy_bonus": 0.37}})
+    groups = recipe.roll_out([rows.train[0], rows.train[-1]], kit.scripted(lambda *_: "billing"), Step())
+    for group in groups:
+        recipe.method.credit(group)
+    ticket, total = (group.samples[0] for group in groups)
+    assert (ticket.temperature, total.temperature) == (1.7, 1.0)
+    (bonus,) = [term for term in terms_of(recipe, Step()) if abs(term.weight) == 0.37]
+    assert bonus.share(ticket)[0].all() and not bonus.share(total)[0].any()
