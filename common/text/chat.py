@@ -318,6 +318,8 @@ class Chat:
     def _call_ids(self, message: Message) -> list[int]:
         """A turn with calls as the model would generate it, with the token that ends it."""
         opened, whole = self._render([user("a")], open_turn=True), self._render([user("a"), message], open_turn=False)
+        if self.channels:  # Some prompts end in an empty thought, which a written turn lacks.
+            opened = opened.removesuffix(self.channels.thinking.replace("{}", ""))
         start = len(os.path.commonprefix([opened, whole]))  # noqa: RUF071
         ids = self.encode(whole[start:].rstrip() if start == len(opened) else self._reply_text(opened, whole, start))
         if self._after_reply([]).strip():

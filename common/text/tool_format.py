@@ -74,6 +74,7 @@ def template_reader(processor: Any) -> Reader | None:
 
     def read(ids: Sequence[int], prompt: Sequence[int], tools: list[Any]) -> Message:
         text, prefix = in_usual_form(tokenizer.decode(list(ids))), tokenizer.decode(list(prompt))
+        text = "\n" * prefix.endswith("<think>") + text  # Else a thought that opens with a call's tag is a call.
         for attempt in dict.fromkeys([text, _tags_escaped(text)]):
             with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
                 typed = [_argument_types(tool, raw_strings) for tool in tools]

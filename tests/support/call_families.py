@@ -29,6 +29,7 @@ FAMILIES = {  # TRL's template, its special tokens, and the tags that are ordina
     "llama3_2": ("llama3_2", LLAMA, []),
     "gptoss": ("gptoss", HARMONY, []),
     "gemma4": ("gemma4", GEMMA, []),
+    "gemma4_large": ("gemma4_v10", GEMMA, []),
 }
 
 

@@ -88,6 +88,14 @@ def test_reasoning_before_a_call_is_taught_in_the_model_s_channel(family, openin
     assert "think>" not in taught and taught.index(f"{opening}Plan.") < taught.index("On it.") < taught.index("write")
 
 
+def test_a_call_that_is_only_thought_of_is_not_made():
+    assert calls_in("glm4_7", "<tool_call>write</tool_call></think>No need.<|user|>") == ()
+
+
+def test_gemma_keeps_its_own_call_format_where_the_prompt_ends_in_an_empty_thought():
+    assert learned("gemma4_large", calling(WRITE))[0].startswith("<|tool_call>call:write{")
+
+
 def test_glm_is_taught_to_end_its_call():
     taught, whole = learned("glm", calling(WRITE), result("ok"), assistant("Done."))
     assert "</tool_call><|observation|>" in taught and whole.count("<|observation|>") == 1
