@@ -138,7 +138,7 @@ def _single_reply(text: str, prompt: Conversation) -> Conversation:
         return [*earlier, assistant(last.text + text)]
     offered = {json.loads(tool)["function"]["name"] for tool in prompt[0].tools}
     value = json.loads(json_in(text) or "null") if offered else None
-    calls = value if isinstance(value, list) and value else [value]
+    calls: list[Any] = value if isinstance(value, list) and value else [value]
     if all(isinstance(call, dict) and str(call.get("name")) in offered for call in calls):
         thinking = "".join(text.rpartition("</think>")[:2])
         return [*context, Message("assistant", (thinking,), tuple(map(ToolCall.of, calls)))]

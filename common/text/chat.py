@@ -1,7 +1,6 @@
 """Conversations ↔ token ids, through the model's own chat template."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 from PIL import Image
 
-from ..grammar import Grammar, GrammarError
+from ..grammar import Grammar
 from ..samples import (
     Conversation,
     Inserted,
@@ -22,24 +21,20 @@ from ..samples import (
     Prompt,
     Rendered,
     Sample,
-    ToolCall,
     assistant,
     images_after_results,
-    offering,
     user,
 )
-from ..system.errors import UserError, log
+from ..system.errors import UserError
 from . import history, tool_format
-from .call_grammar import call_grammar
-from .call_layout import CallLayout, call_layout
 from .channels import channels_of
 from .matching import Grammars
+from .tool_calls import SENTINEL, ToolCalls, calling
 
 EXPANSIONS_KEPT = 1024
 _PIECE, _CUT_TOKENS = 8192, 8
 """Characters that are tokenised at once when counting, and the tokens allowed for each cut between two pieces."""
 _BREAK = "\u200b"
-_SENTINEL = "7f3a9c51"
 _TEXT_TAGS = re.compile(r"(?i)</?(think|thinking|thought|reasoning|answer)>|\[/?THINK\]")
 """Tags that are part of a reply's text, also where the tokenizer holds them as special tokens."""
 _VISUAL = re.compile(r"image|img|vision|video|row_\d+_col_\d+")
@@ -51,10 +46,6 @@ def _any_of(texts: Iterable[str]) -> re.Pattern:
 
 def _escaped(pattern: re.Pattern, text: str) -> str:
     return pattern.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
-
-
-def _calling(*calls: ToolCall) -> Message:
-    return Message("assistant", ("",), calls)
 
 
 class Chat:
@@ -73,10 +64,7 @@ class Chat:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.sees_images = hasattr(processor, "image_processor")
         self.template_kwargs, self.image_size = template_kwargs or {}, image_size
-        self._reader: tool_format.Reader | None = None
-        self._parallel = True
-        """Whether the template can write several calls in one turn."""
-        self._call_grammar = lru_cache(maxsize=256)(self._new_call_grammar)
+        self._calls = ToolCalls(self, self._render)
         self.channels = channels_of(processor.chat_template)
         self.positions = positions
         """The model's context length, where it states one."""
@@ -86,10 +74,10 @@ class Chat:
 
         special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         special = {i: text for i, text in special.items() if not _TEXT_TAGS.fullmatch(text)}
-        self._special, self._control = special, _any_of(special.values())
+        self.special, self._control = special, _any_of(special.values())
         self.visual_ids = {i for i, text in special.items() if self.sees_images and _VISUAL.search(text)}
         """Image placeholders and their delimiters: never sampled, and never given a loss."""
-        closing = [token for token in self.encode(self._after_reply([]))[:2] if token in special]
+        closing = [token for token in self.encode(self.after_reply([]))[:2] if token in special]
         self.end_id: int = closing[0] if closing else self.tokenizer.eos_token_id
         """The token that ends an assistant's turn."""
         self.stop_ids = {self.end_id, self.tokenizer.eos_token_id, *stop_ids} - {None}
@@ -112,7 +100,7 @@ class Chat:
     def decode(self, ids: Sequence[int], control: bool = False) -> str:
         if self.channels and not control:
             return self._control.sub("", self.channels.read(self.tokenizer.decode(list(ids))))
-        return self.tokenizer.decode([token for token in ids if control or token not in self._special])
+        return self.tokenizer.decode([token for token in ids if control or token not in self.special])
 
     def image(self, picture: Picture) -> Image.Image:
         image = picture.load()
@@ -155,7 +143,7 @@ class Chat:
         """Whether the template writes a placeholder for an image in a tool's result."""
         result = Message("tool", (Picture("", lambda: Image.new("RGB", (1, 1))), "a"), name=tool_format.TRIAL.name)
         with suppress(TemplateError, TypeError):
-            text = self._render([user("a"), _calling(tool_format.TRIAL), result], open_turn=True)
+            text = self._render([user("a"), calling(tool_format.TRIAL), result], open_turn=True)
             return not self.visual_ids.isdisjoint(self.encode(text))
         return False
 
@@ -195,28 +183,20 @@ class Chat:
 
     def _between_turns(self, sample: Sample, messages: Sequence[Message]) -> list[int]:
         if messages[0].role != "tool":
-            ids = self.encode(self._after_reply(list(messages)))
+            ids = self.encode(self.after_reply(list(messages)))
             if sample.ids[-1] == self.end_id and self.end_id in ids:
                 return ids[ids.index(self.end_id) + 1 :]
         else:
-            ids = self._after_calls(list(messages))
+            ids = self._calls.after_calls(list(messages))
             if sample.ids[-1] not in self.stop_ids:
                 return ids if ids[0] in self.stop_ids else [self.end_id, *ids]
         # Some templates open the next message with the token that ends a turn.
         return ids[1:] if ids[0] == sample.ids[-1] and ids[0] in self.stop_ids else ids
 
-    def _after_calls(self, following: Conversation) -> list[int]:
-        following = [replace(m, parts=(m.text,)) if m.role == "tool" else m for m in following]
-        calls = [ToolCall(m.name or "unknown", json.dumps({"a": _SENTINEL})) for m in following if m.role == "tool"]
-        called = [user("a"), _calling(*calls)]
-        closed = self._render(called, open_turn=False).rstrip()
-        whole = self._render([*called, *following], open_turn=True)
-        return self.encode(whole.split(_SENTINEL, len(calls))[-1].removeprefix(closed.rpartition(_SENTINEL)[2]))
-
     @cached_property
     def _rewrites_end(self) -> bool:
         """Whether an earlier reply is closed by another token than the one that the model ends it with."""
-        last, earlier = self.encode(self._after_reply([])), self.encode(self._after_reply([user("a")]))
+        last, earlier = self.encode(self.after_reply([])), self.encode(self.after_reply([user("a")]))
         return last[:1] == [self.end_id] and self.end_id not in earlier
 
     def keeps(self, conversation: Conversation, reply: Message) -> bool:
@@ -224,40 +204,21 @@ class Chat:
         place = max(place for place, message in enumerate(conversation) if message is reply)
         if not reply.calls and self._rewrites_end:
             return False
-        marked = [history.with_thinking(message, _SENTINEL) for message in conversation]
+        marked = [history.with_thinking(message, SENTINEL) for message in conversation]
         if marked == conversation:
             return True
-        shown = self._render(marked[:place], open_turn=True).count(_SENTINEL) + (marked[place] is not reply)
-        return self._render(marked, open_turn=True).count(_SENTINEL) >= shown
+        shown = self._render(marked[:place], open_turn=True).count(SENTINEL) + (marked[place] is not reply)
+        return self._render(marked, open_turn=True).count(SENTINEL) >= shown
 
     # Tools
 
     def use_tools(self) -> None:
         """Choose the tool-call format. A chat template that has none is extended with our plain one."""
-        if self._reader:
-            return
-        readers = [tool_format.template_reader(self.processor), self._read_plain]
-        for reader in () if tool_format.is_plain(self.processor.chat_template) else filter(None, readers):
-            self._reader = reader
-            with suppress(TemplateError, TypeError):
-                prompt = self.prompt(offering([user("a")], [tool_format.TRIAL_SCHEMA]))
-                ids = self._call_ids(_calling(tool_format.TRIAL))
-                shown = tool_format.TRIAL.name in self.decode(prompt.ids, control=True)
-                if shown and reader(ids, prompt.ids, [tool_format.TRIAL_SCHEMA]).calls == (tool_format.TRIAL,):
-                    other_ends = (i for i, text in self._special.items() if text in tool_format.OTHER_CALL_ENDS)
-                    self.stop_ids |= {ids[-1], *other_ends} & self._special.keys()
-                    self._parallel = self._writes_two_calls()
-                    return
-        self._reader, template = self._read_plain, self.processor.chat_template
-        if not tool_format.is_plain(template):
-            log.info("The model's chat template has no tool calls that can be parsed, so our plain format is used.")
-            template = tool_format.PLAIN + (template["default"] if isinstance(template, dict) else template)
-            self.processor.chat_template = self.tokenizer.chat_template = template
+        self._calls.choose()
 
-    def _writes_two_calls(self) -> bool:
-        with suppress(TemplateError):
-            return _SENTINEL in self._calls_text(tool_format.TRIAL, ToolCall(_SENTINEL, "{}"))
-        return False
+    def message(self, sample: Sample, tools: Sequence[str] = ()) -> Message:
+        """Parse a sampled turn into a message with its tool calls. A call that does not parse has no name."""
+        return self._calls.message(sample, tools)
 
     def call_grammar(
         self,
@@ -268,70 +229,7 @@ class Chat:
     ) -> Grammar:
         """Calls to `tools` that fit their schemas. Unless `required`, free text, or else `otherwise`, may reply."""
         schemas = tuple(tool if isinstance(tool, str) else json.dumps(tool) for tool in tools)
-        return self._call_grammar(schemas, required, parallel, otherwise)
-
-    def _new_call_grammar(
-        self, tools: tuple[str, ...], required: bool, parallel: bool, otherwise: Grammar | None
-    ) -> Grammar:
-        if not tools:
-            raise GrammarError("A call needs a tool. Give at least one.")
-        layout = self._layout if parallel else replace(self._layout, between=None)
-        functions = [tool.get("function", tool) for tool in map(json.loads, tools)]
-        return self.grammars.checked(call_grammar(self.grammars, layout, functions, required, otherwise), "A tool")
-
-    @cached_property
-    def _layout(self) -> CallLayout:
-        self.use_tools()
-        try:
-            return call_layout(self._calls_text, self._parallel)
-        except ValueError:
-            raise GrammarError("Calls cannot be confined in this model's call format. Leave them free.") from None
-
-    def message(self, sample: Sample, tools: Sequence[str] = ()) -> Message:
-        """Parse a sampled turn into a message with its tool calls. A call that does not parse has no name."""
-        self.use_tools()
-        assert self._reader
-        schemas = [json.loads(tool) for tool in tools]
-        read = self._reader(sample.ids, sample.prompt.ids, schemas)
-        if read.calls:
-            return read
-        begun = tool_format.begins_call(self.decode(sample.ids, control=True), self._opener, schemas)
-        return Message("assistant", (sample.text,), (tool_format.UNREADABLE,) * begun)
-
-    def _read_plain(self, ids: Sequence[int], prompt: Sequence[int], tools: list[Any]) -> Message:
-        thought, closed, _ = (text := self.decode(ids)).partition("</think>")
-        in_a_call = tool_format.OPEN in thought and not (self._opens_thinking or "<think>" in thought)
-        thinking = thought + closed if closed and not in_a_call else ""
-        read = tool_format.read_plain(text.removeprefix(thinking))
-        return replace(read, parts=(thinking + read.text,))
-
-    @cached_property
-    def _opener(self) -> str:
-        """The text that every tool call begins with."""
-        before = self._calls_text(tool_format.TRIAL).partition(tool_format.TRIAL.name)[0].strip()
-        return tag[0] if (tag := tool_format.TAG.match(before)) else before or tool_format.OPEN
-
-    def _calls_text(self, *calls: ToolCall) -> str:
-        """A turn of calls, from the end of any thinking."""
-        return self.decode(self._call_ids(_calling(*calls)), control=True).rpartition("</think>")[2].lstrip("\n")
-
-    def _call_ids(self, message: Message) -> list[int]:
-        """A turn with calls as the model would generate it, with the token that ends it."""
-        opened, whole = self._render([user("a")], open_turn=True), self._render([user("a"), message], open_turn=False)
-        if self.channels:  # Some prompts end in an empty thought, which a written turn lacks.
-            opened = opened.removesuffix(self.channels.thinking.replace("{}", ""))
-        start = len(os.path.commonprefix([opened, whole]))  # noqa: RUF071
-        ids = self.encode(whole[start:].rstrip() if start == len(opened) else self._reply_text(opened, whole, start))
-        if self._after_reply([]).strip():
-            return ids
-        # This template closes no turn. The model ends one by opening the next message.
-        return ids + [i for i in self._after_calls([Message("tool", ("a",))])[:1] if i in self._special]
-
-    def _reply_text(self, opened: str, whole: str, start: int) -> str:
-        """Where only the prompt opens a block of thinking, the reply must close it."""
-        begun = max(opened.rfind("<", 0, start + 1), 0) if opened[start - 1] == "<" else start
-        is_open = self._opens_thinking and not whole.startswith("</think>", begun)
-        return "</think>\n\n" * is_open + whole[begun:].rstrip()
+        return self._calls.grammar(schemas, required, parallel, otherwise)
 
     @cached_property
     def _markup(self) -> re.Pattern:
@@ -352,7 +250,7 @@ class Chat:
         """A whole conversation as one sequence, with the assistant's turns marked unless they are context only."""
         if any(message.calls for message in conversation):
             self.use_tools()
-        if not self._parallel:
+        if not self._calls.parallel:
             conversation = history.one_call_a_turn(conversation)
             if any(first.calls and second.calls for first, second in pairwise(conversation)):
                 raise UserError(
@@ -364,7 +262,7 @@ class Chat:
         def written(prompt: Prompt, message: Message) -> Sample:
             text = message.text
             if message.calls:
-                ids = self._call_ids(message)
+                ids = self._calls.ids(message)
             else:
                 if self.opens_thinking():  # The reply starts inside the template's own block, which it must close.
                     text = text.removeprefix("<think>") if "</think>" in text else f"</think>\n\n{text}"
@@ -383,15 +281,16 @@ class Chat:
             sample, between = sample.then(inserted, written(sample.prompt, message)), []
         return sample
 
-    def _after_reply(self, following: Conversation) -> str:
-        text = self._render([user("a"), assistant(_SENTINEL), *following], open_turn=bool(following))
-        return text.partition(_SENTINEL)[2]
+    def after_reply(self, following: Conversation) -> str:
+        """The template's text from the end of a reply's words."""
+        text = self._render([user("a"), assistant(SENTINEL), *following], open_turn=bool(following))
+        return text.partition(SENTINEL)[2]
 
     def _render(self, conversation: Conversation, open_turn: bool) -> str:
         tools = [json.loads(tool) for tool in conversation[0].tools]
         if tools or any(message.calls or message.role == "tool" for message in conversation):
             self.use_tools()
-        turns = conversation if self._parallel else history.one_call_a_turn(conversation)
+        turns = conversation if self._calls.parallel else history.one_call_a_turn(conversation)
         messages = list(map(self._for_template, turns))
         options = self.template_kwargs | ({"tools": self._inert(tools)} if tools else {})
         return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn, **options)
