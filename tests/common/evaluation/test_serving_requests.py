@@ -193,3 +193,23 @@ def test_a_tool_that_is_bound_to_the_serving_thread_runs_there():
     sampler.engine.session = lambda: connections.append(sqlite3.connect(":memory:")) or session()
     with served(plain_recipe(tools=[query], eval={"max_new_tokens": 200}), sampler) as service:
         assert said(service) == "Done." and results == [(7,)]
+
+
+def test_environments_are_served_side_by_side_and_each_is_closed():
+    meeting, closed = threading.Barrier(3), []
+
+    class Room:
+        def reset(self, **row):
+            return " Knock."
+
+        def knock(self) -> int:
+            """Knocks."""
+            return meeting.wait(20)
+
+        def close(self):
+            closed.append(self)
+
+    recipe = plain_recipe(env=Room, eval={"max_new_tokens": 200})
+    with served(recipe, kit.scripted(in_turn(call("knock"), "Done."))) as service, ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda _: said(service), range(3))) == ["Done."] * 3
+    assert len(closed) == 3 and not meeting.broken
