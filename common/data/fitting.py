@@ -108,6 +108,11 @@ def _by_answers(
     return checker, list(chain(*rows)) if checker == "choice" else []
 
 
+@lru_cache(maxsize=16)
+def _labels(answers: tuple[str, ...]) -> list[str]:
+    return settle_labels([], answers, training=False)
+
+
 def checker_settings(
     sources: Sequence[str], columns: Mapping[str, str], training: bool, reads_labels: bool = True
 ) -> dict[str, object]:
@@ -122,7 +127,7 @@ def checker_settings(
         if checker is None and (checker := _by_questions(*key)) is None and not training:
             checker, answers = _by_answers(*key)
         # `predict` reads no answers, and so could not find the labels.
-        labels = {"labels": settle_labels([], answers, False)} if answers and not training else {}
+        labels = {"labels": list(_labels(tuple(answers)))} if answers and not training else {}
     except (UserError, OSError):
         return {}
     return {"checker": checker, **labels} if checker else {}

@@ -210,7 +210,7 @@ class Mixture(Task[QuestionSettings, Question]):
     def score(self, problems: Sequence[Question], outputs: Sequence[Output]) -> Metrics:
         """Each file's metrics, and their means over all rows. In the headline, a row counts by its own task's."""
         pooled: dict[str, list[tuple[list[int], Metric]]] = {}
-        apart, headlines = {}, []
+        apart, headlines = Metrics(), []
         for member, places, share in self.split(problems):
             metrics = member.harness.score(share, [outputs[place] for place in places])
             apart |= by_file(share, metrics)
