@@ -48,7 +48,11 @@ given = [(name, {}) for name in CATALOG.names()] + [("atgrpo", {"tools": ["math:
 chosen = [(name, Choice(flags=flags)) for name, flags in given]
 print(json.dumps([config_of(resolve(CATALOG.select(name, choice), choice)) for name, choice in chosen]))
 """
-CHANGE_NOTHING = {"judge.reference", "failure_reward", "method_hooks"}
+CHANGE_NOTHING = {
+    *("judge.reference", "failure_reward", "method_hooks", "task"),
+    *("grammar_weight", "reply_pattern", "reply_schema"),  # Stored runs have constrain=false.
+    *(f"distill.{name}" for name in ("model", "context", "weight", "samples", "prompt", "choice_prompt")),
+}
 """Settings added since the last release, whose defaults do what it did."""
 FRAGILE = """
 import grpo_recipes
