@@ -23,8 +23,8 @@ _INHERITED = (
     *("checker", "labels", "json_fields", "answer_format", *_WORDINGS),
     *("constrain", "reply_schema", "reply_pattern", "max_new_tokens", "chat_template_kwargs"),
 )
-ALONE_PROBLEMS = 16
-"""The fewest problems in a step where each has one sample."""
+ALONE_PROBLEMS, ALONE_STEPS, ALONE_LORA_RATE = 16, 64, 5e-4
+"""Where the teacher is the only signal. docs/distillation.md has the run that they were set by."""
 
 
 def distill_defaults(settings: QuestionSettings, asked: Json, teacher_run: Json) -> Json:
@@ -55,7 +55,11 @@ def distill_defaults(settings: QuestionSettings, asked: Json, teacher_run: Json)
         return unasked(_checker_without_answers(settings))
     if not (alone and "checker" in asked):  # The preset's values go by the checker.
         return {}
-    return unasked({"problems": max(settings.problems, ALONE_PROBLEMS), "entropy_bonus": 0.0})
+    if "lr_scheduler_type" not in asked.get("trl", {}):
+        return {"trl": {"lr_scheduler_type": "linear"}}
+    found = {"problems": max(settings.problems, ALONE_PROBLEMS), "entropy_bonus": 0.0, "temperature": 1.0}
+    found |= {"steps": max(settings.steps, ALONE_STEPS)} if settings.steps and "epochs" not in asked else {}
+    return unasked(found | ({"learning_rate": ALONE_LORA_RATE} if settings.lora_rank else {}))
 
 
 def _users(sources: Sequence[str]) -> list[str]:

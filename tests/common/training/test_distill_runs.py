@@ -108,6 +108,7 @@ def test_rows_without_answers_take_their_checker_from_the_scored_rows(models, tm
     test = kit.write_jsonl(tmp_path / "test.jsonl", TICKETS)
     settings = kit.make_recipe("grpo", "demo", data=data, eval_data=test, distill={"model": models()}).settings
     assert (settings.checker, settings.labels) == ("choice", sorted(LABELS))
+    assert (settings.problems, settings.learning_rate, settings.trl.lr_scheduler_type) == (16, 5e-4, "linear")
 
 
 def test_only_the_teacher_reads_the_context_and_a_killed_run_resumes(cli, command, read_by_teacher):
