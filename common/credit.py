@@ -19,6 +19,11 @@ def centered(rewards: np.ndarray) -> np.ndarray:
     return np.zeros(len(rewards)) if is_constant(rewards) else rewards - rewards.mean()
 
 
+def by_mean(rewards: np.ndarray) -> np.ndarray:
+    """A = (r − mean) / (mean − min). With rewards of 0 and 1, a rare success weighs as much as a common one."""
+    return np.zeros(len(rewards)) if is_constant(rewards) else centered(rewards) / (rewards.mean() - rewards.min())
+
+
 def leave_one_out(rewards: np.ndarray) -> np.ndarray:
     """A_i = (r_i − m_i) / s_i over the other rewards, with the population std; undivided when s_i = 0."""
     advantages = np.zeros(len(rewards))
@@ -33,7 +38,7 @@ def estimate(rewards: np.ndarray, kind: str, epsilon: float = 1e-4) -> np.ndarra
     """Advantages by the estimator that the `advantage` setting names."""
     if kind == "standard":
         return standard(rewards, epsilon)
-    return {"centered": centered, "leave_one_out": leave_one_out}[kind](rewards)
+    return {"centered": centered, "by_mean": by_mean, "leave_one_out": leave_one_out}[kind](rewards)
 
 
 def _attempt(sample: Sample) -> object:

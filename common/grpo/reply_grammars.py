@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from string import ascii_uppercase
@@ -24,6 +25,13 @@ def asks_for_working(problem: Question, settings: QuestionSettings) -> bool:
     """Whether the prompt asks for text outside a `<think>` block, which confining the reply would forbid."""
     wording = _wording(problem, settings)
     return "<think>" not in wording and bool(_ASKS_FOR_WORKING.search(wording))
+
+
+def confines_labels(given: Mapping[str, Any]) -> bool:
+    """Whether, by the settings that the user gave, every reply will be a label and nothing else."""
+    reasons = _ASKS_FOR_WORKING.search(f"{given.get('prompt')} {given.get('choice_prompt')}")
+    confined = given.get("constrain", not given.get("reward")) and not given.get("reply_pattern")
+    return given.get("checker") == "choice" and bool(confined) and not reasons
 
 
 def grammar_of(problem: Question, settings: QuestionSettings) -> Grammar | None:

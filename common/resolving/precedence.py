@@ -14,6 +14,7 @@ from .. import grpo
 from ..data.fitting import checker_settings
 from ..data.sources import BUILTIN
 from ..episodes.config import EPISODE_OPTIONS
+from ..grpo.reply_grammars import confines_labels
 from ..recipe import Recipe
 from ..settings import Settings
 from ..system.errors import UserError, suggest
@@ -281,6 +282,8 @@ def _preset(method: type[Recipe], name: str, asked: SettingsTree) -> SettingsTre
     source = "".join(map(str, listed(asked.get("data", tree.get("data", [])))[:1]))
     built_in = merge(built_in, tree.pop("by_task", {}).get(source.removeprefix(BUILTIN).partition("/")[0], {}))
     tree = merge(merge(tree, built_in if on_preset_task else other), by_checker.get(str(asked.get("checker")), {}))
+    for_labels = tree.pop("confined_labels", {})
+    tree = merge(tree, for_labels) if not plays and confines_labels(asked) else tree
     if not all(_matches_preset("data", asked.get(key, []), tree, method) for key in ("data", *_SCORED)):
         tree = tree | {"eval": {key: value for key, value in tree.get("eval", {}).items() if key != "limit"}}
     if not borrowed:

@@ -270,7 +270,7 @@ class Settings(Section):
     train_vision: bool = False
     """Also train the vision tower when all weights are trained."""
 
-    advantage: Annotated[Literal["standard", "leave_one_out", "centered"], Resume.RL] = "standard"
+    advantage: Annotated[Literal["standard", "leave_one_out", "centered", "by_mean"], Resume.RL] = "standard"
     """How rewards become advantages."""
     advantage_epsilon: Annotated[NonNegativeFloat, Resume.RL] = 1e-4
     """Added to the standard deviation of `standard` advantages."""

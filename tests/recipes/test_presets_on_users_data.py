@@ -24,7 +24,7 @@ env shared_outcome game.tool game.scores game.search history_bytes format_credit
 """Settings that go by the model, the machine or the method. `instances` and `clevr` are read only by generated rows."""
 PAPERS_PROTOCOL = """
 answer_format truncation_penalty bad_rows matching exact_filter keep_instruction checks.override similarity_*
-traces.show_answer
+traces.show_answer constrain
 """.split()  # noqa: SIM905
 """A paper's preset keeps the paper's way of reading and scoring, since its data comes as files of any name."""
 EVERY_PRESET = [(method, preset) for method in recipes.names() for preset in presets(recipes.find(method))]

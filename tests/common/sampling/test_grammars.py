@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import replace
-from os.path import commonprefix
 
 import kit
 import numpy as np
@@ -85,14 +84,9 @@ def test_the_trainer_scores_what_was_sampled(models, name):
 
 
 def allowed_by_enumeration(chat, before):
-    """Every token after which the text still begins some label. Text without an alternative has one spelling."""
-    text = chat.decode(before)
-    rests = [label[len(text) :] for label in LABELS if label.startswith(text)]
-    if forced := commonprefix(rests):  # noqa: RUF071
-        return chat.encode(forced)[:1]
-    ordinary = set(range(len(chat.tokenizer))) - set(chat.tokenizer.added_tokens_decoder)
-    going_on = [token for token in ordinary if any(label.startswith(text + chat.piece(token)) for label in LABELS)]
-    return going_on + [chat.end_id] * (text in LABELS)
+    """The next token of every label that begins with these tokens."""
+    spellings = [[*chat.encode(label), chat.end_id] for label in LABELS]
+    return list({tokens[len(before)] for tokens in spellings if tokens[: len(before)] == before})
 
 
 @pytest.mark.parametrize(("on_tree", "few"), [(True, 1024), (True, 0), (False, 1024)])
