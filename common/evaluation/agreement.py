@@ -31,7 +31,7 @@ def scored_by_teacher(
         distillation_of(recipe, problems[place]).set_teacher_prompts(problems[place], drawn)
         for sequence in (sequence for attempt in drawn for sequence in _sequences(attempt)):
             by_policy[sequence.policy].append(sequence)
-    scorer, choices = teacher(), {}
+    scorer, choices = teacher(), dict[Sample, np.ndarray]()
     for policy in recipe.method.policies():
         choices |= scorer.choices(policy, by_policy[policy], recipe.settings.pack_tokens)
 
