@@ -62,7 +62,7 @@ QUESTION_SETTINGS = (
 """How one task's rows are read, asked and judged. In a run of several tasks, only each task has them."""
 TASK_SETTINGS = (
     *QUESTION_SETTINGS,
-    *("max_new_tokens", "group_size", "temperature", "top_p", "top_k"),
+    *("max_new_tokens", "group_size", "temperature", "top_p", "top_k", "advantage", "advantage_epsilon"),
     *("truncation_penalty", "grammar_weight", "entropy_bonus", "explanation_weight", "target_average"),
     *("targets", "filter_explanations", "unexplained", "truncated_explanations", "trust_truncated"),
 )

@@ -8,7 +8,7 @@ import numpy as np
 from ..data.folders import files_of
 from ..data.grouping import file_names
 from ..data.questions import Question
-from ..loss import Term, masked
+from ..loss import Term, masked, only
 from ..method import Method
 from ..metrics import Tally
 from ..recipe import Recipe
@@ -36,12 +36,17 @@ class PerTask(Method[QuestionSettings, Question]):
 
 
 def terms_of(recipe: Recipe, step: Step) -> list[Term]:
-    """A step's loss. In a mixture, each task's terms act on its samples, over the whole step's denominators."""
+    """A step's loss. In a mixture, it is the mean of the tasks' losses, weighted by their shares of the problems.
+
+    One mean over all tokens would let a task with large groups or long replies drown the others.
+    """
     if not isinstance(task := recipe.task, Mixture):
         return recipe.terms(step)
+    shares = task.shares()
 
     def within(name: str, term: Term) -> Term:
-        return replace(term, share=masked(term.share, lambda s: np.full(s.length, s.info["from_task"] == name)))
+        weighted = masked(term.share, lambda sample: np.full(sample.length, shares[name]))
+        return replace(term, share=only(lambda sample: sample.info["from_task"] == name, weighted))
 
     return [within(name, term) for name in task.members for term in task.training(name).terms(step)]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.fitting import Profile, profile_of
-from ..data.grouping import fitting_tasks, subject_of
+from ..data.grouping import file_names, fitting_tasks, subject_of
 from ..data.questions import Question
 from ..grading.labels import label_key
 from ..grammar import Grammar
@@ -76,6 +76,16 @@ class Mixture(Task[QuestionSettings, Question]):
     def make_harness(self) -> Harness:
         self.harness = _Routing(self)
         return self.harness
+
+    def shares(self) -> dict[str, float]:
+        """Each task's fraction of a rollout's problems."""
+        tasks, weights = self.settings.tasks, self.settings.data_weights
+        files = list(zip(file_names(self.settings.data), weights, strict=False))
+        parts = {
+            name: sum(weight for file, weight in files if file in entry["files"]) if weights else entry["share"]
+            for name, entry in tasks.items()
+        }
+        return {name: part / sum(parts.values()) for name, part in parts.items()}
 
     # Routing
 

@@ -125,19 +125,26 @@ def _read_alike(one: Any, other: Any) -> bool:
 def run_settings(tasks: Mapping[str, Any], asked: SettingsTree) -> SettingsTree:
     """The settings of the whole run. Unless they are `asked` for, each task gets at least what it would alone.
 
-    So a rollout holds every task's problems, the rate is the lowest, and there are enough steps for each task to
-    reach its own product of rate and steps. What else must be shared is that of the task with the lowest rate.
+    So a rollout holds every task's problems, and the schedule and whatever else must be shared are the longest task's.
+    The rate is the lowest, and there are enough steps for each task to reach its own product of rate and steps.
+    A rate that decays counts by its mean.
     """
     every = list(tasks.values())
-    careful = min(every, key=lambda settings: (settings.learning_rate, -(settings.steps or 0)))
-    tree = careful.model_dump(exclude={*QUESTION_SETTINGS, "data", "eval_data", "validation_data"})
+    longest = max(every, key=lambda settings: (settings.steps or 0, -_decay(settings), -settings.learning_rate))
+    tree = longest.model_dump(exclude={*QUESTION_SETTINGS, "data", "eval_data", "validation_data"})
     tree["tasks"] = {name: settings.tasks[name] for name, settings in tasks.items()}
     tree["problems"] = sum(settings.problems for settings in every)
-    if all(settings.steps for settings in every):
-        needed = max(settings.steps * settings.learning_rate for settings in every) / careful.learning_rate
-        tree["steps"] = math.ceil(round(needed, 6))
+    tree["learning_rate"] = min(one.learning_rate * max(1, _decay(one) / _decay(longest)) for one in every)
+    if all(settings.steps for settings in every) and tree["learning_rate"]:
+        needed = max(settings.steps * settings.learning_rate * _decay(settings) for settings in every)
+        tree["steps"] = math.ceil(round(needed / (tree["learning_rate"] * _decay(longest)), 6))
     given = ("data", "eval_data", "validation_data", "data_weights", "task", "problems", "steps")
     return tree | {key: asked[key] for key in given if key in asked} | largest(every)
+
+
+def _decay(settings: Settings) -> float:
+    """About what fraction of `learning_rate` the schedule's mean rate is."""
+    return 1.0 if settings.trl.lr_scheduler_type.startswith("constant") else 0.5
 
 
 def stored_run_settings(config: SettingsTree, flags: SettingsTree, tasks: Sequence[Settings]) -> SettingsTree:

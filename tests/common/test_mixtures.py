@@ -65,7 +65,7 @@ def test_each_task_is_sampled_under_its_own_limit_and_judged_by_its_own_checker(
     ticket, total = rows.train[0], rows.train[-1]
     replies = {True: ticket.answer, False: "Let me see. " * 5 + f"\\boxed{{{total.answer}}}"}
     groups = recipe.roll_out([ticket, total], kit.scripted(lambda prompt, _: replies["Ticket" in prompt]), Step())
-    assert [[sample.reward for sample in group.samples] for group in groups] == [[1] * 4, [1] * 6]
+    assert [[sample.reward for sample in group.samples] for group in groups] == [[1] * 64, [1] * 6]
     endless = kit.scripted(lambda *_: "and so on " * 200)
     assert [group.samples[0].length for group in recipe.roll_out([ticket, total], endless, Step())] == [16, 128]
     short, long = (output["outputs"][0] for output in recipe.harness.solve([ticket, total], endless))
@@ -107,9 +107,12 @@ def test_other_labels_and_other_fields_are_other_tasks(files):
 def test_the_defaults_give_each_task_its_own_problems_and_its_rate_times_its_steps(files):
     alone, settings = [loaded([file])[0].settings for file in files], loaded(files)[0].settings
     assert settings.problems == sum(one.problems for one in alone)
-    assert settings.learning_rate == min(one.learning_rate for one in alone)
-    needed = max(one.steps * one.learning_rate for one in alone)
+    labels, totals = alone  # A linear schedule's mean rate is half its peak.
+    assert settings.trl == labels.trl and settings.trl.lr_scheduler_type == "linear"
+    assert settings.learning_rate == min(labels.learning_rate, 2 * totals.learning_rate)
+    needed = max(labels.steps * labels.learning_rate, 2 * totals.steps * totals.learning_rate)
     assert settings.steps * settings.learning_rate == pytest.approx(needed, abs=settings.learning_rate)
+    assert settings.steps <= labels.steps + totals.steps
     asked = loaded(files, steps=3, problems=5, learning_rate=0.1)[0].settings
     assert (asked.steps, asked.problems, asked.learning_rate) == (3, 5, 0.1)
 
@@ -271,3 +274,27 @@ def test_a_tasks_temperature_and_added_terms_reach_only_its_samples(files):
     assert (ticket.temperature, total.temperature) == (1.7, 1.0)
     (bonus,) = [term for term in terms_of(recipe, Step()) if abs(term.weight) == 0.37]
     assert bonus.share(ticket)[0].all() and not bonus.share(total)[0].any()
+
+
+def test_each_task_keeps_its_advantage_estimator_in_a_stored_run_too(files):
+    recipe, _ = loaded(files)
+    stored = recipe.settings.model_dump(mode="json") | {"format_version": 3, "method": "grpo"}
+    Path("run.yaml").write_text(yaml.safe_dump(stored, sort_keys=False))
+    choice = kit.Choice(config=Path("run.yaml"))
+    for run in (recipe, kit.resolve(kit.CATALOG.select("grpo", choice), choice)):
+        assert [member.settings.advantage for member in run.task.members.values()] == ["by_mean", "standard"]
+        assert run.settings.learning_rate == recipe.settings.learning_rate
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, [2 / 3, 1 / 3]), ({"data_weights": [1, 3]}, [0.25, 0.75])])
+def test_a_tasks_loss_counts_by_its_share_of_the_problems_and_not_of_the_tokens(files, settings, expected):
+    recipe, rows = loaded(files, **settings)
+    groups = recipe.roll_out([rows.train[0], rows.train[-1]], kit.scripted(lambda *_: "billing"), Step())
+    for group in groups:
+        recipe.method.credit(group)
+    shares = [
+        [term.share(sample) for group in groups for sample in group.samples]
+        for term in terms_of(recipe, Step())
+        if term.name == "entropy"
+    ]
+    assert [sum(w.sum() for w, _ in of) / sum(d for _, d in of) for of in shares] == pytest.approx(expected)
