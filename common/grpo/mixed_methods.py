@@ -42,7 +42,8 @@ def terms_of(recipe: Recipe, step: Step) -> list[Term]:
     """
     if not isinstance(task := recipe.task, Mixture):
         return recipe.terms(step)
-    shares = task.shares()
+    least = recipe.settings.minibatches / recipe.settings.problems  # A rarer task is absent from some steps instead.
+    shares = {name: max(share, least) for name, share in task.shares().items()}
 
     def within(name: str, term: Term) -> Term:
         weighted = masked(term.share, lambda sample: np.full(sample.length, shares[name]))

@@ -29,6 +29,14 @@ def members_of(recipe: Recipe) -> list[Recipe]:
     return list(recipe.task.members.values()) if isinstance(recipe.task, Mixture) else [recipe]
 
 
+def samples_per_rollout(recipe: Recipe) -> int:
+    """The most that a rollout draws. In a mixture, the mean over rollouts."""
+    if not isinstance(task := recipe.task, Mixture):
+        return recipe.settings.problems * recipe.method.samples_per_problem()
+    each = (share * task.members[name].method.samples_per_problem() for name, share in task.shares().items())
+    return round(recipe.settings.problems * sum(each))
+
+
 def note_files(groups: Iterable[Group], problems: Iterable[Any]) -> None:
     """Name each group's file in its `info`, for the curves and the transcripts."""
     files = {problem.id: problem.from_file for problem in problems}
@@ -192,6 +200,18 @@ class Mixture(Task[QuestionSettings, Question]):
 
     def lacks_headline(self, problems: Sequence[Question]) -> str | None:
         return self.first.lacks_headline(problems)
+
+    def describe_change(
+        self, problems: Sequence[Question], before: Sequence[Output], after: Sequence[Output]
+    ) -> list[str]:
+        """Each task's lines under its name. A closing line that they all share is said once."""
+        told = {
+            share[0].from_task: member.describe_change(share, [before[i] for i in places], [after[i] for i in places])
+            for member, places, share in self.split(problems)
+        }
+        endings = {lines[-1] for lines in told.values() if lines}
+        shared = list(endings) if len(endings) == 1 else []
+        return [f"{name}: {line}" for name, lines in told.items() for line in lines if line not in shared] + shared
 
     def rewards_attempts(self) -> bool:
         return self.first.rewards_attempts()

@@ -14,6 +14,8 @@ from .yamltext import SettingsTree, merge
 
 _OF_THE_MIXTURE = ("tasks", "task", "data_weights")
 _NOT_FOR_MATH = ("labels", "json_schema", "json_fields")
+_TEACHER_WORDING = {"prompt", "choice_prompt"}
+"""All of `distill` that may differ between tasks."""
 
 
 def listed(value: Any) -> list[Any]:
@@ -26,10 +28,11 @@ def entries_in(tree: SettingsTree) -> dict[str, SettingsTree]:
     if not (isinstance(entries, dict) and all(isinstance(entry, dict) for entry in entries.values())):
         raise UserError("Setting tasks: write it as tasks: {FILE_STEM: {SETTING: VALUE}}.")
     for name, entry in entries.items():
-        for key in entry.keys() - {"files", "share", *TASK_SETTINGS}:
+        is_wording = isinstance(distill := entry.get("distill"), dict) and distill.keys() <= _TEACHER_WORDING
+        for key in entry.keys() - {"files", "share", *TASK_SETTINGS, *["distill"] * is_wording}:
             raise UserError(
                 f"Setting tasks.{name}.{key}: a task has no such setting of its own, so set it for the whole run. "
-                f"A task can have: files, {', '.join(TASK_SETTINGS)}."
+                f"A task can have: files, {', '.join(TASK_SETTINGS)}, distill.prompt, distill.choice_prompt."
             )
     return entries
 
@@ -38,6 +41,8 @@ def _for_task(tree: SettingsTree, entry: SettingsTree, is_math: bool = False) ->
     """The run's settings under a task's. Labels and fields that are given for the whole run are not meant for math."""
     left_out = (*_OF_THE_MIXTURE, *(_NOT_FOR_MATH if is_math and "checker" not in tree else ()))
     shared = {key: value for key, value in tree.items() if key not in left_out}
+    if "distill" in entry:
+        shared = merge(shared, {"distill": entry["distill"]})
     return shared | {key: value for key, value in entry.items() if key in TASK_SETTINGS}
 
 
@@ -111,7 +116,10 @@ def new_tasks(
     for task, settings in found.items():
         files = [names[place] for place in sorted(places[task])]
         files = list(dict.fromkeys([*files, *map(str, listed(entries.get(task, {}).get("files", [])))]))
-        settings.tasks = {task: {"files": files, "share": settings.problems}}  # type: ignore[attr-defined]
+        entry: SettingsTree = {"files": files, "share": settings.problems}
+        if settings.distill.enabled:
+            entry["distill"] = settings.distill.model_dump(include=_TEACHER_WORDING)
+        settings.tasks = {task: entry}  # type: ignore[attr-defined]
         log.info(f"Task {task}: {', '.join(files)}.")
     return found
 

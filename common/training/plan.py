@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.problems import Splits
+from ..grpo.mixture import samples_per_rollout
 from ..recipe import Recipe
 from ..sampling.memory.budget import Budget, advice, total
 from ..sampling.memory.machine import GB
@@ -60,7 +61,7 @@ class Plan:
     def _reinforcement(self, settings: Settings, rows: int) -> dict[str, Any]:
         steps = settings.step_count(rows)
         rollouts = math.ceil(steps / settings.steps_per_rollout)
-        samples = settings.problems * self.recipe.method.samples_per_problem()
+        samples = samples_per_rollout(self.recipe)
         return {
             "steps": steps or "unknown",
             "rollouts": rollouts or "unknown",

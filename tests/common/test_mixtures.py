@@ -298,3 +298,35 @@ def test_a_tasks_loss_counts_by_its_share_of_the_problems_and_not_of_the_tokens(
         if term.name == "entropy"
     ]
     assert [sum(w.sum() for w, _ in of) / sum(d for _, d in of) for of in shares] == pytest.approx(expected)
+
+
+def test_a_task_too_rare_for_every_rollout_counts_as_one_problem_when_it_is_drawn(files):
+    recipe, rows = loaded(files, data_weights=[99, 1], problems=10)
+    (group,) = recipe.roll_out([rows.train[-1]], kit.scripted(lambda *_: "1"), Step())
+    recipe.method.credit(group)
+    _, term = (term for term in terms_of(recipe, Step()) if term.name == "entropy")
+    assert term.share(group.samples[0])[0] == pytest.approx(0.1)
+
+
+def test_the_plan_counts_each_tasks_own_samples(cli, models, files):
+    sizes = kit.sets(tasks__tickets__group_size=10, tasks__sums__group_size=2, data_weights="[1,3]", problems=4)
+    out = cli("train", "grpo", "--model", models(), "--data", files[0], "--data", files[1], *sizes, "--dry-run").out
+    assert "samples_per_rollout: 16\n" in out
+
+
+def test_spine_without_labels_says_what_changed_in_each_task():
+    data = [kit.write_jsonl(f"{name}.jsonl", [{"question": f"{name} {n}"} for n in range(3)]) for name in "ab"]
+    recipe, rows = loaded(data, "spine", tasks={"a": {"labels": ["yes", "no"]}, "b": {"checker": "math"}})
+    before, after = (
+        recipe.harness.solve(rows.held_out, kit.scripted(lambda prompt, _, a=a: a if "yes" in prompt else "\\boxed{1}"))
+        for a in ("yes", "no")
+    )
+    text = "\n".join(recipe.task.describe_change(rows.held_out, before, after))
+    assert "a: The voted answer changed on 3 of 3" in text and "b: The voted answer changed on 0 of 3" in text
+    assert text.count("Agreement is not accuracy") == 1
+
+
+def test_a_mixture_distilled_from_a_mixture_resumes_with_each_tasks_teacher_wording(cli, models, files):
+    cli(*command(models, "grpo", files), "--steps", 0, "--out", "teacher")
+    train = (*command(models, "grpo", files, tasks__sums__prompt="Sum: {question}"), "--distill", "teacher")
+    assert all(line["loss/distill"] for line in killed_and_resumed(cli, train))
