@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 import trees
-from grpo_recipes.common.samples import Prompt, Sample
+from grpo_recipes.common.grammar import Grammar, pattern_grammar
+from grpo_recipes.common.samples import Prompt, Sample, user
 from grpo_recipes.common.sampling.decoding import prefix_cache
 from grpo_recipes.common.sampling.decoding.eager import EagerDecoder
 from grpo_recipes.common.sampling.decoding.engine import LocalEngine, generate
@@ -99,6 +100,15 @@ def test_a_random_tree_draws_what_the_eager_decoder_does(graphs, name, lora):
     requests, sampling = random_requests(network.chat, seed, 4), SAMPLINGS[seed % len(SAMPLINGS)]
     drawn = generate(network, requests, sampling, 4, graphs.GraphDecoder(network, 4))
     assert_same(drawn, generate(network, requests, sampling, 64))
+
+
+def test_confined_rows_draw_what_the_eager_decoder_does(graphs):
+    network = kit.network_of("llama", device=DEVICE)
+    grammars = [Grammar.one_of(["box 1", "box 2", "no"]), pattern_grammar("is [ab], or [0-9]"), None]
+    prompt = network.chat.prompt([user("The sum")])
+    requests = [Request(prompt, seed, grammar) for seed, grammar in enumerate(grammars * 2)]
+    actual = generate(network, requests, Sampling(12), 8, graphs.GraphDecoder(network, 8))
+    assert_same(actual, generate(network, requests, Sampling(12), 8))
 
 
 def test_sinks_draw_what_the_eager_decoder_does(graphs, monkeypatch):

@@ -66,3 +66,12 @@ def test_a_paper_s_preset_and_built_in_data_are_not_confined():
 
 def test_confining_a_task_that_has_no_grammar_is_refused(cli, models):
     assert "reply_pattern=REGEX" in train(cli, models, contract.ROWS, code=2, constrain=True).err
+
+
+def test_the_defaults_for_confined_labels_reach_no_free_reply():
+    def advantage(**settings):
+        return kit.make_recipe("grpo", "demo", data="rows.csv", checker="choice", **settings).settings.advantage
+
+    assert advantage() == advantage(prompt="{labels}? {question}") == "by_mean"
+    assert advantage(constrain=False) == advantage(reward="mine.py:score") == "standard"
+    assert advantage(prompt="{question} Explain, then name the label.") == "standard"

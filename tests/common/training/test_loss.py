@@ -156,11 +156,16 @@ def test_segment_ratios_are_geometric_means_and_segments_weigh_equally():
     assert (weights.tolist(), count) == ([0.5, 0.5, 1], 2)
 
 
-@given(st.floats(-1e6, 1e6), st.integers(2, 16), st.sampled_from(["standard", "centered", "leave_one_out"]))
+@given(st.floats(-1e6, 1e6), st.integers(2, 16), st.sampled_from(["standard", "centered", "leave_one_out", "by_mean"]))
 def test_constant_rewards_give_exactly_zero(reward, size, kind):
     rewards = np.full(size, reward)
     rewards[0] = np.nextafter(reward, np.inf)
     assert not credit.estimate(rewards, kind).any()
+
+
+def test_dividing_by_the_mean_gives_a_group_s_successes_the_same_weight_however_rare():
+    assert credit.by_mean(np.array([1.0, 0, 0, 0])).tolist() == [3, -1, -1, -1]
+    assert credit.by_mean(np.array([-1.0, -1, -3, -3])).tolist() == [1, 1, -1, -1]
 
 
 def test_an_unscorable_sample_leaves_the_baseline():

@@ -12,6 +12,7 @@ import pytest
 import torch
 import vllm_rig
 from grpo_recipes import recipes
+from grpo_recipes.common.grammar import Grammar
 from grpo_recipes.common.samples import user
 from grpo_recipes.common.sampling.engines import choosing as engines
 from grpo_recipes.common.sampling.engines import vllm_sync
@@ -230,6 +231,18 @@ def test_seeds_limits_stop_strings_and_finish_reasons(models, place):
     assert stopped and not any(s.truncated or "e" in engine.chat.decode(s.ids[:-1]) for s in stopped)
     assert largest_gap(updater, first) < GAP
     assert all(torch.equal(before[name], weight) for name, weight in engine.policies.first.module.state_dict().items())
+
+
+def test_confined_replies_come_from_the_distribution_that_the_trainer_scores(models, place):
+    engine, updater = engine_for(models(), place, lora_rank=2)
+    labels, schema = ["box 1", "box 12", "the sum", "no"], {"properties": {"paid": {"type": "boolean"}}}
+    grammars = [Grammar.one_of(labels), Grammar.of_schema(schema | {"type": "object", "required": ["paid"]}), None]
+    with engine.session():
+        prompts = [engine.chat.prompt([user("The sum")])] * 3
+        chosen, objects, free = Sampler(engine, engine.chat, Sampling(20, 0.8)).sample(prompts, 8, grammars=grammars)
+    assert len({sample.text for sample in chosen}) > 1 and {sample.text for sample in chosen} <= set(labels)
+    assert {sample.text for sample in objects} <= {'{"paid": true}', '{"paid": false}'}
+    assert largest_gap(updater, chosen + objects + free) < GAP
 
 
 @pytest.mark.parametrize(("lora_rank", "level", "loads"), [(0, 2, 2), (2, 1, 1)])
