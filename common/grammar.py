@@ -1,7 +1,7 @@
 """Grammars, which say what a reply may be. They are written in llguidance's dialect of Lark, and need no tokenizer."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -84,7 +84,8 @@ def pattern_grammar(pattern: str) -> Grammar:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right side of a Lark rule for the values of a schema."""
-    if len(text := json.dumps(_closed(dict(schema)) | _ONE_LINE)) > MAX_SCHEMA_CHARS:
+    implied = {"type": "object"} if "properties" in schema else {}
+    if len(text := json.dumps(_closed(implied | dict(schema)) | _ONE_LINE)) > MAX_SCHEMA_CHARS:
         raise GrammarError(f"The JSON Schema has over {MAX_SCHEMA_CHARS:,} characters. Shorten it.")
     return f"%json {text}"
 
@@ -134,22 +135,23 @@ def schema_branches(schema: Any, root: Mapping[str, Any], depth: int = 16) -> li
 
 
 def in_schema_order(value: Any, schema: Any) -> Any:
-    """The JSON value with each object's keys in the order that the schema's grammar writes them in."""
+    """The JSON value as the schema's grammar writes it: each object's keys in their order, and an integer as one."""
 
-    def orders(part: Any) -> Iterator[list[str]]:
-        if isinstance(part, dict) and isinstance(part.get("properties"), dict):
-            yield list(part["properties"])
-        for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
-            yield from orders(inner)
+    def ordered(item: Any, part: Any) -> Any:
+        branches = schema_branches(part, schema)
+        if isinstance(item, list):
+            items = {"anyOf": [branch.get("items") for branch in branches if branch.get("type") == "array"]}
+            return [ordered(inner, items) for inner in item]
+        if isinstance(item, dict):
+            objects = [branch for branch in branches if branch.get("type") == "object"]
+            best = min(objects, key=lambda branch: len(item.keys() - branch.get("properties", {})), default={})
+            listed, others = best.get("properties", {}), best.get("additionalProperties")
+            return {key: ordered(item[key], listed.get(key, others)) for key in listed | item if key in item}
+        kinds = {branch.get("type") for branch in branches}
+        whole = isinstance(item, float) and item.is_integer() and "integer" in kinds and "number" not in kinds
+        return int(item) if whole else item
 
-    def ordered(item: Any) -> Any:
-        if not isinstance(item, dict):
-            return list(map(ordered, item)) if isinstance(item, list) else item
-        keys = next((order for order in known if set(item) <= set(order)), item)
-        return {key: ordered(item[key]) for key in keys if key in item}
-
-    known = list(orders(schema))
-    return ordered(value)
+    return ordered(value, schema)
 
 
 def quoted(text: str) -> str:

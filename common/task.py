@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from .component import Component, Purpose
-from .grammar import Grammar, pattern_grammar
+from .grammar import Grammar, GrammarError, pattern_grammar
 from .harness import Harness, Prompts
 from .metrics import Metrics, Tally, fraction
 from .model_interface import Sampler
@@ -197,14 +197,17 @@ class Task(Component, ABC, Generic[S, P]):
     def settle_confinement(self, problems: list[P]) -> None:
         """Decide `constrain` by the first rows that are loaded, and turn it off at a gold that it would rule out."""
         settings = self.settings
-        if settings.constrain is None:
-            settings.constrain = bool(settings.reply_pattern) or self.confines_by_default(problems)
-        if not (settings.constrain and problems):
-            return
-        if settings.reply_pattern:
-            pattern_grammar(settings.reply_pattern)  # Raises if it is not supported.
-            return
-        grammars = list(map(self.confining, problems))
+        try:
+            if settings.constrain is None:
+                settings.constrain = bool(settings.reply_pattern) or self.confines_by_default(problems)
+            if not (settings.constrain and problems):
+                return
+            if settings.reply_pattern:
+                pattern_grammar(settings.reply_pattern)  # Raises if it is not supported.
+                return
+            grammars = list(map(self.confining, problems))
+        except GrammarError as error:
+            raise GrammarError(f"{error} Or leave replies free with --set constrain=false.") from error
         if not (any(grammars) or self.harness.confines_calls):
             raise UserError(
                 f"constrain=true needs labels, options, a JSON Schema or a catalog, and {self.name} has none for these "

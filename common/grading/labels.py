@@ -88,6 +88,8 @@ class LabelFinder:
 
     def find(self, text: str, marked: bool = False) -> str | None:
         """A label that stands alone, or else the only one mentioned and not negated. `marked` text starts with it."""
+        if self.labels.get(label_key(text)) == text.strip():  # Even one that is itself a question.
+            return text.strip()
         text = text if label_key(text) in self.labels else re.sub(r"(?<=\d)(?:/| out of )\d+", "", text)
         sentences = [part for part in _SENTENCE.findall(text) if part.strip()]
         if not sentences:

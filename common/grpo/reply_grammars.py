@@ -10,8 +10,9 @@ from typing import Any
 
 from ..data.questions import Question
 from ..grading.labels import label_key
-from ..grading.objects import json_value
-from ..grammar import Grammar, in_schema_order
+from ..grading.objects import json_value, schema_of
+from ..grammar import Grammar, GrammarError, in_schema_order
+from ..system.errors import log
 from .config import QuestionSettings
 
 _ASKS_FOR_WORKING = re.compile(r"(?i)step.by.step|\b(reason|think|explain|justify)|\\boxed")
@@ -35,7 +36,7 @@ def confines_labels(given: Mapping[str, Any]) -> bool:
 
 
 def grammar_of(problem: Question, settings: QuestionSettings) -> Grammar | None:
-    thinks = "<think>" in _wording(problem, settings) or settings.teaches_reasoning
+    thinks = "<think>" in f"{_wording(problem, settings)}{problem.messages()}" or settings.teaches_reasoning
     if problem.tools and not settings.plays:  # The answer is then itself a call.
         return None
     if problem.choices:
@@ -55,12 +56,23 @@ def _of_schema(schema: str, thinks: bool) -> Grammar:
     return replace(Grammar.of_schema(json.loads(schema)), thinks=thinks)
 
 
+def infer_schema(answers: list[Any], settings: QuestionSettings) -> None:
+    """Set `reply_schema` to the one that the answers share. If no grammar can hold it, the default is turned off."""
+    settings.reply_schema = schema_of(answers)
+    if settings.constrain is None and not settings.reply_pattern:
+        try:
+            Grammar.of_schema(settings.reply_schema)
+        except GrammarError:
+            log.warning("Replies are not confined, since the answers have too many different fields for a grammar.")
+            settings.reply_schema, settings.constrain = None, False
+
+
 def gold_reply(problem: Question, settings: QuestionSettings) -> str | None:
-    """A right answer, spelled as the grammar would write it."""
+    """A right answer, spelled as the grammar would write it. None for an unknown label, which no reply can match."""
     golds: list[Any] = problem.golds()
     if settings.checker == "choice" and not problem.choices:
         spellings = {label_key(label): label for label in settings.labels}
-        return next((spellings[key] for key in map(label_key, golds) if key in spellings), problem.answer)
+        return next((spellings[key] for key in map(label_key, golds) if key in spellings), None)
     if golds and settings.checker == "json" and not problem.choices:
         return json.dumps(in_schema_order(json_value(golds[0]), settings.reply_schema), ensure_ascii=False)
     return problem.answer if problem.choices else None

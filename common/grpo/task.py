@@ -103,8 +103,9 @@ class QuestionTask(Task[Q, Question]):
             return
         if settings.checker == "json" and settings.json_fields is None and not self.transductive:
             settings.set_json_fields(described(schema_of(list(map(json_value, answers)))))
-        if settings.checker == "json" and not self.transductive and settings.constrain is not False:
-            settings.reply_schema = settings.reply_schema or schema_of(list(map(json_value, answers)))
+        needs_schema = settings.constrain is not False and not settings.reply_schema
+        if settings.checker == "json" and not self.transductive and needs_schema:
+            reply_grammars.infer_schema(list(map(json_value, answers)), settings)
         if not self._surveyed:
             self._surveyed = True
             if settings.checker == "math":

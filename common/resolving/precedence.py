@@ -187,13 +187,13 @@ def _settings(selection: Selection, layers: Layers) -> Settings:
     asked = reduce(merge, upper, {"data": list(rows)} if rows else {})
     if stored and "checker" in flags and flags["checker"] != config.get("checker", flags["checker"]):
         _forget_wording(config, method)
-    tree = {} if stored else _preset(method, preset, asked)
+    as_published = not stored and (preset.startswith("paper") or not _has_user_data(method, preset, asked))
+    # Learning the format is part of the papers, and of the built-in tasks.
+    unconfined = {"constrain": False} if as_published and not asked.get("reply_pattern") else {}
+    tree = {} if stored else _preset(method, preset, unconfined | asked)
     for donor in selection.donors if not stored or "parts" in flags else ():
         tree = merge(_part_preset(donor, preset, asked), tree)
-    tree = tree if stored else merge(tree, implied(method, tree, asked))
-    as_published = not stored and (preset.startswith("paper") or not _has_user_data(method, preset, asked))
-    if as_published and not asked.get("reply_pattern"):
-        tree = {"constrain": False} | tree  # Learning the format is part of the papers, and of the built-in tasks.
+    tree = tree if stored else unconfined | merge(tree, implied(method, tree, asked))
     for layer in upper:
         if "data" in layer and layer["data"] != tree.get("data"):
             # A preset's test set says nothing about the user's own data.
