@@ -17,6 +17,8 @@ from ..system.errors import RunError, first_line
 
 FREE_TEXT = "/(?s:.*)/"
 _THOUGHT_IN_TEXT = r"thought[lazy]: /(?s:.*)<\/think>/"
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+"""llguidance finds a forced token by its text, and so fails where a byte token has the same text, as in Llama 2."""
 
 
 class TokenSet:
@@ -80,10 +82,16 @@ class Grammars:
         thinking = "thought /\\n{0,2}/" if not channels else "thought"
         if not chat.opens_thinking():
             thinking = f"({self.literal(opening)} {thinking})?" if has_tokens or grammar.thinks else ""
-        reply = f"{self.literal(channels.answer if channels else '')} reply <[{chat.end_id}]>"
+        space = '" "?' if grammar.is_json and self._opens_with_a_space else ""
+        reply = f"{self.literal(channels.answer if channels else '')} {space} reply <[{chat.end_id}]>"
         line_break = '"\\n"?' if chat.replies_on_a_new_line else ""
         rules = self._spelled(grammar.choices) if grammar.choices else grammar.rules
         return f"start: {line_break} {thinking} {'reply' if grammar.whole_turn else reply}\n{thought}\n{rules}"
+
+    @cached_property
+    def _opens_with_a_space(self) -> bool:
+        """Whether the tokenizer puts a space before every text, as SentencePiece does."""
+        return self.tokenizer.decode_bytes(self.chat.encode("a")).startswith(b" ")
 
     def checked(self, grammar: Grammar, called: str) -> Grammar:
         """Refuse a grammar that does not compile for this tokenizer."""
@@ -93,7 +101,8 @@ class Grammars:
     def _spelled(self, choices: str) -> str:
         """Other spellings would only split a label's probability, and each would have to be learned apart."""
         spellings = (self.chat.encode(self.chat.inert(text)) for text in json.loads(choices))
-        return "reply: " + " | ".join(" ".join(f"<[{token}]>" for token in tokens) for tokens in spellings)
+        rule = "reply: " + " | ".join(" ".join(f"<[{token}]>" for token in tokens) for tokens in spellings)
+        return f"{rule}\n{_NO_FORCING}" if len(self.by_bytes.get(b"a", ())) > 1 else rule
 
     def matcher(self, grammar: Grammar) -> "Matcher":
         compiled, lines = self._compiled(replace(grammar, used_lines=()))
