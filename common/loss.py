@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Share = Callable[[Sample], tuple[np.ndarray, float]]
-Need = Literal["entropy", "reference", "divergence", "teacher", "allowed_mass"]
+Need = Literal["entropy", "reference", "divergence", "teacher", "allowed_mass", "allowed_mean"]
 MAX_LOG_RATIO = 40.0
 """Keeps exp() finite, so that a token with zero weight can never turn a gradient into NaN."""
 
@@ -197,30 +197,31 @@ def kl_term(weight: float, share: Share) -> Term:
     )
 
 
+def _by_confined_token(sample: Sample) -> tuple[np.ndarray, float]:
+    weights = np.zeros(sample.length)
+    for start, length, _ in sample.confined if sample.compared else ():
+        weights[start : start + length] = 1
+    return weights, weights.sum()
+
+
+def _confined_term(name: str, need: Need, weight: float) -> Term:
+    return Term(name, lambda scores: -scores.extras[need], _by_confined_token, weight, (need,), Role.REGULARISER)
+
+
 def format_term(weight: float) -> Term:
     """−log π(A), for the tokens A that a grammar allows. It teaches the model to keep the format without one."""
+    return _confined_term("format", "allowed_mass", weight)
 
-    def share(sample: Sample) -> tuple[np.ndarray, float]:
-        weights = np.zeros(sample.length)
-        for start, length, _ in sample.confined if sample.compared else ():
-            weights[start : start + length] = 1
-        return weights, weights.sum()
 
-    return Term(
-        "format", lambda scores: -scores.extras["allowed_mass"], share, weight, ("allowed_mass",), Role.REGULARISER
-    )
+def smoothing_term(weight: float) -> Term:
+    """−mean log π_A(a) over a in A. Unlike an entropy bonus, it still lifts an option whose probability is near 0."""
+    return _confined_term("smoothing", "allowed_mean", weight)
 
 
 def distill_term(weight: float, share: Share) -> Term:
     """KL(π ‖ teacher) at each generated token. It is exact at the token's context, and needs no importance weight."""
     sampled = only(lambda sample: sample.compared, share)
     return Term("distill", lambda scores: scores.extras["teacher"], sampled, weight, ("teacher",), Role.SUPERVISED)
-
-
-def entropy_term(weight: float) -> Term:
-    """A bonus for each sampled token's entropy, which keeps the model trying other replies in tied groups."""
-    share = only(lambda sample: sample.compared, by_token)
-    return Term("entropy", lambda scores: -scores.extras["entropy"], share, weight, ("entropy",), Role.REGULARISER)
 
 
 def grpo_terms(settings: Settings, share: Share | None = None) -> list[Term]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from .component import Component, Purpose
-from .loss import Term, entropy_term, format_term
+from .loss import Term, format_term, smoothing_term
 from .method import HOOKS, Method, PlainGRPO
 from .model_interface import Sampler, Workload
 from .samples import Conversation, Group
@@ -115,7 +115,7 @@ class Recipe(Method[S, P], Task[S, P]):
         return [
             *self.method.loss(step),
             format_term(self.settings.grammar_weight),
-            entropy_term(self.settings.entropy_bonus),
+            smoothing_term(self.settings.label_smoothing),
         ]
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ QUESTION_SETTINGS = (
 TASK_SETTINGS = (
     *QUESTION_SETTINGS,
     *("max_new_tokens", "group_size", "temperature", "top_p", "top_k", "advantage", "advantage_epsilon"),
-    *("truncation_penalty", "grammar_weight", "entropy_bonus", "explanation_weight", "target_average"),
+    *("truncation_penalty", "grammar_weight", "label_smoothing", "explanation_weight", "target_average"),
     *("targets", "filter_explanations", "unexplained", "truncated_explanations", "trust_truncated"),
 )
 """All that may differ between a run's tasks, where its method has the setting."""

@@ -55,7 +55,7 @@ EARLIER_VALUES = [
     Earlier(2, "*", "constrain", False),
     Earlier(2, "*", "data_weights", []),
     Earlier(2, "*", "tied_weight", 1.0),
-    Earlier(2, "*", "entropy_bonus", 0.0),
+    Earlier(2, "*", "label_smoothing", 0.0),
     Earlier(2, "method=atgrpo", "reply_schema", None),
     Earlier(2, "method=trimpi", "answer_schema", None),
     Earlier(2, "team_weight", "answer_format", "marked"),

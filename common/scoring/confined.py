@@ -18,6 +18,8 @@ CHUNK_LOGITS = 2**24
 """The most logits that are held at once."""
 FEW_TOKENS = 1024
 """Positions that allow at most this many are projected on those tokens alone."""
+FEW_OPTIONS = 512
+"""A position that allows more tokens is free text, and `label_smoothing` leaves it alone."""
 Logits = Callable[[Tensor, Tensor | None], Tensor]
 """From row numbers, and token ids or None for all: the [rows, tokens] logits, divided by the temperature."""
 
@@ -38,15 +40,16 @@ def allowed_sets(chat: Chat, samples: Sequence[Sample]) -> dict[int, TokenSet]:
 def confine(
     logprobs: Tensor, entropy: Tensor | None, sets: dict[int, TokenSet], rows: np.ndarray, targets: np.ndarray,
     logits: Logits, vocabulary: int,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
-    """Renormalise the log-probabilities and entropies at the positions in `sets`. Also returns log π(A), or else 0.
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:  # fmt: skip
+    """Renormalise the log-probabilities and entropies at the positions in `sets`.
 
+    Also returns log π(A) and the mean of log π_A over A, which are 0 elsewhere.
     `rows` and `targets` give each position's row of `logits`, and its token.
     """
     device = logprobs.device
     choices = {(rows[at], allowed): targets[at] for at, allowed in sets.items() if allowed.count > 1}
     order = sorted(choices, key=lambda choice: choice[1].count)
-    parts = [logprobs.new_zeros(2, 1)]  # For a forced token.
+    parts = [logprobs.new_zeros(3, 1)]  # For a forced token.
     for chunk in _chunks(order, vocabulary):
         numbers = {allowed: number for number, allowed in enumerate(dict.fromkeys(allowed for _, allowed in chunk))}
         masks = np.stack([allowed.mask(vocabulary) for allowed in numbers])
@@ -66,9 +69,10 @@ def confine(
     column_of = {choice: column for column, choice in enumerate(order, 1)}
     positions = torch.tensor(list(sets), device=device)
     index = torch.tensor([column_of.get((rows[at], allowed), 0) for at, allowed in sets.items()], device=device)
-    new_logprobs, new_entropy = torch.cat(parts, 1).index_select(1, index)
+    new_logprobs, new_entropy, new_mean = torch.cat(parts, 1).index_select(1, index)
     confined = logprobs.index_copy(0, positions, new_logprobs)
-    return confined, None if entropy is None else entropy.index_copy(0, positions, new_entropy), logprobs - confined
+    entropy = None if entropy is None else entropy.index_copy(0, positions, new_entropy)
+    return confined, entropy, logprobs - confined, torch.zeros_like(logprobs).index_copy(0, positions, new_mean)
 
 
 def _chunks(order: list[tuple[int, TokenSet]], vocabulary: int) -> Iterator[list[tuple[int, TokenSet]]]:
@@ -78,7 +82,9 @@ def _chunks(order: list[tuple[int, TokenSet]], vocabulary: int) -> Iterator[list
 
 
 def _renormalised(logits: Logits, rows: Tensor, tokens: Tensor, allowed: Tensor, columns: Tensor | None) -> Tensor:
-    """[2, rows]: the log-probability of each row's token among the allowed ones, and their entropy."""
+    """[3, rows]: the log-probability of each row's token among the allowed ones, their entropy, and their mean."""
     logprobs = logits(rows, columns).masked_fill(~allowed, -torch.inf).log_softmax(-1)
-    entropy = -(logprobs.exp() * logprobs.masked_fill(~allowed, 0.0)).sum(-1)
-    return torch.stack([logprobs.gather(1, tokens[:, None])[:, 0], entropy])
+    finite, counts = logprobs.masked_fill(~allowed, 0.0), allowed.sum(-1)
+    entropy = -(logprobs.exp() * finite).sum(-1)
+    mean = finite.sum(-1) / counts * (counts <= FEW_OPTIONS)
+    return torch.stack([logprobs.gather(1, tokens[:, None])[:, 0], entropy, mean])

@@ -38,6 +38,8 @@ class Scored(NamedTuple):
     """
     allowed_mass: Tensor | None = None
     """log π(A), for the tokens A that a grammar allowed. None if no sample was confined."""
+    allowed_mean: Tensor | None = None
+    """The mean of log π_A over A, where A has few tokens."""
 
 
 def score(
@@ -77,7 +79,8 @@ def score(
             kept = _detached(ours, copy=network.sharded) if keep else None
             sets = allowed_sets(network.chat, batch.samples) if against else {}
             divergences = tuple(divergence(ours, other.distribution, sets) for other in against if other.distribution)
-        return logprobs, scored.entropy, divergences, None, scored.likeliest, scored.routing, scored.allowed_mass
+        allowed = scored.allowed_mass, scored.allowed_mean
+        return logprobs, scored.entropy, divergences, None, scored.likeliest, scored.routing, *allowed
 
     scored = Scored(*network.run(forward))._replace(distribution=kept)
     return scored if batch.samples else scored._replace(logprobs=scored.logprobs[:0])
@@ -191,14 +194,15 @@ def _score_tree(
     targets, transform = distinct % len(weight), network.logit_transform
     allowed = torch.cat([support[sample] for sample in samples]) if support else None
     logprobs, entropies, likeliest = project(hidden, weight, bias, targets, temperature, entropy, transform, allowed)
-    logprobs, mass = logprobs.index_select(0, back), None
+    logprobs = logprobs.index_select(0, back)
     entropies = None if entropies is None else entropies.index_select(0, back)
     distribution = Distribution(hidden, rows[1], temperature, Head(weight, bias, transform))
+    allowed: list[Tensor] = []
     if sets := allowed_sets(network.chat, samples):
-        logprobs, entropies, mass = confine(
+        logprobs, entropies, *allowed = confine(
             logprobs, entropies, sets, rows[1], pairs % len(weight), distribution.logits, len(weight)
         )
-    return Scored(logprobs, entropies, (), distribution, likeliest[back], routes, mass)
+    return Scored(logprobs, entropies, (), distribution, likeliest[back], routes, *allowed)
 
 
 def _score_plain(network: Network, samples: list[Sample], entropy: bool, whole: bool) -> Scored:
@@ -209,11 +213,12 @@ def _score_plain(network: Network, samples: list[Sample], entropy: bool, whole: 
     indices = np.concatenate([row * logits.shape[1] + at for row, at in enumerate(positions)])
     chosen, targets = (torch.from_numpy(x).to(logits.device) for x in (indices, np.concatenate(ids)))
     every = (logits.flatten(0, 1)[chosen].float() / samples[0].temperature).log_softmax(-1)
-    logprobs, mass = every.gather(1, targets[:, None])[:, 0], None
+    logprobs = every.gather(1, targets[:, None])[:, 0]
     entropies = -(every.exp() * every).sum(-1) if entropy else None
     distribution = Distribution(every, np.arange(len(every)), samples[0].temperature)
+    allowed: list[Tensor] = []
     if sets := allowed_sets(network.chat, samples):
-        logprobs, entropies, mass = confine(
+        logprobs, entropies, *allowed = confine(
             logprobs, entropies, sets, distribution.rows, np.concatenate(ids), distribution.logits, every.shape[1]
         )
-    return Scored(logprobs, entropies, (), distribution, every.argmax(-1) == targets, None, mass)
+    return Scored(logprobs, entropies, (), distribution, every.argmax(-1) == targets, None, *allowed)

@@ -82,7 +82,6 @@ class WarmStart(StageSettings):
 
 _REPLACED_BY = {
     "beta": "kl_weight",
-    "entropy_coef": "entropy_bonus",
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
     "num_generations": "group_size",
@@ -305,8 +304,8 @@ class Settings(Section):
     """Confine replies to what the task can read. Unset: on for your own labels, JSON, catalog or `reply_pattern`."""
     reply_pattern: Annotated[str, Resume.BEFORE_RL] = ""
     """A regular expression that confines each reply after its thinking, in place of the task's own grammar."""
-    entropy_bonus: Annotated[NonNegativeFloat, Resume.RL] = 0.0
-    """Weight of the mean entropy per token, which keeps a model exploring. TRL calls it `entropy_coef`."""
+    label_smoothing: Annotated[NonNegativeFloat, Resume.RL] = 0.0
+    """Weight of the cross-entropy to an even choice among a grammar's options, so that none stops being sampled."""
     grammar_weight: Annotated[NonNegativeFloat, Resume.RL] = 0.1
     """Weight of the term that teaches the model to keep a grammar's format without it."""
     chat_template_kwargs: dict[str, Any] = {}

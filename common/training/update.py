@@ -132,6 +132,7 @@ class Updater:
         if not pack.samples:
             return loss
         extras: dict[Need, Any] = {"entropy": scored.entropy, "allowed_mass": scored.allowed_mass}
+        extras["allowed_mean"] = scored.allowed_mean
         extras |= zip(against, scored.divergences, strict=True)
         if "reference" in needs:
             extras["reference"] = frozen["divergence"].logprobs

@@ -266,7 +266,7 @@ def test_one_answer_for_everything_shows_within_each_task(files):
 
 
 def test_a_tasks_temperature_and_added_terms_reach_only_its_samples(files):
-    recipe, rows = loaded(files, tasks={"tickets": {"temperature": 1.7, "entropy_bonus": 0.37}})
+    recipe, rows = loaded(files, tasks={"tickets": {"temperature": 1.7, "label_smoothing": 0.37}})
     groups = recipe.roll_out([rows.train[0], rows.train[-1]], kit.scripted(lambda *_: "billing"), Step())
     for group in groups:
         recipe.method.credit(group)

@@ -19,12 +19,13 @@ own_data:
 by_checker:
   choice: {steps: 40, problems: 8, group_size: 4, learning_rate: 1.0e-4, max_new_tokens: 16}
 confined_labels:  # A group holds few distinct labels, so a large one costs little more than a small one.
+  prompt: "Which label fits the text? Reply with the label alone.\nLabels: {labels}\n\nText: {question}"
   steps: 90
   group_size: 64
   advantage: by_mean
-  temperature: 2.0  # With the entropy bonus, it keeps the right label in the group where the model is wrong.
-  entropy_bonus: 0.5
-  grammar_weight: 0.15
+  temperature: 2.0  # With label_smoothing, it keeps the right label in the group where the model is wrong.
+  label_smoothing: 0.15
+  grammar_weight: 0.1
   learning_rate: 1.0e-3
   trl: {lr_scheduler_type: linear, warmup_steps: 3}
 with_episodes:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from grpo_recipes.common.grammar import Grammar, GrammarError, pattern_grammar
-from grpo_recipes.common.loss import format_term, grpo_terms
+from grpo_recipes.common.loss import format_term, grpo_terms, smoothing_term
 from grpo_recipes.common.metrics import Tally
 from grpo_recipes.common.samples import user
 from grpo_recipes.common.sampling.decoding import eager
@@ -99,7 +99,9 @@ def test_the_gradient_equals_that_of_an_enumerated_grammar(models, monkeypatch, 
     samples = [s for group in drawn(policies, [Grammar.one_of(LABELS)] * 2, temperature=0.8) for s in group]
     for number, sample in enumerate(samples):
         sample.advantages, sample.reward = np.full(sample.length, number % 3 - 1.0), 0.0
-    Updater(policies, settings).backward(samples, [grpo_terms(settings)[0], format_term(0.5)], Tally())
+    Updater(policies, settings).backward(
+        samples, [grpo_terms(settings)[0], format_term(0.5), smoothing_term(0.3)], Tally()
+    )
     actual, loss = kit.gradient(policies), 0
 
     for sample in samples:
@@ -108,7 +110,11 @@ def test_the_gradient_equals_that_of_an_enumerated_grammar(models, monkeypatch, 
             allowed = allowed_by_enumeration(chat, sample.ids[:place])
             mass = logprobs[allowed].logsumexp(0)
             assert token in allowed
-            loss -= sample.advantages[place] * (logprobs[token] - mass) + 0.5 * mass
+            loss -= (
+                sample.advantages[place] * (logprobs[token] - mass)
+                + 0.5 * mass
+                + 0.3 * (logprobs[allowed] - mass).mean()
+            )
     (loss / sum(len(sample.ids) for sample in samples)).backward()
     kit.assert_close(actual, kit.gradient(policies), 1e-3)
 

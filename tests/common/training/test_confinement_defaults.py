@@ -43,7 +43,7 @@ def test_the_defaults_for_confined_labels_are_not_given_to_unconfined_built_in_d
         return kit.make_recipe("grpo", "demo", data="builtin:kinds/test", checker="choice", **more).settings
 
     assert settings().constrain is False
-    assert settings().entropy_bonus == 0 < settings(constrain=True).entropy_bonus
+    assert settings().label_smoothing == 0 < settings(constrain=True).label_smoothing
 
 
 def test_each_object_s_keys_are_put_in_its_own_order():
