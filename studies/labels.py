@@ -76,9 +76,12 @@ def main() -> None:
     rows = banking.labelled(given.data, lambda intent: intent.replace(" ", "_") if intent in INTENTS else None)
     write_jsonl(train := given.out / "train.jsonl", rows.train)
     write_jsonl(test := given.out / "test.jsonl", rows.test)
-    command = [Path(sys.executable).with_name("grpo-recipes"), "train", "grpo", "--data", train, "--eval-data", test]
+    program = Path(sys.executable).with_name("grpo-recipes")
     began = time.monotonic()
-    subprocess.run([*command, "--out", given.out / "ours", "--overwrite"], check=True)
+    subprocess.run(
+        [program, "train", "grpo", "--data", train, "--eval-data", test, "--out", given.out / "ours", "--overwrite"],
+        check=True,
+    )
     seconds, run = time.monotonic() - began, grpo_recipes.load(given.out / "ours")
     steps = train_stock(rows.train, run.settings, seconds, given.out / "stock")
     stock = grpo_recipes.evaluate(

@@ -57,7 +57,7 @@ def distill_defaults(settings: QuestionSettings, asked: Json, teacher_run: Json)
         return {}
     if "lr_scheduler_type" not in asked.get("trl", {}):
         return {"trl": {"lr_scheduler_type": "linear"}}
-    found = {"problems": max(settings.problems, ALONE_PROBLEMS), "label_smoothing": 0.0, "temperature": 1.0}
+    found = {"problems": max(settings.problems, ALONE_PROBLEMS), "temperature": 1.0}
     found |= {"steps": max(settings.steps, ALONE_STEPS)} if settings.steps and "epochs" not in asked else {}
     return unasked(found | ({"learning_rate": ALONE_LORA_RATE} if settings.lora_rank else {}))
 
