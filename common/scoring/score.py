@@ -197,12 +197,12 @@ def _score_tree(
     logprobs = logprobs.index_select(0, back)
     entropies = None if entropies is None else entropies.index_select(0, back)
     distribution = Distribution(hidden, rows[1], temperature, Head(weight, bias, transform))
-    allowed: list[Tensor] = []
+    of_grammar: list[Tensor] = []
     if sets := allowed_sets(network.chat, samples):
-        logprobs, entropies, *allowed = confine(
+        logprobs, entropies, *of_grammar = confine(
             logprobs, entropies, sets, rows[1], pairs % len(weight), distribution.logits, len(weight)
         )
-    return Scored(logprobs, entropies, (), distribution, likeliest[back], routes, *allowed)
+    return Scored(logprobs, entropies, (), distribution, likeliest[back], routes, *of_grammar)
 
 
 def _score_plain(network: Network, samples: list[Sample], entropy: bool, whole: bool) -> Scored:
@@ -216,9 +216,9 @@ def _score_plain(network: Network, samples: list[Sample], entropy: bool, whole: 
     logprobs = every.gather(1, targets[:, None])[:, 0]
     entropies = -(every.exp() * every).sum(-1) if entropy else None
     distribution = Distribution(every, np.arange(len(every)), samples[0].temperature)
-    allowed: list[Tensor] = []
+    of_grammar: list[Tensor] = []
     if sets := allowed_sets(network.chat, samples):
-        logprobs, entropies, *allowed = confine(
+        logprobs, entropies, *of_grammar = confine(
             logprobs, entropies, sets, distribution.rows, np.concatenate(ids), distribution.logits, every.shape[1]
         )
-    return Scored(logprobs, entropies, (), distribution, every.argmax(-1) == targets, None, *allowed)
+    return Scored(logprobs, entropies, (), distribution, every.argmax(-1) == targets, None, *of_grammar)

@@ -37,7 +37,8 @@ def test_labels_are_confined_by_default_before_and_after_training(cli, models, m
     steps = [line for line in contract.history("run") if "sampler_gap" in line]
     assert steps and all(line["sampler_gap"] < 1e-4 and line["loss/format"] > 1 for line in steps)
     cli("predict", method, "--run", "run", "--data", "rows.jsonl", "--out", "found.jsonl")
-    assert {line["answer"] for line in kit.read_jsonl("found.jsonl")} <= set(LABELS)
+    answers = {line["answer"] for line in kit.read_jsonl("found.jsonl")}
+    assert answers <= {*LABELS, *[None] * (method == "expo")}  # ExPO's model may think until it is cut off.
 
 
 def test_json_is_confined_to_the_schema_of_the_training_answers(cli, models):
