@@ -7,6 +7,7 @@ from pathlib import Path
 import contract
 import grpo_recipes
 import kit
+import numpy as np
 import pytest
 import yaml
 from grpo_recipes.common.grpo.mixed_methods import terms_of
@@ -255,7 +256,7 @@ def test_saved_outputs_of_several_tasks_are_demonstrations_for_each(files):
     kit.write_jsonl("saved.jsonl", [{"outputs": ["1"], "row": row, "from_task": name} for name, row in rows.items()])
     recipe, loaded_rows = loaded(files, warm_start={"data": ["saved.jsonl"]})
     ticket, total = (example[0].text for example in recipe.method.stages(loaded_rows.train)[0].examples(Path()))
-    assert ticket.startswith("Labels:") and "Ticket 700" in ticket and "boxed" in total and "700 + 1" in total
+    assert "Labels: billing" in ticket and "Ticket 700" in ticket and "boxed" in total and "700 + 1" in total
 
 
 def test_one_answer_for_everything_shows_within_each_task(files):
@@ -292,10 +293,12 @@ def test_a_tasks_loss_counts_by_its_share_of_the_problems_and_not_of_the_tokens(
     groups = recipe.roll_out([rows.train[0], rows.train[-1]], kit.scripted(lambda *_: "billing"), Step())
     for group in groups:
         recipe.method.credit(group)
+        for sample in group.samples:
+            sample.advantages = np.ones(sample.length)
     shares = [
         [term.share(sample) for group in groups for sample in group.samples]
         for term in terms_of(recipe, Step())
-        if term.name == "entropy"
+        if term.name == "policy"
     ]
     assert [sum(w.sum() for w, _ in of) / sum(d for _, d in of) for of in shares] == pytest.approx(expected)
 
@@ -304,7 +307,8 @@ def test_a_task_too_rare_for_every_rollout_counts_as_one_problem_when_it_is_draw
     recipe, rows = loaded(files, data_weights=[99, 1], problems=10)
     (group,) = recipe.roll_out([rows.train[-1]], kit.scripted(lambda *_: "1"), Step())
     recipe.method.credit(group)
-    _, term = (term for term in terms_of(recipe, Step()) if term.name == "entropy")
+    group.samples[0].advantages = np.ones(group.samples[0].length)
+    _, term = (term for term in terms_of(recipe, Step()) if term.name == "policy")
     assert term.share(group.samples[0])[0] == pytest.approx(0.1)
 
 
