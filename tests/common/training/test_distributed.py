@@ -39,7 +39,7 @@ def test_replicated_and_sharded_gradients_equal_one_process(models, tmp_path):
 @pytest.fixture
 def train(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    small = kit.sets(problems=3, group_size=2, max_new_tokens=4, truncated_explanations="trim", eval__limit=5)
+    small = kit.sets(problems=3, group_size=2, max_new_tokens=6, truncated_explanations="trim", eval__limit=5)
     return ("train", "expo", "--preset", "tiny", "--model", models(), "--steps", 3, *small)
 
 
