@@ -12,6 +12,8 @@ from .system.errors import UserError
 
 MAX_SCHEMA_CHARS = 100_000
 MAX_PATTERN_CHARS = 10_000
+ANY_ORDER = "x-any-order"
+"""Marks an object whose properties may come in any order. Its grammar cannot then require one, or rule out a repeat."""
 _ONE_LINE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 """JSON as `json.dumps` writes it. With free white space, a model can run on without ever ending."""
 _TYPES = {
@@ -65,8 +67,15 @@ class Grammar:
 
     @classmethod
     def of_schema(cls, schema: Mapping[str, Any]) -> "Grammar":
-        """An object's properties come in the schema's order."""
-        return _checked(cls(f"reply: {json_rule(schema)}", json.dumps(schema), is_json=True), "The JSON Schema")
+        """An object's properties come in the schema's order, unless it is marked `ANY_ORDER`."""
+        plain = {key: part for key, part in schema.items() if key != ANY_ORDER}
+        rules = f"reply: {json_rule(plain)}"
+        if schema.get(ANY_ORDER) and (properties := schema.get("properties")):
+            members = [f"{quoted(quoted(name) + ': ')} value{number}" for number, name in enumerate(properties)]
+            values = [f"value{number}: {json_rule(part)}" for number, part in enumerate(properties.values())]
+            listed = f'(member (", " member){{0,{len(members) - 1}}})' + "?" * (not schema.get("required"))
+            rules = "\n".join([f'reply: "{{" {listed} "}}"', f"member: {' | '.join(members)}", *values])
+        return _checked(cls(rules, json.dumps(plain), is_json=True), "The JSON Schema")
 
     def accepts(self, text: str) -> bool:
         matcher = _byte_matcher(self.rules).deep_copy()
@@ -146,7 +155,8 @@ def in_schema_order(value: Any, schema: Any) -> Any:
             objects = [branch for branch in branches if branch.get("type") == "object"]
             best = min(objects, key=lambda branch: len(item.keys() - branch.get("properties", {})), default={})
             listed, others = best.get("properties", {}), best.get("additionalProperties")
-            return {key: ordered(item[key], listed.get(key, others)) for key in listed | item if key in item}
+            keys = item if best.get(ANY_ORDER) else listed | item
+            return {key: ordered(item[key], listed.get(key, others)) for key in keys if key in item}
         kinds = {branch.get("type") for branch in branches}
         whole = isinstance(item, float) and item.is_integer() and "integer" in kinds and "number" not in kinds
         return int(item) if whole else item

@@ -11,7 +11,7 @@ from typing import Any
 from ..data.questions import Question
 from ..grading.labels import label_key
 from ..grading.objects import json_value, schema_of
-from ..grammar import Grammar, GrammarError, in_schema_order
+from ..grammar import ANY_ORDER, Grammar, GrammarError, in_schema_order
 from ..system.errors import log
 from .config import QuestionSettings
 
@@ -58,7 +58,10 @@ def _of_schema(schema: str, thinks: bool) -> Grammar:
 
 def infer_schema(answers: list[Any], settings: QuestionSettings) -> None:
     """Set `reply_schema` to the one that the answers share. If no grammar can hold it, the default is turned off."""
-    settings.reply_schema = schema_of(answers)
+    settings.reply_schema = schema = schema_of(answers)
+    order = list(schema.get("properties", ()))
+    if schema["type"] == ["object"] and any(list(item) != [key for key in order if key in item] for item in answers):
+        schema[ANY_ORDER] = bool(order)  # Their order probably follows the text, which is the easiest to extract in.
     if settings.constrain is None and not settings.reply_pattern:
         try:
             Grammar.of_schema(settings.reply_schema)

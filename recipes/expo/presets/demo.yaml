@@ -43,7 +43,7 @@ by_checker:
     eval: {limit: 500}
     trl: {lr_scheduler_type: linear, warmup_steps: 3}
   json:  # Extraction. A model this small explains in prose and then learns the prose, so the target is the object alone.
-    steps: 70
+    steps: 80
     problems: 12
     group_size: 2
     learning_rate: 1.0e-3

@@ -7,6 +7,8 @@ import contract
 import kit
 import pytest
 import yaml
+from grpo_recipes.common.grammar import Grammar, in_schema_order
+from grpo_recipes.common.grpo.reply_grammars import infer_schema
 
 LABELS = ["refund", "card lost", "top up"]
 TICKETS = [{"question": f"Ticket {n} is about {LABELS[n % 3]}.", "answer": LABELS[n % 3]} for n in range(30)]
@@ -76,3 +78,12 @@ def test_the_defaults_for_confined_labels_reach_no_free_reply():
     assert advantage() == advantage(prompt="{labels}? {question}") == "by_mean"
     assert advantage(constrain=False) == advantage(reward="mine.py:score") == "standard"
     assert advantage(prompt="{question} Explain, then name the label.") == "standard"
+
+
+def test_answers_whose_keys_come_in_several_orders_keep_them():
+    settings = kit.make_recipe("grpo", "demo", data="rows.csv", checker="json").settings
+    infer_schema([{"city": "Oslo", "days": 2}, {"days": 3, "city": "Graz"}], settings)
+    grammar = Grammar.of_schema(settings.reply_schema)
+    assert grammar.accepts('{"days": 1, "city": "Rome"}') and grammar.accepts('{"city": "Rome", "days": 1}')
+    assert not any(map(grammar.accepts, ['{"days": "1"}', '{"town": "Rome"}', "{}"]))
+    assert list(in_schema_order({"days": 3, "city": "Graz"}, settings.reply_schema)) == ["days", "city"]

@@ -101,6 +101,7 @@ def test_new_old_and_reference_scores_never_see_the_policy(models, monkeypatch, 
         return score(network, pack, **options)
 
     monkeypatch.setattr(update, "score", watching)
+    monkeypatch.setattr("grpo_recipes.common.scoring.frozen.score", watching)
     loop = Loop(recipe, queries, policies, LocalEngine(policies, 16))
     loop.step(0)
     plain = {chat.prompt([user(*recipe.prompts.pictures(query), query.query)]) for query in queries}
