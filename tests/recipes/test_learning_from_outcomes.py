@@ -33,6 +33,7 @@ def test_brrm_learns_to_pick_the_criterion_that_decides(cli, monkeypatch):
         "prompts": {"rethink": "{response_1}", "branch": "{request}{response_1}{response_2}"},
     }
     settings, responses = kit.make_recipe("brrm", **wording).settings, ["good", "bad bad bad bad"]
+    wording |= settings.model_dump(mode="json", include={"markers", "prompts", "max_criteria", "max_new_tokens"})
 
     def conversation(number):
         draw = rng(number)
@@ -65,5 +66,6 @@ def test_convrec_learns_to_list_the_targets(cli, monkeypatch):
     rows = [{"dialogue": "Any?", "targets": WORDS[:2]}] * 50
     catalog = kit.write_jsonl("items.jsonl", [{"title": word} for word in WORDS])
     settings = {"catalog": catalog, "list_length": 2, "sft": {"steps": 0}, "max_new_tokens": 4}
+    settings |= {"prompt": "{dialogue}\n", "constrain": False}
     before, after = scores(cli, monkeypatch, "convrec", conversation, rows, **settings)
     assert after > max(0.5, before + 0.2)

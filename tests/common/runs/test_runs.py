@@ -118,7 +118,7 @@ def test_faults_get_a_message_with_the_fix(cli, train, monkeypatch):
     assert "id 1 (" in cli(*train, "--set", "max_prompt_tokens=5", code=2).err
     assert "report_to" in cli(*train, "--set", "report_to=nowhere", code=2).err
     monkeypatch.setitem(sys.modules, "vllm", None)
-    assert "'.[vllm]'" in cli(*train, "--set", "engine=vllm", code=2).err
+    assert f"{Path(__file__).parents[3]}[vllm]" in cli(*train, "--set", "engine=vllm", code=2).err
     assert not Path("runs").exists()
 
     def exhausted(*_):

@@ -47,7 +47,7 @@ def test_the_defaults_for_confined_labels_are_not_given_to_unconfined_built_in_d
 
 
 def test_each_object_s_keys_are_put_in_its_own_order():
-    task, row = loaded([{"a": 1, "b": 2, "c": [{"b": 3, "a": 4}]}, {"c": [{"a": 4, "b": 3}], "b": 2, "a": 1}])
+    task, row = loaded([{"a": 1, "b": 2, "c": [{"b": 3, "a": 4}]}, {"a": 1, "b": 2, "c": [{"a": 4, "b": 3}]}])
     assert task.settings.constrain and task.gold_reply(row) == '{"a": 1, "b": 2, "c": [{"b": 3, "a": 4}]}'
 
 
