@@ -15,7 +15,9 @@ from ..grammar import ANY_ORDER, Grammar, GrammarError, in_schema_order
 from ..system.errors import log
 from .config import QuestionSettings
 
-_ASKS_FOR_WORKING = re.compile(r"(?i)step.by.step|\b(reason|think|explain|justify)|\\boxed")
+_ASKS_FOR_WORKING = re.compile(
+    r"(?i)step.by.step|\b(reasoning|(?<!you )think|explain|justify)|(^|[\n.,}] ?)reason|\\boxed"
+)
 
 
 def _wording(problem: Question, settings: QuestionSettings) -> str:
@@ -30,7 +32,7 @@ def asks_for_working(problem: Question, settings: QuestionSettings) -> bool:
 
 def confines_labels(given: Mapping[str, Any]) -> bool:
     """Whether, by the settings that the user gave, every reply will be a label and nothing else."""
-    reasons = _ASKS_FOR_WORKING.search(f"{given.get('prompt')} {given.get('choice_prompt')}")
+    reasons = _ASKS_FOR_WORKING.search(f"{given.get('prompt')}. {given.get('choice_prompt')}")
     confined = given.get("constrain", not given.get("reward")) and not given.get("reply_pattern")
     return given.get("checker") == "choice" and bool(confined) and not reasons
 

@@ -75,7 +75,7 @@ def test_the_defaults_for_confined_labels_reach_no_free_reply():
     def advantage(**settings):
         return kit.make_recipe("grpo", "demo", data="rows.csv", checker="choice", **settings).settings.advantage
 
-    assert advantage() == advantage(prompt="{labels}? {question}") == "by_mean"
+    assert advantage() == advantage(prompt="{question} What is the reason for this call?") == "by_mean"
     assert advantage(constrain=False) == advantage(reward="mine.py:score") == "standard"
     assert advantage(prompt="{question} Explain, then name the label.") == "standard"
 
