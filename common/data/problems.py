@@ -277,12 +277,20 @@ def _with_room(
     distinct = list(set(replies))
     lengths = {reply: count + 1 for reply, count in zip(distinct, count_tokens(distinct), strict=True)}
     needed = [lengths[reply] for reply in replies]
-    if over := [f"id {problem.id} ({n:,})" for problem, n in zip(problems, needed, strict=True) if n > limit]:
-        found = f"{len(over):,} {purpose} rows have answers that cannot fit in {name}={limit}: {some(over)}."
-        if settings.bad_rows == "error" or len(over) == len(problems):
-            raise UserError(f"{found} Set {name} to {max(needed)} or more, or leave them out with --set bad_rows=skip.")
+    fault = f"{purpose} rows have answers that cannot fit in {name}={limit}"
+    return within_limit(
+        problems, needed, limit, settings.bad_rows, fault, f"Set {name} to {max(needed, default=0)} or more"
+    )
+
+
+def within_limit(problems: list[Any], lengths: list[int], limit: int, bad_rows: str, fault: str, fix: str) -> list[Any]:
+    """The problems that are short enough. The others are refused, or skipped with a warning."""
+    if over := [f"id {problem.id} ({n:,})" for problem, n in zip(problems, lengths, strict=True) if n > limit]:
+        found = f"{len(over):,} {fault}: {some(over)}."
+        if bad_rows == "error" or len(over) == len(problems):
+            raise UserError(f"{found} {fix}, or leave them out with --set bad_rows=skip.")
         log.warning(f"{found} They are skipped.")
-    return [problem for problem, n in zip(problems, needed, strict=True) if n <= limit]
+    return [problem for problem, n in zip(problems, lengths, strict=True) if n <= limit]
 
 
 def write_problems(path: Path, problems: Iterable[Problem]) -> int:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.problems import with_room_for_answers
+from ..data.problems import with_room_for_answers, within_limit
 from ..recipe import Recipe
 from ..runs.folder import RunFolder
 from ..runs.results import Evaluation
@@ -15,7 +15,6 @@ from ..sampling.policies import load_teacher
 from ..scoring.frozen import FrozenScorer
 from ..scoring.tiny_model import tiny_folder
 from ..system import world
-from ..system.errors import UserError, log, some
 from ..system.seeds import derive
 from ..task import Output, Purpose
 from ..text.chat import Chat
@@ -50,12 +49,8 @@ def fitting(recipe: Recipe, chat: Chat, problems: list[Any], purpose: Purpose) -
         return max(len(chat.prompt(context).ids) for context in recipe.all_contexts(problem, purpose))
 
     lengths = world.split_work(problems, lambda share: [longest(problem) for problem in share])
-    if over := [f"id {p.id} ({n:,})" for p, n in zip(problems, lengths, strict=True) if n > limit]:
-        found = f"{len(over):,} {purpose} rows have prompts over {limit:,} tokens: {some(over)}."
-        if settings.bad_rows == "error" or len(over) == len(problems):
-            raise UserError(f"{found} {fix}, or leave them out with --set bad_rows=skip.")
-        log.warning(f"{found} They are skipped.")
-    return [problem for problem, length in zip(problems, lengths, strict=True) if length <= limit]
+    fault = f"{purpose} rows have prompts over {limit:,} tokens"
+    return within_limit(problems, lengths, limit, settings.bad_rows, fault, fix)
 
 
 def open_teacher(recipe: Recipe, chat: Chat, start: str | None = None) -> FrozenScorer:

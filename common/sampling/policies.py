@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ..scoring.frozen import FrozenScorer
@@ -26,6 +25,7 @@ from ..weights.loading import (
     load_model,
     load_reference,
     lora_config,
+    shard_frozen,
     uses_bfloat16,
 )
 from ..weights.locating import ADAPTER_CONFIG, BASE_MARK, is_adapter, policy_folders
@@ -189,9 +189,7 @@ def load_teacher(source: str, student: Chat, settings: Settings, policies: Itera
     network = Network(load_model(source, settings, frozen=True).requires_grad_(False), chat, uses_bfloat16(settings))
     if settings.fast:
         probe_trained(network)
-    precision = MixedPrecisionPolicy(torch.bfloat16 if network.bfloat16 else None)
-    for unit in (*network.decoder.layers, network.module):  # Only now, since the probe needs whole layers.
-        fully_shard(unit, mp_policy=precision, reshard_after_forward=True)
+    shard_frozen(network.module, network.decoder.layers, network.bfloat16)  # Only now: the probe needs whole layers.
     return FrozenScorer(lambda _: nullcontext(network), student)
 
 

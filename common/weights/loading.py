@@ -165,10 +165,14 @@ def load_reference(source: str, settings: Settings) -> Any:
     """A frozen model to compare with. Under FSDP it is sharded by layer: TRL's own would be gathered all at once."""
     model = load_model(source, settings, frozen=world.sharded()).requires_grad_(False).eval()
     if world.sharded():
-        precision = MixedPrecisionPolicy(torch.bfloat16 if uses_bfloat16(settings) else None)
-        for unit in (*model.get_decoder().layers, model):
-            fully_shard(unit, mp_policy=precision, reshard_after_forward=True)
+        shard_frozen(model, model.get_decoder().layers, uses_bfloat16(settings))
     return model
+
+
+def shard_frozen(model: Any, layers: Any, bfloat16: bool) -> None:
+    precision = MixedPrecisionPolicy(torch.bfloat16 if bfloat16 else None)
+    for unit in (*layers, model):
+        fully_shard(unit, mp_policy=precision, reshard_after_forward=True)
 
 
 def load_reward_model(source: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
