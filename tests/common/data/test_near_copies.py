@@ -2,10 +2,10 @@
 
 import random
 import string
-import time
 
 import kit
 import pytest
+from grpo_recipes.common.data import near_copies
 from grpo_recipes.common.data.problems import hold_out, load_splits
 from grpo_recipes.common.data.questions import Question
 from grpo_recipes.common.training.validation import load_rows
@@ -75,12 +75,9 @@ def test_the_split_does_not_depend_on_the_order_of_rows():
     assert hold_out(rows, 0.2).held_out == hold_out(rows[::-1], 0.2).held_out[::-1]
 
 
-def test_time_grows_as_the_rows_do():
-    def seconds(count):
-        rows = questions(f"please tell me why {text}" for text in messages(count, 300, 8))
-        start = time.process_time()
-        hold_out(rows, 0.1)
-        return time.process_time() - start
-
-    seconds(100)
-    assert seconds(12_000) < 20 * seconds(1500)  # Comparing all pairs would take 64 times as long.
+@pytest.mark.parametrize("count", [500, 4000])
+def test_a_row_is_compared_with_a_bounded_number_of_others(monkeypatch, count):
+    compared, neighbours = [], near_copies._neighbours
+    monkeypatch.setattr(near_copies, "_neighbours", lambda *given: compared.extend(neighbours(*given)) or compared)
+    hold_out(questions(f"please tell me why {text}" for text in messages(count, 300, 8)), 0.1)
+    assert 0 < len(compared) <= 64 * count
