@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
 from .matmul import compute_type, product, weight_gradient
 
@@ -57,6 +56,8 @@ def project(
         keep = torch.is_grad_enabled() * KEPT_LOGITS // len(hidden)
         temperature /= transform.scale
         return _InPlace.apply(hidden.to(compute_type(weight)), weight, targets, temperature, width, entropy, keep)
+    from trl.kernels.chunked_logprob import ChunkedLogProbFunction  # Slow to import.
+
     outputs = ("is_top1", "entropy") if entropy else ("is_top1",)
     found = ChunkedLogProbFunction.apply(
         hidden, weight, bias, targets, temperature, width, transform.cap, transform.scale, outputs, support

@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners import lora
 from torch import Tensor
 
 from ..kernels import native, rowwise
@@ -54,7 +53,8 @@ class Projection(NamedTuple):
 def _projection(module: Any) -> Projection | None:
     if type(module) is torch.nn.Linear:
         return Projection(module.weight, module.bias)
-    if type(module) is not lora.Linear or module.merged or not (base := _projection(module.base_layer)):
+    is_lora = (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")  # No import.
+    if not is_lora or module.merged or not (base := _projection(module.base_layer)):
         return None
     names = [] if module.disable_adapters else [name for name in module.active_adapters if name in module.lora_A]
     if not names:

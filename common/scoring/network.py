@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from ..kernels import matmul
 from ..kernels.vocabulary import LogitTransform
@@ -93,16 +92,19 @@ class Network:
 
     @property
     def sharded(self) -> bool:
-        return isinstance(self.module, FSDPModule)
+        return hasattr(self.module, "reshard")  # As an `FSDPModule` has, which is slow to import.
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def run(self, forward: Callable[[], T]) -> T:
         """Run `forward` as the model's own forward pass, which is where FSDP gathers its weights."""
-        with self.autocast():
-            if not self.sharded:
+        if not self.sharded:
+            with self.autocast():
                 return forward()
+        from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+
+        with self.autocast():
             if not hasattr(self.module, "run_inside"):
                 self.module.run_inside = MethodType(lambda _, function: function(), self.module)
                 register_fsdp_forward_method(self.module, "run_inside")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ..kernels.activations import lean_activations
 from ..kernels.vocabulary import project
@@ -181,7 +180,7 @@ def _score_tree(
         return Scored(hidden[:1, 0].float(), routing=routes)
 
     head = network.base.get_output_embeddings()
-    weight, bias = (x.full_tensor() if isinstance(x, DTensor) else x for x in (head.weight, head.bias))
+    weight, bias = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in (head.weight, head.bias))
     samples = pack.samples or [_filler(network)]
     trained = [trained_tokens(network, sample, whole) for sample in samples]
     pairs = np.concatenate([at[i] * len(weight) + ids for at, (i, ids) in zip(tree.slots, trained, strict=True)])
