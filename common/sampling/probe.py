@@ -1,7 +1,9 @@
 """Deciding at start-up whether a model can run on the token tree: by its architecture, then by a numerical check."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from ..scoring.network import Network
 from ..scoring.score import score
 from ..scoring.tree.attention import TreeAttention
 from ..scoring.tree.layout import TokenTree
+from ..scoring.tree.recurrent import find_recurrent_layers
 from ..scoring.tree.switch import temporarily
 from ..system import world
 from ..system.errors import first_line, log
@@ -27,6 +30,9 @@ WINDOW = 8
 """Sliding windows are narrowed to this, so that a short prompt exceeds them."""
 LARGE_LOGIT = 300
 """The largest logit is scaled up to this, so that soft-capping has a visible effect."""
+STATELESS = {"full_attention", "sliding_attention", "mlp", "moe"}
+RECURRENT = {"linear_attention", "conv", "hybrid"}
+"""The `layer_types` that the tree takes. Those that carry a state must also be of a kind that it knows."""
 
 
 def enable_sharing(network: Network, training: bool = False) -> None:
@@ -48,10 +54,13 @@ def enable_sharing(network: Network, training: bool = False) -> None:
 def _structural_reason(network: Network) -> str | None:
     """An unsupported feature that a short numerical check would miss, if the model has one."""
     config = network.decoder.config
-    known = {"full_attention", "sliding_attention", *(("linear_attention", "conv") if network.recurrent_layers else ())}
-    if other := set(getattr(config, "layer_types", None) or ()) - known:
+    kinds = getattr(config, "layer_types", None) or ()
+    if other := set(kinds) - STATELESS - RECURRENT:
         return f"it has {', '.join(sorted(other))} layers"
-    if network.base._is_stateful and not network.recurrent_layers:
+    layers = zip(kinds, getattr(network.decoder, "layers", repeat(network.decoder)), strict=False)
+    # `_is_stateful` says what a class may hold, so it counts only where the configuration does not list the layers.
+    unlisted = [network.decoder] if network.base._is_stateful and not kinds else []
+    if not all(map(find_recurrent_layers, unlisted or [layer for kind, layer in layers if kind in RECURRENT])):
         return "it has recurrent layers of an unknown kind"
     rope = getattr(config, "rope_parameters", None) or {}
     for kind in (entry.get("rope_type", "") for entry in (rope, *rope.values()) if isinstance(entry, dict)):
@@ -61,9 +70,12 @@ def _structural_reason(network: Network) -> str | None:
 
 
 def _image_reason(network: Network) -> str | None:
-    """Gemma attends bidirectionally within an image, or needs token ids as well as image features."""
-    is_gemma = network.decoder.config.model_type.startswith("gemma")
-    return "Gemma's handling of images is not supported on the token tree" if is_gemma else None
+    """The tree's attention is causal, and its decoder is given an image's features without token ids."""
+    config = network.decoder.config
+    marks_images = "token_type_ids" in inspect.signature(network.base.forward).parameters
+    if marks_images or getattr(config, "use_bidirectional_attention", None):
+        return "an image's tokens attend to later ones"
+    return "its layers look up each token's id" if getattr(config, "hidden_size_per_layer_input", None) else None
 
 
 @contextmanager
@@ -110,7 +122,7 @@ def _numeric_reason(network: Network, prompts: list[Prompt]) -> str | None:
                 with temporarily(network, "bfloat16", bfloat16):
                     reason = reason or _difference(network, prompts, rough=bfloat16 or not exact)
             return reason or _head_reason(network, prompts[0])
-        except (TypeError, AttributeError, ValueError, IndexError, KeyError, RuntimeError) as error:
+        except (TypeError, AttributeError, ValueError, LookupError, RuntimeError, StopIteration) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             return first_line(error)

@@ -10,6 +10,7 @@ _SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_atte
 _EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 _DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 12, "mamba_chunk_size": 16}
 SPECIAL = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 6},
@@ -26,6 +27,13 @@ SPECIAL = {
     "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
+    "qwen3_next": _DELTA | {"mlp_only_layers": [0, 1]},
+    "granitemoehybrid": _MAMBA
+    | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0, "shared_intermediate_size": 64},
+    "bamba": _MAMBA | {"attn_layer_indices": [1], "time_step_limit": (0.5, 2.0)},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128, "ssm_in_multiplier": 1.5, "ssm_multipliers": [0.5, 2.0, 1.5, 3.0, 0.7]},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "mlp", "full_attention"], "num_hidden_layers": 3}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4}
     | {"num_experts_per_tok": 2, "moe_intermediate_size": 16},

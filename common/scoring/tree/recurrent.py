@@ -120,24 +120,92 @@ def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, len
         return (query @ memory).view(len(rows), 1, -1) * layer.head_k_dim**-0.5, state
 
 
+def _delta_inputs(layer: Any, x: Tensor) -> Iterable[Tensor]:
+    """Queries, keys and values together; the output gate; beta's logit; the decay's input."""
+    if hasattr(layer, "in_proj_qkv"):
+        return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+    parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x)[None], layer.in_proj_ba(x)[None])
+    query, key, value, *others = (part[0].flatten(1) for part in parts)
+    return torch.cat([query, key, value], 1), *others
+
+
 def _gated_delta_net(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:
-    x, size = hidden_states[0], layer.head_v_dim
-    mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, layer.in_proj_qkv(x)))
-    decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
-    inputs = torch.cat([mixed.float(), decay, layer.in_proj_b(x).sigmoid().float()], 1)
+    (mixed, gate, strength, decay), size = _delta_inputs(layer, hidden_states[0]), layer.head_v_dim
+    mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, mixed))
+    decay = -layer.A_log.float().exp() * F.softplus(decay.float() + layer.dt_bias)
+    inputs = torch.cat([mixed.float(), decay, strength.sigmoid().float()], 1)
     empty = inputs.new_zeros(()).expand(layer.num_v_heads, layer.head_k_dim, size)
     output = shared.scan(layer, partial(_delta_rule, layer, mixed.dtype), inputs, empty).to(mixed.dtype)
-    return layer.out_proj(layer.norm(output.view(-1, size), layer.in_proj_z(x).view(-1, size)).view(1, len(x), -1))
+    return layer.out_proj(layer.norm(output.view(-1, size), gate.reshape(-1, size)).view(1, len(mixed), -1))
 
 
-RECURRENT_FORWARDS = {
-    "Lfm2ShortConv": _short_convolution,
-    "Lfm2MoeShortConv": _short_convolution,
-    "Qwen3_5GatedDeltaNet": _gated_delta_net,
-    "Qwen3_5MoeGatedDeltaNet": _gated_delta_net,
+def _state_space(layer: Any, rows: Tensor, state: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Mamba-2's recurrence: S = exp(decay) · S + key ⊗ value, and the output is query · S. Padding leaves S unchanged.
+
+    A group's heads share their queries and keys, so the state is [rows, groups, key size, heads per group, head size].
+    """
+    groups, size = layer.n_groups, layer.n_groups * layer.ssm_state_size
+    parts = rows.split([layer.intermediate_size, size, size, layer.num_heads], -1)
+    value, key, query, decay = (x.unflatten(-1, (groups, -1)).transpose(1, 2) for x in parts)
+    value, decay, outputs = value.unflatten(-1, (-1, layer.head_dim)), decay[..., None], []
+    with torch.autocast(rows.device.type, enabled=False):
+        if lengths is None:
+            memory = state.mul_(decay.exp()).flatten(3).addcmul_(key.mT, value.flatten(3))
+            return (query @ memory).view(len(rows), 1, -1), state
+        chunks = (x.split(CHUNK if rows.is_cpu else layer.chunk_size, 2) for x in (query, key, value, decay))
+        for query, key, value, decay in zip(*chunks, strict=True):
+            total = decay.cumsum(2)
+            by_head, last = total.transpose(2, 3), total[:, :, -1:]
+            scores = (query @ key.mT).tril()[:, :, None] * _decayed(by_head - by_head.mT)
+            carried = (query @ state.flatten(3)).view(value.shape)
+            outputs.append(torch.addcmul((scores @ value.transpose(2, 3)).transpose(2, 3), carried, _decayed(total)))
+            written = key.mT @ (value * _decayed(last - total)).flatten(3)
+            state = torch.addcmul(written.view(state.shape), state, _decayed(last))
+    return torch.cat([output.transpose(1, 2) for output in outputs], 1).flatten(2), state
+
+
+def _decayed(log_decay: Tensor) -> Tensor:
+    """exp, kept from overflowing in entries that are masked later, and from the subnormal numbers that slow a CPU."""
+    return log_decay.clamp(-30, 0).exp()
+
+
+def _mamba2(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:
+    x, width, heads = hidden_states[0], layer.intermediate_size, layer.num_heads
+    # Falcon-H1 scales the projection's input and output, and may have no norm.
+    scaled = hasattr(layer, "mup_vector")
+    projected = layer.in_proj(x * layer.ssm_in_multiplier) * layer.mup_vector[0] if scaled else layer.in_proj(x)
+    gate, mixed, step = projected.split([width, layer.conv_dim, heads], -1)
+    mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, mixed)).float()
+    value, keys_and_queries = mixed.split([width, layer.conv_dim - width], -1)
+    value, step = (
+        value.unflatten(1, (heads, -1)),
+        F.softplus(step.float() + layer.dt_bias).clamp(*layer.time_step_limit),
+    )
+    inputs = torch.cat([(value * step[..., None]).flatten(1), keys_and_queries, -layer.A_log.float().exp() * step], 1)
+    empty = inputs.new_zeros(()).expand(layer.n_groups, layer.ssm_state_size, heads // layer.n_groups, layer.head_dim)
+    output = shared.scan(layer, partial(_state_space, layer), inputs, empty).view(value.shape)
+    output, gate = output.addcmul(value, layer.D[:, None]).view(1, len(x), -1), gate[None]
+    output = output * F.silu(gate) if isinstance(layer.norm, torch.nn.Identity) else layer.norm(output, gate)
+    return layer.out_proj(output.view(1, len(x), -1).to(x.dtype))
+
+
+_STATEFUL = {"conv1d", "A_log", "dt_bias", "norm", "out_proj"}
+_FORWARDS: dict[frozenset[str], Callable[..., Tensor]] = {
+    frozenset({"in_proj", "conv", "out_proj"}): _short_convolution,
+    frozenset({"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", *_STATEFUL}): _gated_delta_net,
+    frozenset({"in_proj_qkvz", "in_proj_ba", *_STATEFUL}): _gated_delta_net,
+    frozenset({"in_proj", "D", *_STATEFUL}): _mamba2,
 }
-"""For each class of recurrent layer, its forward pass on the tree."""
+"""Each kind of recurrent layer, by the names of all its parts but its activation function. The probe checks a match."""
+
+
+def _parts(module: torch.nn.Module) -> frozenset[str]:
+    return frozenset({*module._modules, *module._parameters} - {"act"})
+
+
+def recurrent_forward(layer: torch.nn.Module, shared: SharedPrefix) -> Callable[..., Tensor]:
+    return partial(_FORWARDS[_parts(layer)], layer, shared)
 
 
 def find_recurrent_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
-    return [part for part in module.modules() if type(part).__name__ in RECURRENT_FORWARDS]
+    return [part for part in module.modules() if _parts(part) in _FORWARDS]

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import IMPLEMENTATION, attention_type
 from .interface import AttentionOptions, SharedPrefix
-from .recurrent import RECURRENT_FORWARDS, find_recurrent_layers
+from .recurrent import find_recurrent_layers, recurrent_forward
 
 CAPPED = f"{IMPLEMENTATION}_capped"
 """Stands in for the implementations that soft-cap attention scores, which are all but SDPA."""
@@ -65,7 +65,7 @@ def replaced(forwards: Forwards) -> Iterator[None]:
 @contextmanager
 def on_tree(config: Any, recurrent_layers: list[torch.nn.Module], shared: SharedPrefix) -> Iterator[None]:
     name = IMPLEMENTATION if config._attn_implementation in ("sdpa", IMPLEMENTATION) else CAPPED
-    forwards = {layer: partial(RECURRENT_FORWARDS[type(layer).__name__], layer, shared) for layer in recurrent_layers}
+    forwards = {layer: recurrent_forward(layer, shared) for layer in recurrent_layers}
     with temporarily(config, "_attn_implementation", name), replaced(forwards):
         yield
 

@@ -5,6 +5,8 @@ from typing import Any
 from transformers import GenerationConfig
 from trl import GRPOTrainer
 
+from ...scoring.tree.recurrent import find_recurrent_layers
+
 _SAMPLED = {"max_new_tokens", "min_new_tokens", "temperature", "top_p", "top_k", "eos_token_id", "suppress_tokens"}
 _NO_EFFECT = {"pad_token_id", "bos_token_id", "max_length", "use_cache", "disable_compile", "transformers_version"}
 _NEUTRAL = {"do_sample": True, "min_p": 0.0, "cache_implementation": "hybrid"}
@@ -67,8 +69,9 @@ def against_scoring(trainer: GRPOTrainer) -> list[str]:
             and (args.gradient_checkpointing_kwargs or {}).get("use_reentrant"),
             f"optim={args.optim.value}": "lomo" in args.optim.value or "layerwise" in args.optim.value,
             "dropout on attention weights": dropout,
-            # Stock counts left padding as positions, which only rotary ones do not notice.
-            "positions that are not rotary": not getattr(text, "rope_parameters", None),
+            # Stock counts left padding as positions, which only rotary ones do not notice. Recurrent layers need none.
+            "positions that are not rotary": not getattr(text, "rope_parameters", None)
+            and not find_recurrent_layers(trainer.model),
         }
     )
 
