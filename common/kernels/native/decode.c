@@ -4,6 +4,9 @@
 
 enum { BLOCK = 128 };
 typedef int32_t indices __attribute__((vector_size(4 * LANES)));
+#ifdef __clang__
+#define __builtin_shuffle(a, b, at) ({ vec y; UNROLLED(k, LANES) y[k] = ((at)[k] < LANES ? a : b)[(at)[k] % LANES]; y; })
+#endif
 
 /* q times each of LANES keys, of which `count` exist. */
 INLINE vec dots(const float *q, const float *keys, word count, word size) {

@@ -1,6 +1,5 @@
 /* What the kernels share. Arrays are float32 unless marked, and sizes are counted in numbers. */
 #include <math.h>
-#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,9 +19,14 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
 #define EACH(i, count) for (word i = 0; i < (count); i++)
+#ifdef __clang__ /* Given a number, it would unroll before inlining has made `count` a constant. */
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") EACH(i, count)
+#else
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") EACH(i, count)
+#endif
 #define VECTORISED(i, count) _Pragma("omp simd") EACH(i, count)
 
+int omp_get_thread_num(void); /* Apple's clang comes without omp.h. */
 INLINE word least(word a, word b) { return a < b ? a : b; }
 
 /* exp(x) for x <= 0, to float32's precision, in a form that compilers vectorise. Below -40 it is zero, because
