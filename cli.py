@@ -29,6 +29,7 @@ from .common.runs.outputs import OutputFile
 from .common.runs.report.display import metrics_table, show_result, text_table
 from .common.runs.report.page import write_report
 from .common.system.errors import Interrupted, UserError
+from .common.system.imports import importing_libraries, run_as_command
 from .common.system.progress import is_first_process, say, stdout, take_over_output
 
 NAME = "grpo-recipes"
@@ -271,7 +272,8 @@ def serve(
     model: o.MovedModel = None,
 ) -> None:
     """Answer OpenAI clients as `predict` does. The first line of standard output is the base URL."""
-    from .common.evaluation import serving
+    with importing_libraries():
+        from .common.evaluation import serving, solving  # noqa: F401
 
     serving.guard(host)
     output = sys.stdout
@@ -286,6 +288,8 @@ def _terminate(number: int, frame: object) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    if arguments is None:
+        run_as_command()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals without Unicode.
     try:

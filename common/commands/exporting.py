@@ -10,6 +10,7 @@ from ..runs.folder import RunFolder
 from ..settings import Settings
 from ..system.errors import UserError
 from ..system.files import new_folder
+from ..system.imports import importing_libraries
 from .opening import given
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -38,7 +39,8 @@ def export(
     weights.move_start(run, settings.model)
     weights.check_base(found.path)
     with new_folder(out.resolve()) as folder:
-        from ..runs import export as writing
+        with importing_libraries():
+            from ..runs import export as writing
 
         writing.export(run, found, settings, folder, out.resolve(), dtype, adapter)
     return found

@@ -19,6 +19,7 @@ from ..runs.outputs import Inputs, OutputFile, check_outside_data, check_overwri
 from ..runs.resuming import check_choice, check_sources
 from ..system.errors import UserError, log
 from ..system.files import write_text
+from ..system.imports import importing_libraries
 from ..training.plan import Plan
 from ..training.preflight import preflight
 from ..training.trial import try_rewards
@@ -87,7 +88,8 @@ class Training:
 
     def start(self, strict: bool = False) -> None:
         """With `strict`, resuming refuses any changed setting that affects training."""
-        from ..training import pipeline
+        with importing_libraries():
+            from ..training import pipeline
 
         assert isinstance(self.plan.splits, RunRows)
         if self.resumes_replacement:

@@ -22,6 +22,7 @@ from ..runs.results import Evaluation
 from ..settings.fields import Resume, marked
 from ..system.errors import UserError
 from ..system.files import digest
+from ..system.imports import importing_libraries
 from ..system.progress import is_first_process
 from ..task import Output, Purpose
 from .journal import Journal
@@ -160,19 +161,20 @@ class Subject:
 
             remote = RemoteModel(recipe.settings, self.model, self.endpoint.base_url, self.endpoint.api_key_env, out)
             return problems, remote.solve(recipe.harness, problems), remote
+        source, chat = self._located
         from ..system import world
         from . import solving
 
-        source, chat = self._located
         problems = solving.fitting(recipe, chat, problems, purpose)
         journal = self._journal(out, problems, weights.stamp(source), world.size(), rank=world.rank())
         return problems, solving.solve(recipe, problems, self._engine, chat, journal), journal
 
     @cached_property
     def _located(self) -> tuple[str, Any]:
-        from ..system import world
-        from ..weights.loading import load_chat
-        from . import solving
+        with importing_libraries():
+            from ..system import world
+            from ..weights.loading import load_chat
+            from . import solving
 
         world.start()
         source = solving.locate_model(self.recipe, self.model)
@@ -180,6 +182,7 @@ class Subject:
 
     @cached_property
     def _engine(self) -> Any:
+        source, chat = self._located
         from ..sampling.engines.choosing import load_engine
 
-        return load_engine(self.recipe.workload(), *self._located)
+        return load_engine(self.recipe.workload(), source, chat)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model
 from torch.distributed.tensor import DTensor
 
 from ..scoring.frozen import FrozenScorer
@@ -31,6 +30,7 @@ from ..weights.loading import (
 from ..weights.locating import ADAPTER_CONFIG, BASE_MARK, is_adapter, policy_folders
 from ..weights.quantizing import is_quantized
 from .probe import enable_sharing
+from .probe_cache import probe_once
 
 PROBED_LAYERS = 4
 
@@ -39,7 +39,7 @@ class Policies:
     def __init__(self, networks: dict[str, Network], trained: list[str]) -> None:
         self.networks, self.trained = networks, trained
         self.first = next(iter(networks.values()))
-        self.adapters = isinstance(self.first.module, PeftModel)
+        self.adapters = self.first.module is not self.first.base
         self.reference_network: Network | None = None
         """The frozen starting model, when all weights are trained. With adapters the base model serves."""
         self.load_reference: Callable[[], Any] | None = None
@@ -75,6 +75,8 @@ class Policies:
         if training and settings.lora_rank:
             if folders:
                 raise UserError(f"{source} holds several policies. Set lora_rank=0, or name one subfolder.")
+            from peft import get_peft_model
+
             base = load_model(source, settings, frozen=True)
             torch.manual_seed(settings.seed)
             config = lora_config(base, settings.lora_rank, settings.lora_alpha, settings.lora_experts)
@@ -96,7 +98,7 @@ class Policies:
             module.to(device())
         networks = {module: Network(module, chat, uses_bfloat16(settings)) for module in modules.values()}
         for network in networks.values() if settings.fast and not host else ():
-            (probe_trained if training else enable_sharing)(network)
+            probe_once(network, training, probe_trained if training else enable_sharing)
         trained = [name for name, trains in wanted.items() if trains and training]
         policies = cls({name: networks[module] for name, module in modules.items()}, trained)
         policies.load_reference = lambda: load_reference(sources[first], settings)

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
 from ..kernels.vocabulary import LogitTransform
 from ..text.matching import TokenSet
@@ -84,6 +83,8 @@ def divergence(ours: Distribution, theirs: Distribution, sets: Mapping[int, Toke
         return torch.tensor([case[:2] for case in chosen], device=device).T
 
     if ours.head and theirs.head and (free := [case for case in distinct if case[2] is None]):
+        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction  # Slow to import.
+
         our_rows, their_rows = rows_of(free)
         both = (ours.states.index_select(0, our_rows), *ours.head[:2], theirs.states[their_rows], *theirs.head[:2])
         transforms = (*ours.head.transform, *theirs.head.transform)

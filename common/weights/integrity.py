@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -71,6 +70,8 @@ def check_loaded(model: Any, source: str, unused: tuple[str, ...] = ENCODER_UNUS
 
 def load_adapter(model: Any, folder: str | Path, name: str = "default", trainable: bool = False) -> Any:
     """Load the adapter in `folder` into `model` as `name`, replacing any of that name."""
+    from peft import PeftModel
+
     if not any(Path(folder).glob("adapter_model.*")):
         raise UserError(f"The adapter {folder} has no adapter_model.safetensors. {_RESTORE}")
     check_files(Path(folder))

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import (
     AutoConfig,
@@ -193,6 +192,8 @@ def load_reward_model(source: str, trust_remote_code: bool = False) -> tuple[Any
 
 
 def _saved_heads(adapter: str) -> tuple[str, ...]:
+    from peft import PeftConfig
+
     return tuple(f"{name}." for name in PeftConfig.from_pretrained(adapter).modules_to_save or ())
 
 
@@ -208,8 +209,10 @@ def restore(model: Any, checkpoint: Path, settings: Settings) -> None:
         model.load_state_dict(load_model(str(checkpoint), settings, host=True).state_dict())
 
 
-def lora_config(model: Any, rank: int, alpha: float | None, experts: bool = False) -> LoraConfig:
-    """Adapters on every linear layer of the text decoder and, if asked, on its routed experts."""
+def lora_config(model: Any, rank: int, alpha: float | None, experts: bool = False) -> Any:
+    """PEFT's configuration of adapters on every linear layer of the text decoder and, if asked, its routed experts."""
+    from peft import LoraConfig
+
     decoder = model.get_decoder()
     prefix = next(name for name, module in model.named_modules() if module is decoder)
     kinds = {

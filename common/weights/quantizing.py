@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import BitsAndBytesConfig
@@ -73,6 +72,8 @@ def frozen_updates(model: Any) -> Updates:
 
 def with_adapter(updates: Updates, adapted: Any) -> Updates:
     """`updates` with the adapter of a PEFT model added. Empty for one that is no plain low-rank sum, such as DoRA."""
+    from peft.tuners import lora
+
     found = {}
     for name, (a, b) in updates.items():
         layer = adapted.get_base_model().get_submodule(name)
