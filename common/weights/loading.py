@@ -220,6 +220,8 @@ def lora_config(model: Any, rank: int, alpha: float | None, experts: bool = Fals
         for name, module in decoder.named_modules()
         if type(module).__name__ in ("Linear", "Linear4bit", "Conv1D")
     }
+    if model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"):
+        kinds.discard("out_proj")  # PEFT refuses it in these, whose GPU kernels would go around the adapter.
     targets = rf"{prefix}\..*\.({'|'.join(sorted(kinds))})"
     # transformers stacks a layer's experts into one parameter, which is no linear layer.
     stacked = {name: p for name, p in decoder.named_parameters() if ".experts." in name and p.ndim == 3}

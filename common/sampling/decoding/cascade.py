@@ -102,7 +102,7 @@ class CascadeAttention:
         limit: int,
     ) -> None:
         self.cache, self.prompts, self.slots, self.limit = cache, prompts, slots, limit
-        self.like = next(iter(cache.kv.values()))[0].new_empty(0)
+        self.like = [*cache.tensors(), *recurrent[0].values()][0].new_empty(0)
         _, groups, common = _split_levels(prompts)
         shared = {group: at[:length] for group, at, length in zip(groups, slots, common, strict=True)}
         rests = [at[length:] for at, length in zip(slots, common, strict=True)]
