@@ -24,7 +24,7 @@ _INHERITED = (
     *("constrain", "reply_schema", "reply_pattern", "max_new_tokens", "chat_template_kwargs"),
 )
 ALONE_PROBLEMS, ALONE_STEPS, ALONE_LORA_RATE = 16, 64, 5e-4
-"""Where the teacher is the only signal. docs/distillation.md has the run that they were set by."""
+"""Where the teacher is the only signal. They were set on Banking77, and docs/distillation.md has the result."""
 
 
 def distill_defaults(settings: QuestionSettings, asked: Json, teacher_run: Json) -> Json:

@@ -9,7 +9,8 @@ from ..folder import RunFolder
 from .display import interval
 
 LARGE_DRIFT = 0.8
-"""Nats per token. docs/comparing.md has the run that it was set by."""
+"""Nats per token. One run set it: SmolLM2-135M, learning to write JSON, still answered six unrelated requests in prose
+at 0.5, and answered all of them in JSON at 1.3."""
 STEPS_AVERAGED = 5
 
 
