@@ -13,10 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .rowwise import norm
+
 RELEASE_BYTES = 2**29
 _trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else lambda pad: 0
 _FORMULAS: dict[str, Callable[[Any], Tensor]] = {
     "MulBackward0": lambda node: node._saved_self * node._saved_other,
+    "NormBackward": lambda node: norm(*node.saved_tensors, *node.norm),
     "SiluBackward0": lambda node: torch.nn.functional.silu(node._saved_self),
     "GeluBackward0": lambda node: torch.nn.functional.gelu(node._saved_self, approximate=node._saved_approximate),
 }

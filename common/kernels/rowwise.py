@@ -28,6 +28,23 @@ def norm_backward(gradient: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> 
     return gradient.mul_(gain).addcmul_(unit, mean, value=-1).mul_(scale), along.sum(0)
 
 
+class Norm(torch.autograd.Function):
+    """`norm` with a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.norm = gain, epsilon
+        return norm(x, gain, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), size = ctx.saved_tensors, gradient.shape[-1]
+        rows = gradient.clone(memory_format=torch.contiguous_format).view(-1, size)  # Another node may read it too.
+        to_x, to_gain = norm_backward(rows, x.reshape(-1, size), *ctx.norm)
+        return to_x.view(x.shape), to_gain, None
+
+
 def gate(gates: Tensor, x: Tensor) -> Tensor:
     """silu(gates) · x."""
     return native.gate(gates, x) if native.takes(x) else F.silu(gates).mul_(x)

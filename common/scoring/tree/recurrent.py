@@ -15,10 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
+from ...kernels import recurrence, rowwise
 from .interface import ScanStep, SharedPrefix
 from .layout import TokenTree, stacked
 
-CHUNK = 64
+CHUNK, DELTA_CHUNK = 64, 32
+"""Tokens in a chunk. The delta rule solves a system of that size."""
 DELTA_KERNEL = "torch_chunk_gated_delta_rule"
 """The name of the chunked kernel in the modelling module of a model with gated delta layers."""
 
@@ -50,18 +52,22 @@ class Segments:
         self.lengths = [torch.tensor([len(segment) for segment in batch], device=device) for batch in batches]
         grids = [stacked([np.array(segment) + 1 for segment in batch]) for batch in batches]  # Row 0 is padding.
         self.sizes, index = [grid.size for grid in grids], np.concatenate([grid.ravel() for grid in grids])
+        self.in_order = np.array_equal(index, np.arange(len(tree)) + 1)
+        """Whether the batches are the tokens as they come, with no padding."""
         self.index, self.order = (torch.from_numpy(x).to(device) for x in (index, index.argsort()[-len(tree) :]))
 
     def scan(self, step: ScanStep, x: Tensor, before: Callable[[int], Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
         """Each token's output, and each segment's final state. `before` gives the states of earlier passes' slots."""
         states: dict[int, Tensor] = {}
-        outputs, batches = [], F.pad(x, (0, 0, 1, 0)).index_select(0, self.index).split(self.sizes)
+        x = x if self.in_order else F.pad(x, (0, 0, 1, 0)).index_select(0, self.index)
+        outputs, batches = [], x.split(self.sizes)
         for rows, parents, ends, lengths in zip(batches, self.parents, self.ends, self.lengths, strict=True):
             first = torch.stack([states[slot] if slot in states else before(slot) for slot in parents])
             output, last = step(rows.unflatten(0, (len(ends), -1)), first, lengths)
             states.update(zip(ends, last.unbind(), strict=True))
             outputs.append(output.flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self.order), states
+        output = torch.cat(outputs)
+        return output if self.in_order else output.index_select(0, self.order), states
 
 
 def _convolved(shared: SharedPrefix, conv: Any, x: Tensor) -> Tensor:
@@ -73,11 +79,9 @@ def _convolved(shared: SharedPrefix, conv: Any, x: Tensor) -> Tensor:
         both = torch.cat([state, rows], 1)
         if lengths is None:
             return (both * taps).sum(1, keepdim=True), both[:, 1:]
-        output = rows * taps[-1]
-        for shift in range(reach):
-            output = output.addcmul(both[:, shift : shift + rows.shape[1]], taps[shift])
-        last = lengths[:, None] + torch.arange(reach, device=rows.device)
-        return output, both.gather(1, last[..., None].expand(-1, -1, rows.shape[2]))
+        starts = torch.arange(len(rows), device=rows.device) * both.shape[1] + lengths
+        last = both.flatten(0, 1)[starts[:, None] + torch.arange(reach, device=rows.device)]
+        return recurrence.Convolution.apply(both, taps), last
 
     output = shared.scan(conv, step, x, x.new_zeros(reach, x.shape[1]))
     return (output if conv.bias is None else output + conv.bias).to(x.dtype)
@@ -88,36 +92,42 @@ def _short_convolution(layer: Any, shared: SharedPrefix, hidden_states: Tensor, 
     return layer.out_proj(after * _convolved(shared, layer.conv, before * x))[None]
 
 
+def _recur(inputs: Iterable[Tensor | None], state: Tensor, lengths: Tensor | None, chunk: int) -> tuple[Tensor, Tensor]:
+    with torch.autocast(state.device.type, enabled=False):
+        if lengths is None:
+            return recurrence.one_token(*inputs, state), state  # type: ignore[call-arg, arg-type]
+        return recurrence.in_chunks(*inputs, state, chunk)  # type: ignore[call-arg, arg-type]
+
+
 def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, lengths: Tensor | None) -> tuple:
-    """The gated delta rule. Padding leaves the state unchanged, since its log-decay and its beta are zero."""
-    heads, count = layer.num_v_heads, len(rows)
-    if lengths is not None and rows.is_cuda and (idle := (1 << (count - 1).bit_length()) - count):
-        # The kernel for GPUs is tuned anew for each number of rows, so only powers of two reach it.
-        rows, state = F.pad(rows, (0, 0, 0, 0, 0, idle)), F.pad(state, (0, 0, 0, 0, 0, 0, 0, idle))
-    query, key, value, decay, strength = rows.split([layer.key_dim, layer.key_dim, layer.value_dim, heads, heads], -1)
+    """The gated delta rule. Each head is a group of its own, which is how the kernel for GPUs lays out the state."""
+    heads, count, on_kernel = layer.num_v_heads, len(rows), lengths is not None and rows.is_cuda
+    if on_kernel and (idle := (1 << (count - 1).bit_length()) - count):
+        # The kernel is tuned anew for each number of rows, so only powers of two reach it.
+        rows, state = F.pad(rows, (0, 0, 0, 0, 0, idle)), F.pad(state, (0, 0) * 4 + (0, idle))
+    query, key, value, decay, beta = rows.split([layer.key_dim, layer.key_dim, layer.value_dim, heads, heads], -1)
     query, key = (x.unflatten(-1, (layer.num_k_heads, -1)) for x in (query, key))
     if heads > layer.num_k_heads:
         query, key = (x.repeat_interleave(heads // layer.num_k_heads, 2) for x in (query, key))
-    value = value.unflatten(-1, (heads, -1))
-    if lengths is not None:
+    if on_kernel:
         output, state = getattr(sys.modules[type(layer).__module__], DELTA_KERNEL)(
-            *(x.to(dtype) for x in (query, key, value)),
+            *(x.to(dtype) for x in (query, key, value.unflatten(-1, (heads, -1)))),
             g=decay.contiguous(),
-            beta=strength.to(dtype),
-            initial_state=state,
+            beta=beta.to(dtype),
+            initial_state=state[:, :, :, 0],
             output_final_state=True,
-            use_qk_l2norm_in_kernel=True,  # The kernel for GPUs has chunks of one size only.
-            **({"chunk_size": min(CHUNK, rows.shape[1])} if rows.is_cpu else {}),
+            use_qk_l2norm_in_kernel=True,
         )
-        return output[:count].flatten(2), state[:count].float()
-    with torch.autocast(rows.device.type, enabled=False):
-        query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (query, key))
-        query, key, value, decay, strength = (
-            x.reshape(len(rows) * heads, 1, -1) for x in (query, key, value, decay, strength)
-        )
-        memory = state.flatten(0, 1).mul_(decay.exp())
-        memory.addcmul_(key.mT, (value - key @ memory) * strength)
-        return (query @ memory).view(len(rows), 1, -1) * layer.head_k_dim**-0.5, state
+        return output[:count].flatten(2), state[:count, :, :, None].float()
+    # To length 1, and the queries further by 1 / √size.
+    size = layer.head_k_dim
+    query, key = (
+        rowwise.Norm.apply(x, x.new_full((size,), gain), 1e-6 / size)
+        for x, gain in ((query, 1 / size), (key, size**-0.5))
+    )
+    return _recur(
+        (query, key, *(x.unflatten(-1, (heads, 1, -1)) for x in (value, decay, beta))), state, lengths, DELTA_CHUNK
+    )
 
 
 def _delta_inputs(layer: Any, x: Tensor) -> Iterable[Tensor]:
@@ -134,39 +144,18 @@ def _gated_delta_net(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **
     mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, mixed))
     decay = -layer.A_log.float().exp() * F.softplus(decay.float() + layer.dt_bias)
     inputs = torch.cat([mixed.float(), decay, strength.sigmoid().float()], 1)
-    empty = inputs.new_zeros(()).expand(layer.num_v_heads, layer.head_k_dim, size)
+    empty = inputs.new_zeros(()).expand(layer.num_v_heads, layer.head_k_dim, 1, size)
     output = shared.scan(layer, partial(_delta_rule, layer, mixed.dtype), inputs, empty).to(mixed.dtype)
     return layer.out_proj(layer.norm(output.view(-1, size), gate.reshape(-1, size)).view(1, len(mixed), -1))
 
 
 def _state_space(layer: Any, rows: Tensor, state: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Mamba-2's recurrence: S = exp(decay) · S + key ⊗ value, and the output is query · S. Padding leaves S unchanged.
-
-    A group's heads share their queries and keys, so the state is [rows, groups, key size, heads per group, head size].
-    """
+    """Mamba-2's x, B and C are the values, keys and queries."""
     groups, size = layer.n_groups, layer.n_groups * layer.ssm_state_size
     parts = rows.split([layer.intermediate_size, size, size, layer.num_heads], -1)
-    value, key, query, decay = (x.unflatten(-1, (groups, -1)).transpose(1, 2) for x in parts)
-    value, decay, outputs = value.unflatten(-1, (-1, layer.head_dim)), decay[..., None], []
-    with torch.autocast(rows.device.type, enabled=False):
-        if lengths is None:
-            memory = state.mul_(decay.exp()).flatten(3).addcmul_(key.mT, value.flatten(3))
-            return (query @ memory).view(len(rows), 1, -1), state
-        chunks = (x.split(CHUNK if rows.is_cpu else layer.chunk_size, 2) for x in (query, key, value, decay))
-        for query, key, value, decay in zip(*chunks, strict=True):
-            total = decay.cumsum(2)
-            by_head, last = total.transpose(2, 3), total[:, :, -1:]
-            scores = (query @ key.mT).tril()[:, :, None] * _decayed(by_head - by_head.mT)
-            carried = (query @ state.flatten(3)).view(value.shape)
-            outputs.append(torch.addcmul((scores @ value.transpose(2, 3)).transpose(2, 3), carried, _decayed(total)))
-            written = key.mT @ (value * _decayed(last - total)).flatten(3)
-            state = torch.addcmul(written.view(state.shape), state, _decayed(last))
-    return torch.cat([output.transpose(1, 2) for output in outputs], 1).flatten(2), state
-
-
-def _decayed(log_decay: Tensor) -> Tensor:
-    """exp, kept from overflowing in entries that are masked later, and from the subnormal numbers that slow a CPU."""
-    return log_decay.clamp(-30, 0).exp()
+    value, key, query, decay = (x.unflatten(-1, (groups, -1)) for x in parts)
+    inputs = query, key, value.unflatten(-1, (-1, layer.head_dim)), decay[..., None], None
+    return _recur(inputs, state, lengths, CHUNK)
 
 
 def _mamba2(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:

@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import IMPLEMENTATION, attention_type
 from .interface import AttentionOptions, SharedPrefix
+from .parts import faster_parts
 from .recurrent import find_recurrent_layers, recurrent_forward
 
 CAPPED = f"{IMPLEMENTATION}_capped"
@@ -71,7 +72,7 @@ def on_tree(config: Any, recurrent_layers: list[torch.nn.Module], shared: Shared
 
 
 def support_checkpointing(decoder: Any) -> None:
-    """Add hooks so that a layer also runs on the tree when activation checkpointing recomputes it."""
+    """Add hooks that set each layer up for the tree, in the same way when activation checkpointing recomputes it."""
     for layer in decoder.modules():
         if isinstance(layer, GradientCheckpointingLayer) and not hasattr(layer, "back_on_tree"):
             vars(layer)["back_on_tree"] = []
@@ -80,9 +81,13 @@ def support_checkpointing(decoder: Any) -> None:
 
 
 def _enter(config: Any, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    if "shared_prefix" in kwargs and config._attn_implementation not in (IMPLEMENTATION, CAPPED):
-        layer.back_on_tree.append(stack := ExitStack())
+    if "shared_prefix" not in kwargs or "forward" in vars(layer):  # A fused layer needs nothing.
+        return
+    layer.back_on_tree.append(stack := ExitStack())
+    if config._attn_implementation not in (IMPLEMENTATION, CAPPED):
         stack.enter_context(on_tree(config, find_recurrent_layers(layer), kwargs["shared_prefix"]))
+    if args and args[0].is_cpu:
+        stack.enter_context(replaced(faster_parts(layer)))
 
 
 def _leave(layer: Any, args: tuple, output: Any) -> None:

@@ -3,12 +3,14 @@
 import families
 import kit
 import pytest
+import torch
 import transformers
+from grpo_recipes.common.kernels import matmul, native
 from grpo_recipes.common.sampling import probe
 from grpo_recipes.common.scoring.network import Network
 from grpo_recipes.common.scoring.packing import make_packs
 from grpo_recipes.common.scoring.score import score
-from grpo_recipes.common.scoring.tree import recurrent
+from grpo_recipes.common.scoring.tree import parts, recurrent
 from grpo_recipes.common.text.chat import Chat
 from trees import assert_equals_the_padded_path, engine_for, random_samples, two_turns
 
@@ -38,7 +40,7 @@ def test_a_hybrid_class_with_attention_alone_takes_the_tree(name, changes):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("granitemoehybrid", {}), ("falcon_h1", {})]
+    [("granitemoehybrid", {}), ("falcon_h1", {}), ("qwen3_5_text", {})]
     + [
         pytest.param(*case, marks=pytest.mark.slow)
         for case in [("bamba", {}), ("nemotron_h", {}), ("falcon_h1", {"mamba_rms_norm": True}), ("qwen3_next", {})]
@@ -46,6 +48,7 @@ def test_a_hybrid_class_with_attention_alone_takes_the_tree(name, changes):
 )
 def test_recurrent_layers_equal_the_padded_path(monkeypatch, name, changes):
     monkeypatch.setattr(recurrent, "CHUNK", 7)
+    monkeypatch.setattr(recurrent, "DELTA_CHUNK", 5)
     processor, model = families.build(name, **changes)
     for path, parameter in model.named_parameters():  # As initialised, most heads forget within a token.
         if path.endswith(("A_log", "dt_bias", ".D", "conv1d.bias")):
@@ -63,11 +66,41 @@ def test_recurrent_layers_equal_the_padded_path(monkeypatch, name, changes):
     assert score(network, drawn).logprobs.tolist() == pytest.approx(sampled, abs=2e-4)
 
 
-@pytest.mark.parametrize("name", ["granitemoehybrid"])
+@pytest.mark.parametrize("name", ["granitemoehybrid", "falcon_h1", "nemotron_h"])
 def test_mamba_layers_take_adapters(name):
     network = kit.network_of(name, lora=True)
     assert network.shares
     assert_equals_the_padded_path(network, random_samples(network.chat, 1), 25)
+
+
+def test_a_model_without_attention_takes_the_tree():
+    network = built("granitemoehybrid", layer_types=["linear_attention"] * 2)
+    assert network.shares
+    assert_equals_the_padded_path(network, random_samples(network.chat, 1), 25)
+
+
+@pytest.mark.parametrize(
+    ("name", "lora", "norms"),
+    [("gemma3_text", False, 6), ("qwen3_5_text", True, 2), ("olmo3", False, 4), ("cohere", False, 0)],
+)
+def test_any_layer_s_products_and_rms_norms_run_on_the_fast_kernels(monkeypatch, name, lora, norms):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    monkeypatch.setattr(matmul, "FEWEST_ROWS", 0)
+    monkeypatch.setattr(matmul, "_blas_is_slower", lambda: True)
+    network, calls, onednn = kit.network_of(name, lora), [], matmul._onednn
+    if not (native.library() and matmul.suits_onednn(torch.ones(1), torch.float32)):
+        pytest.skip("needs a C compiler and oneDNN")
+    for path, parameter in network.module.named_parameters():
+        if "norm" in path:
+            parameter.data += torch.linspace(-0.3, 0.3, len(parameter))
+    layer, samples = network.decoder.layers[0], random_samples(network.chat, 1)
+    assert sum("Norm" in type(part).__name__ for part in parts.faster_parts(layer)) == norms
+    monkeypatch.setattr(matmul, "_onednn", lambda weight, *rest: calls.append(weight) or onednn(weight, *rest))
+    assert_equals_the_padded_path(network, samples, 10**6)
+    assert any(weight is layer.mlp.down_proj.weight for weight in calls)
+    network.module.train().gradient_checkpointing_enable({"use_reentrant": False})
+    assert_equals_the_padded_path(network, samples, 16)
+    assert not any("forward" in vars(part) for part in network.decoder.modules())
 
 
 def test_a_recurrent_layer_is_known_by_its_parts():
