@@ -72,6 +72,13 @@ def prepared(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Callabl
     return lambda x: F.linear(x.to(dtype), weight, bias)
 
 
+def adapted(base: Callable[[Tensor], Tensor], a: Tensor, b: Tensor) -> Callable[[Tensor], Tensor]:
+    """A `prepared` layer with x·Aᵀ·Bᵀ added."""
+    if isinstance(base, native.Linear):
+        return base.adapted(a, b)
+    return lambda x: base(x).add_(F.linear(F.linear(x.to(a.dtype), a), b))
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

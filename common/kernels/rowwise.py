@@ -45,15 +45,19 @@ class Norm(torch.autograd.Function):
         return to_x.view(x.shape), to_gain, None
 
 
-def gate(gates: Tensor, x: Tensor) -> Tensor:
-    """silu(gates) · x."""
-    return native.gate(gates, x) if native.takes(x) else F.silu(gates).mul_(x)
-
-
-def gate_backward(gradient: Tensor, gates: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def gate(x: Tensor) -> Tensor:
+    """silu(gates) · values, which are the two halves of each row."""
     if native.takes(x):
-        return native.gate_backward(gradient, gates, x)
-    return torch.ops.aten.silu_backward(gradient * x, gates), gradient.mul_(F.silu(gates))
+        return native.gate(x)
+    gates, values = x.chunk(2, -1)
+    return F.silu(gates).mul_(values)
+
+
+def gate_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    if native.takes(x):
+        return native.gate_backward(gradient, x)
+    gates, values = x.chunk(2, -1)
+    return torch.cat([torch.ops.aten.silu_backward(gradient * values, gates), gradient.mul_(F.silu(gates))], -1)
 
 
 class _Rotation(torch.autograd.Function):

@@ -9,14 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 import torch
+import xxhash
 from torch import Tensor
 
 from ..kernels import matmul
 from ..kernels.vocabulary import LogitTransform
 from ..samples import Prompt, Sample
 from ..text.chat import Chat
-from .fused import Frozen, fused_layers, standard_layers
+from .fused import fused_layers
 from .projection_cache import CachedProjections, ProjectionCache
+from .projections import Product, standard_layers
 from .tree.interface import SharedPrefix
 from .tree.layout import TokenPath, TokenTree
 from .tree.recurrent import find_recurrent_layers
@@ -64,7 +66,8 @@ class Network:
         """Tokens that are never sampled, besides the image tokens."""
         self.logit_transform = LogitTransform.of(self.base.config.get_text_config())
         self.proj_cache: ProjectionCache | None = None
-        self.frozen_products: Frozen = {}
+        self.frozen_products: dict[Hashable, dict[Any, Product]] = {}
+        """The sampler's repacked copies of frozen weights, under those weights' checksum."""
         self.recurrent_layers = find_recurrent_layers(self.decoder)
         support_checkpointing(self.decoder)
         for part in self.base.modules():
@@ -155,14 +158,27 @@ class Network:
         with self.on_tree(attention), replaced({} if self.sharded else fused_layers(self.decoder, cached)):
             return self.decode(torch.from_numpy(positions).to(self.device), attention, **inputs, **options)
 
-    def weights_version(self) -> Hashable:
-        """A cheap fingerprint, which changes with the active adapter and with any optimiser step."""
-        adapters = tuple(
-            id(p.adapter[0]) for layer in standard_layers(self.decoder).values() for p in layer if p.adapter
-        )
-        return adapters, torch.cat(
-            [p.detach().flatten()[:16].float() for p in self.module.parameters()]
-        ).numpy().tobytes()
+    def _checksum(self, trained: bool) -> int:
+        """Of every byte of the trained weights, or of the frozen ones. It takes as long as two decoding steps."""
+        checksum = xxhash.xxh3_128()
+        for parameter in (p for p in self.module.parameters() if p.requires_grad == trained):
+            checksum.update(parameter.detach().reshape(-1).view(torch.uint8).numpy())
+        return checksum.intdigest()
+
+    def weights_version(self) -> tuple[Hashable, ...]:
+        """The checksums of the frozen and the trained weights, and the active adapters with their scales."""
+        projections = [projection for layer in standard_layers(self.decoder).values() for projection in layer]
+        adapters = tuple((id(a), scale) for projection in projections for a, _, scale in projection.adapters)
+        return self._checksum(trained=False), self._checksum(trained=True), adapters
+
+    def caches_for_sampling(self) -> tuple[dict[Any, Product], ProjectionCache | None]:
+        """What a sampler of the present weights may use and fill. The projection cache goes to the first that asks."""
+        cache = self.proj_cache if self.proj_cache and not self.proj_cache.weights else None
+        if cache:
+            cache.weights = self.weights_version()
+        frozen = cache.weights[0] if cache else self._checksum(trained=False)
+        self.frozen_products = {frozen: self.frozen_products.get(frozen, {})}
+        return self.frozen_products[frozen], cache
 
     def weights_changed(self) -> None:
         self.vision.features.clear()
@@ -177,7 +193,8 @@ class Network:
         """
         spares_memory = self.sharded or self.base.is_gradient_checkpointing
         keeps = self.device.type == "cpu" and not spares_memory
-        weights = [p.weight for layer in standard_layers(self.decoder).values() for p in layer] if keeps else []
+        layers = standard_layers(self.decoder).values() if keeps else ()
+        weights = [weight for layer in layers for projection in layer for weight in projection.weights]
         if weights and weights[-1].numel() >= matmul.SMALLEST:
             room = min(CACHE_BYTES, psutil.virtual_memory().total * CACHE_SHARE)
             self.proj_cache = ProjectionCache(int(room / sum(len(weight) * weight.itemsize for weight in weights)))

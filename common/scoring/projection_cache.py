@@ -22,8 +22,8 @@ class ProjectionCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.size = capacity, 0
-        self.weights: Hashable = None
-        """The fingerprint of the weights that computed them."""
+        self.weights: tuple[Hashable, ...] = ()
+        """The checksums of the weights that computed them."""
         self.rows: dict[tuple[int, int], int] = {}
         """Each token's row, by its parent's row and its key."""
         self.stores: dict[Any, Tensor] = {}
@@ -31,10 +31,9 @@ class ProjectionCache:
         self.span: slice | None = None
         """The rows that the current forward pass writes."""
 
-    def accepts(self, weights: Hashable) -> bool:
-        """Whether to cache passes with these weights. The cache belongs to the first weights that ask."""
-        self.weights, self.span = self.weights or weights, None
-        return weights == self.weights and self.size < self.capacity
+    def has_room(self) -> bool:
+        self.span = None
+        return self.size < self.capacity
 
     def find(self, path: TokenPath) -> list[int]:
         rows, row = [], ROOT
@@ -91,19 +90,16 @@ class CachedProjections:
         """Whether no later pass needs the cache, so that it can be freed for this pass's activations."""
         self.rows, self.missing = torch.from_numpy(rows.clip(0)), torch.from_numpy(np.flatnonzero(rows < 0))
 
-    def take(self, name: Any) -> Tensor | None:
-        return self.stores.pop(name, None) if self.last else self.stores.get(name)
+    def lookup(self, name: Any) -> Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] | None:
+        """A function that reads one projection's outputs, and computes those that are missing from x."""
+        store = self.stores.pop(name, None) if self.last else self.stores.get(name)
+        if store is None:
+            return None
 
-    def products(
-        self, store: Tensor, x: Callable[[], Tensor], layers: Sequence[Any], dtype: torch.dtype
-    ) -> list[Tensor]:
-        """The output of each projection in `layers`: read from the columns of `store`, or computed from x."""
-        parts = [
-            part.index_select(0, self.rows).to(dtype)
-            for part in store.split([len(layer.weight) for layer in layers], 1)
-        ]
-        if len(self.missing):
-            rest = x().index_select(0, self.missing)
-            for part, layer in zip(parts, layers, strict=True):
-                part.index_copy_(0, self.missing, layer.apply(rest))
-        return parts
+        def outputs(project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            y = store.index_select(0, self.rows)
+            if len(self.missing):
+                y.index_copy_(0, self.missing, project(x.index_select(0, self.missing)).to(y.dtype))
+            return y
+
+        return outputs

@@ -28,7 +28,7 @@ for dtype, heads, key_heads, size, rule in [
     attention.paged_attention(torch.zeros(64, heads, size, dtype=dtype), pool, pool, table, rows, rows, 0.1, **rule)
 with torch.autocast("cpu", torch.bfloat16):
     rowwise.norm(torch.zeros(1, 64, 1536), torch.zeros(1536), 1e-6)
-rowwise.gate(*torch.zeros(64, 2 * 8960, dtype=torch.bfloat16).chunk(2, 1))
+rowwise.gate(torch.zeros(64, 2 * 8960, dtype=torch.bfloat16))
 rowwise.rotate(torch.zeros(64, 16, 128, dtype=torch.bfloat16)[:, :12], *torch.zeros(2, 1, 64, 128))
 found = [
     {"name": k.name, "shared": k.metadata.shared, "bytes": len(k.asm["cubin"]), "mma": "mma" in k.asm["ptx"]}

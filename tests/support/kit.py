@@ -192,8 +192,8 @@ def small_config(method):
     return path, path.read_text().splitlines()[0].removeprefix("# model:").strip()
 
 
-def network_of(name, lora=False, device="cpu", bfloat16=False):
-    processor, model = build(name)
+def network_of(name, lora=False, device="cpu", bfloat16=False, **changes):
+    processor, model = build(name, **changes)
     if lora:
         model = get_peft_model(model, lora_config(model, 4, None))
         for path, parameter in model.named_parameters():

@@ -107,9 +107,10 @@ def norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     return _launch(_norm, tokens, dtype, gain, epsilon).view(x.shape)
 
 
-def gate(gates: Tensor, x: Tensor) -> Tensor:
-    """silu(gates) · x, for [tokens, size]."""
-    return _launch(_gate, x, x.dtype, gates, gates.stride(0), widest=TILE)
+def gate(x: Tensor) -> Tensor:
+    """silu(gates) · values, which are the two halves of each row."""
+    gates, values = x.chunk(2, -1)
+    return _launch(_gate, values, x.dtype, gates, gates.stride(0), widest=TILE)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

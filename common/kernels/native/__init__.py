@@ -1,4 +1,4 @@
-"""CPU kernels in C, which GCC builds once per process. Without GCC, torch is used.
+"""CPU kernels in C, which `build.py` compiles. Without a compiler, torch is used.
 
 They take raw pointers, so these wrappers ensure the dtype and layout that they assume.
 """
@@ -6,11 +6,8 @@ They take raw pointers, so these wrappers ensure the dtype and layout that they 
 import copy
 import ctypes
 import math
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...system.errors import log
+from . import build
 
-COMPILE = ("gcc", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-march=native", "-fopenmp", "-shared", "-fPIC")
-LINK = ("-lm", "-Wl,-Bsymbolic")
-"""Calls between the kernels must not go to another library's function of the same name."""
 LINE = 64
 """The bytes of a cache line."""
 TILE = 32
@@ -34,28 +28,21 @@ SIGNATURES = {
     "product": _WORD * 5,
     "norm": _WORD * 6 + _REAL,
     "norm_backward": _WORD * 7 + _REAL,
-    "gate": _WORD * 7,
-    "gate_backward": _WORD * 7,
+    "gate": _WORD * 5,
+    "gate_backward": _WORD * 6,
     "rotate": _WORD * 9,
     "attend": _WORD * 12 + _REAL,
-    "layer": _WORD * 10 + _REAL * 2,
+    "layer": _WORD * 10 + _REAL * 3,
     "tree_forward": _WORD * 7 + _REAL,
     "tree_backward": _WORD * 10 + _REAL,
 }
 
 
 @cache
-def library() -> Any:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        built, sources = f"{folder}/native.so", sorted(Path(__file__).parent.glob("*.c"))
-        try:
-            subprocess.run([*COMPILE, *sources, "-o", built, *LINK], check=True, capture_output=True)
-            loaded = ctypes.CDLL(built)
-        except (OSError, subprocess.CalledProcessError):
-            log.info("With GCC installed, sampling on this CPU would be about twice as fast.")
-            return None
-    for name, signature in SIGNATURES.items():
-        getattr(loaded, name).argtypes = signature
+def library(*flags: str) -> Any:
+    if loaded := build.load(*flags):
+        for name, signature in SIGNATURES.items():
+            getattr(loaded, name).argtypes = signature
     return loaded
 
 
@@ -80,7 +67,7 @@ def _empty(*shape: int) -> Tensor:
 def large(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """An empty tensor from NumPy, which asks for huge pages. They are mapped several times as fast."""
     size = math.prod(shape) * dtype.itemsize
-    memory = torch.from_numpy(np.empty(size + LINE, dtype=np.uint8))
+    memory = torch.from_numpy(np.empty(size + 2 * LINE, dtype=np.uint8))  # `product` reads two bytes past the end.
     return memory[-memory.data_ptr() % LINE :][:size].view(dtype).view(*shape)
 
 
@@ -102,16 +89,13 @@ def norm_backward(gradient: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> 
     return _run("norm_backward", _dense(gradient), to_gain, _dense(x), *x.shape, _dense(gain), epsilon), to_gain.sum(0)
 
 
-def gate(gates: Tensor, x: Tensor) -> Tensor:
-    """For [rows, size], which may be the halves of one array."""
-    if gates.stride() != x.stride() or x.stride(1) != 1:
-        gates, x = _dense(gates), _dense(x)
-    return _run("gate", _empty(*x.shape), gates.float(), x, len(x), x.stride(0), x.shape[1])
+def gate(x: Tensor) -> Tensor:
+    rows, size = len(x), x.shape[1] // 2
+    return _run("gate", _empty(rows, size), _dense(x), rows, size)
 
 
-def gate_backward(gradient: Tensor, gates: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    to_gates = _empty(*x.shape)
-    return to_gates, _run("gate_backward", _dense(gradient), to_gates, _dense(gates), _dense(x), *x.shape)
+def gate_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    return _run("gate_backward", _empty(*x.shape), _dense(gradient), _dense(x), *gradient.shape)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -145,19 +129,31 @@ def _panels(weight: Tensor) -> Tensor:
     return large(panels.shape, panels.dtype).copy_(panels)
 
 
+def _as_pairs(weight: Tensor) -> Tensor | None:
+    """A float32 weight in bfloat16, two numbers to a word, if that loses nothing. Most checkpoints are stored so."""
+    if weight.shape[1] % 2 or not torch.equal(weight[0].bfloat16(), weight[0]):
+        return None
+    narrow = weight.bfloat16().contiguous()
+    return narrow.view(torch.int32) if torch.equal(narrow, weight) else None
+
+
 class Linear:
-    """A linear layer with its own copy of a weight in float32 or bfloat16. Results are in float32."""
+    """A linear layer with its own copy of a weight, whose type is that of the arithmetic. Results are in float32."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        (self.outputs, self.inputs), self.tiles = weight.shape, weight.dtype == torch.bfloat16
-        self.arrays: list[Tensor | int] = [_panels(weight), 0 if bias is None else _dense(bias), 0, 0]
-        self.fields = _fields(*self.arrays, self.inputs, self.outputs, 0, self.tiles)
+        (self.outputs, self.inputs), self.dtype = weight.shape, weight.dtype
+        pairs = _as_pairs(weight) if self.dtype == torch.float32 else None
+        self.kind = self.dtype == torch.bfloat16, pairs is not None
+        self.arrays: list[Tensor | int] = [_panels(weight if pairs is None else pairs), 0, 0, 0]
+        if bias is not None:
+            self.arrays[1] = F.pad(_dense(bias), (0, library().panel()))
+        self.fields = _fields(*self.arrays, self.inputs, self.outputs, 0, *self.kind)
 
     def adapted(self, a: Tensor, b: Tensor) -> "Linear":
-        """In bfloat16, the layer that adds x·Aᵀ·Bᵀ. It shares this one's weight."""
-        twin, gap = copy.copy(self), -len(a) % TILE
-        twin.arrays = [*self.arrays[:2], _panels(a.bfloat16()), _panels(F.pad(b, (0, gap)).bfloat16())]
-        twin.fields = _fields(*twin.arrays, self.inputs, self.outputs, len(a) + gap, self.tiles)
+        """The layer that adds x·Aᵀ·Bᵀ. It shares this one's weight."""
+        twin, gap = copy.copy(self), -len(a) % TILE if self.dtype == torch.bfloat16 else 0
+        twin.arrays = [*self.arrays[:2], _panels(a.to(self.dtype)), _panels(F.pad(b, (0, gap)).to(self.dtype))]
+        twin.fields = _fields(*twin.arrays, self.inputs, self.outputs, len(a) + gap, *self.kind)
         return twin
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -194,9 +190,15 @@ class Layer:
     """A decoding step of a whole layer. `gains` are its two norms', then those of queries and keys if it has them."""
 
     def __init__(
-        self, linears: list[Linear], gains: list[Tensor], epsilon: float, heads: list[int], scale: float
+        self,
+        linears: list[Linear],
+        gains: list[Tensor],
+        heads: list[int],
+        epsilon: float,
+        scale: float,
+        residual: float,
     ) -> None:
-        self.linears, self.gains, self.reals = linears, [_dense(gain) for gain in gains], (epsilon, scale)
+        self.linears, self.gains, self.reals = linears, [_dense(gain) for gain in gains], (epsilon, scale, residual)
         self.widths, self.size = [linear.outputs for linear in linears], linears[1].inputs // heads[0]
         arrays: list[Tensor | int] = [*(linear.fields for linear in linears), *self.gains, *[0] * (4 - len(gains))]
         sizes = (linears[0].inputs, linears[3].inputs, heads[1], heads[0] // heads[1], self.size)

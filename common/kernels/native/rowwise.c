@@ -35,21 +35,19 @@ void norm_backward(word threads, float *gradient, float *to_gain, const float *x
     }
 }
 
-void gate(word threads, float *y, const float *gates, const float *x, word rows, word stride, word size) {
-    EACH_ROW {
-        const float *in = gates + row * stride;
-        VECTORISED(i, size) y[row * size + i] = in[i] * sigmoid(in[i]) * x[row * stride + i];
+/* Each row of x has `size` gates and then `size` values. */
+void gate(word threads, float *y, const float *x, word rows, word size) {
+    EACH_ROW VECTORISED(j, size) {
+        word i = 2 * row * size + j;
+        y[row * size + j] = x[i] * sigmoid(x[i]) * x[i + size];
     }
 }
 
-/* Turns the output's gradient into x's. */
-void gate_backward(word threads, float *gradient, float *to_gates, const float *gates, const float *x, word rows,
-                   word size) {
+void gate_backward(word threads, float *to_x, const float *gradient, const float *x, word rows, word size) {
     EACH_ROW VECTORISED(j, size) {
-        word i = row * size + j;
-        float open = sigmoid(gates[i]);
-        to_gates[i] = gradient[i] * x[i] * open * (1 + gates[i] * (1 - open));
-        gradient[i] *= gates[i] * open;
+        word i = 2 * row * size + j;
+        float open = sigmoid(x[i]), g = gradient[row * size + j];
+        to_x[i] = g * x[i + size] * open * (1 + x[i] * (1 - open)), to_x[i + size] = g * x[i] * open;
     }
 }
 

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #if defined(__AVX512F__)
-#pragma GCC target("prefer-vector-width=512")
 enum { LANES = 16, ROWS = 8 }; /* ROWS x 3 vectors of sums stay in registers. */
 #elif defined(__AVX__)
 enum { LANES = 8, ROWS = 4 };
@@ -39,8 +38,8 @@ INLINE float decay(float x) {
     return x < -40 ? 0 : power.real * (1 + r * (1 + r * (.5f + r * (1 / 6.f + r * tail))));
 }
 
-/* The element (i, j) is at[i * down + j * across]. */
-typedef struct { const float *at; word down, across; } Matrix;
+/* The element (i, j) is at[i * down + j * across]. If `paired`, each number of the w that it meets is two bfloat16s. */
+typedef struct { const float *at; word down, across, paired; } Matrix;
 
 /* sums[rows, columns] += x[rows, depth] * w[depth, columns], for `columns` in whole vectors. Meanwhile it fetches
    from `ahead` as many numbers as w has. */
@@ -49,13 +48,13 @@ void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word
 /* Keys and values as [parts, kv heads, room, size]. `spans` has for each sequence its part, first key and end. */
 typedef struct { float *keys, *values; word room; const word *spans; } Store;
 
-/* With `tiles` the weights are bfloat16, and so are those of an adapter of `rank`, a multiple of 32. */
-typedef struct { const void *weights; const float *bias; const uint16_t *a, *b; word inputs, outputs, rank, tiles; } Linear;
+/* With `tiles` the arithmetic is in bfloat16, and an adapter's `rank` a multiple of 32. The bias fills whole panels. */
+typedef struct { const void *weights; const float *bias; const uint16_t *a, *b; word inputs, outputs, rank, tiles, paired; } Linear;
 
 void product(word threads, float *y, const float *x, word rows, const Linear *linear);
 void tile_product(word threads, float *y, const float *x, word rows, const Linear *linear);
 void norm(word threads, float *y, const float *x, word rows, word size, const float *gain, double epsilon);
-void gate(word threads, float *y, const float *gates, const float *x, word rows, word stride, word size);
+void gate(word threads, float *y, const float *x, word rows, word size);
 void rotate(word threads, float *y, const float *x, word rows, word stride, word heads, word size, const float *cosines,
             const float *sines);
 void attend(word threads, float *y, const float *query, const float *key, const float *value, word value_stride,

@@ -6,10 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...kernels.matmul import gains_by_preparing, prepared
-from ...scoring.fused import PRODUCTS, PackedLayer, can_pack, packed, standard_layers
+from ...kernels.matmul import gains_by_preparing
+from ...scoring.fused import PackedLayer
 from ...scoring.network import Network
 from ...scoring.projection_cache import ProjectionCache
+from ...scoring.projections import Projection, plain_linear, standard_layers
 from ...scoring.tree.switch import Forwards
 
 PACKED_BYTES = 2**31
@@ -27,19 +28,22 @@ class PackedWeights:
 
     @cached_property
     def forwards(self) -> Forwards:
-        self.proj_cache = self.network.proj_cache
-        decoder, head = self.network.decoder, self.network.base.get_output_embeddings()
-        dtype = torch.bfloat16 if self.network.bfloat16 else head.weight.dtype
-        forwards: dict[torch.nn.Module, Callable[..., Tensor]] = {}
-        for layer, projections in standard_layers(decoder).items() if head.weight.is_cpu else ():
-            if can_pack(projections, dtype) and self._fits([projection.weight for projection in projections], dtype):
-                products = [packed(projections[part], dtype, self.network.frozen_products) for part in PRODUCTS]
+        network, forwards = self.network, dict[torch.nn.Module, Callable[..., Tensor]]()
+        decoder, head = network.decoder, network.base.get_output_embeddings()
+        if not head.weight.is_cpu:
+            return forwards
+        dtype = torch.bfloat16 if network.bfloat16 else head.weight.dtype
+        frozen, self.proj_cache = network.caches_for_sampling()
+        for layer, projections in standard_layers(decoder).items():
+            if self._fits([weight for projection in projections for weight in projection.weights], dtype):
+                products = [projection.packed(dtype, frozen) for projection in projections]
                 forwards[layer] = PackedLayer(layer, projections, products, proj_cache=self.proj_cache)
         done = {module for layer in forwards for module in layer.modules()}
-        for linear in (head, *decoder.modules()):
-            plain = type(linear) is torch.nn.Linear and linear not in done
-            if plain and gains_by_preparing(linear.weight, dtype) and self._fits([linear.weight], dtype):
-                forwards[linear] = prepared(linear.weight, linear.bias, dtype)
+        for module in (head, *decoder.modules()):
+            linear = None if module in done else plain_linear(module)
+            if linear and gains_by_preparing(linear.weight, dtype) and self._fits([linear.weight], dtype):
+                forwards[module] = Projection(linear).packed(dtype, frozen)
+                done.update(module.modules())
         return forwards
 
     def _fits(self, weights: list[Tensor], dtype: torch.dtype) -> bool:

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.gpu import rowwise
-from ...scoring.fused import PRODUCTS, PackedLayer, Projection, stacked_a, stacked_b, standard_layers
+from ...scoring.fused import PackedLayer
 from ...scoring.network import Network
+from ...scoring.projections import Linear, Product, Projection, standard_layers
 
 
 class StaticWeights:
@@ -43,7 +44,7 @@ class StaticWeights:
         decoder, self.forwards, self._copies = self.network.decoder, {}, []
         fused = standard_layers(decoder)
         for layer, projections in fused.items():
-            products = [self._product(projections[part]) for part in PRODUCTS]
+            products = [self._product(projection) for projection in projections]
             self.forwards[layer] = PackedLayer(layer, projections, products, rowwise)
             for name in ("q_norm", "k_norm"):
                 if norm := getattr(layer.self_attn, name, None):
@@ -51,22 +52,19 @@ class StaticWeights:
         done = {module for layer in fused for module in layer.modules()}
         for linear in (self.network.base.get_output_embeddings(), *decoder.modules()):
             if type(linear) is torch.nn.Linear and linear not in done and linear.weight.dtype != self.dtype:
-                self.forwards[linear] = self._product([Projection(linear.weight, linear.bias)])
+                self.forwards[linear] = self._product(Projection(Linear(linear.weight, linear.bias)))
 
     def _copy(self, source: Callable[[], Tensor]) -> Tensor:
         self._copies.append((copy := source().to(self.dtype), source))
         return copy
 
-    def _product(self, projections: list[Projection]) -> Callable[[Tensor], Tensor]:
-        """One function for projections that share an input, with their outputs concatenated."""
-        dtype, parts = self.dtype, [(projection.weight, projection.bias) for projection in projections]
-        if projections[0].weight.dtype != dtype:
-            biases = [projection.bias for projection in projections if projection.bias is not None]
-            weight = self._copy(partial(torch.cat, [projection.weight for projection in projections]))
+    def _product(self, projection: Projection) -> Product:
+        dtype, parts = self.dtype, [(linear.weight, linear.bias) for linear in projection.linears]
+        if projection.weights[0].dtype != dtype:
+            biases = [bias for _, bias in parts if bias is not None]
+            weight = self._copy(partial(torch.cat, projection.weights))
             parts = [(weight, self._copy(partial(torch.cat, biases)) if biases else None)]
-        adapter = []
-        if any(projection.adapter for projection in projections):
-            adapter = [self._copy(partial(stack, projections)) for stack in (stacked_a, stacked_b)]
+        adapter = [self._copy(projection.a), self._copy(projection.b)] if projection.adapters else []
 
         def product(x: Tensor) -> Tensor:
             rows = x.to(dtype).flatten(0, -2)

@@ -1,6 +1,6 @@
 """The compiled kernels against torch, at sizes that end inside a vector, a panel and a block."""
 
-from functools import cache
+import shutil
 
 import kit
 import numpy as np
@@ -12,24 +12,22 @@ from grpo_recipes.common.sampling.decoding import cascade
 from grpo_recipes.common.scoring.tree.layout import TokenPath, TokenTree
 from trees import assert_equals_the_padded_path, assert_same_draws, engine_for, numbers, random_samples, two_turns
 
-pytestmark = pytest.mark.skipif(native.library() is None, reason="needs GCC")
+pytestmark = pytest.mark.skipif(native.library() is None, reason="needs a C compiler")
 
 
-@cache
-def compiled(flag):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "COMPILE", (*native.COMPILE, flag))
-        return native.library.__wrapped__()
-
-
-@pytest.fixture(params=["-march=native", "-mno-avx512f", "-mno-avx"])
+@pytest.fixture(params=["", "-mno-avx512f", "-mno-avx", "clang", "clang -mno-avx512f"])
 def built(request, monkeypatch):
-    """Each width of vector."""
-    if request.param != "-march=native" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    """Each width of vector, and each compiler. Three threads share the work unevenly."""
+    compiler, _, flag = request.param.partition("-")
+    if flag and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("needs an x86 CPU")
-    library = compiled(request.param)
+    if compiler and not shutil.which("clang"):
+        pytest.skip("needs clang")
+    monkeypatch.setenv("CC", compiler)
+    library = native.library.__wrapped__(*[f"-{flag}"] * bool(flag))
     assert library
     monkeypatch.setattr(native, "library", lambda: library)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)
 
 
@@ -48,11 +46,22 @@ def test_products_norms_gates_and_rotations(built):
         assert torch.equal(layer(x)[-1:], layer(x[-1:]))
         torch.testing.assert_close(native.Linear(weight, None)(x.T.contiguous().T), x @ weight.T, atol=1e-4, rtol=1e-5)
         torch.testing.assert_close(native.norm(x, weight[0], 0.1), torch.rms_norm(x, [inputs], weight[0], 0.1))
-        torch.testing.assert_close(native.gate(*torch.cat([50 * x, x], 1).chunk(2, 1)), F.silu(50 * x) * x)
+        torch.testing.assert_close(native.gate(torch.cat([50 * x, x], 1)), F.silu(50 * x) * x)
     x, (cos, sin) = torch.randn(40, 7, 6)[:, 2:5].requires_grad_(), torch.randn(2, 40, 1, 6)
     assert_same_gradients(rowwise.rotate(x, cos, sin), x * cos + torch.cat([-x[..., 3:], x[..., :3]], -1) * sin, x)
     with pytest.raises(ValueError, match="200 inputs"):
         layer(torch.zeros(2, 199))
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "rank"), [(1, 2, 3, 1), (15, 98, 49, 16), (131, 400, 96, 100)])
+def test_a_weight_that_fits_bfloat16_takes_half_the_bytes_and_loses_nothing(built, rows, inputs, outputs, rank):
+    x, a, b = torch.randn(rows, inputs), torch.randn(rank, inputs), torch.randn(outputs, rank) / 100
+    weight = torch.randn(outputs + 1, inputs).bfloat16().float()
+    weight[-1, -1] = 1 + 2**-10
+    narrow, wide = native.Linear(weight[:-1], None), native.Linear(weight, None)
+    assert [layer.arrays[0].shape[1] for layer in (narrow, wide)] == [inputs // 2, inputs]
+    assert torch.equal(narrow(x), wide(x)[:, :-1])
+    torch.testing.assert_close(narrow.adapted(a, b)(x), x @ (weight[:-1] + b @ a).T, atol=2e-4, rtol=1e-5)
 
 
 needs_tiles = pytest.mark.skipif(
@@ -90,7 +99,7 @@ def test_the_gradients_of_norms_and_gates(built):
     expected = torch.autograd.grad(torch.rms_norm(x, [37], gain, 0.1), (x, gain), gradient)
     torch.testing.assert_close(native.norm_backward(gradient.clone(), x, gain, 0.1), expected)
     expected = torch.autograd.grad(F.silu(x) * other, (x, other), gradient)
-    torch.testing.assert_close(native.gate_backward(gradient, x, other), expected)
+    torch.testing.assert_close(native.gate_backward(gradient, torch.cat([x, other], 1)), torch.cat(expected, 1))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +153,7 @@ def test_a_machine_without_the_compiler_draws_and_learns_the_same(monkeypatch, n
     monkeypatch.setattr(native, "_table", lambda stores: calls.append(len(stores)) or table(stores))
     drawn = two_turns(network, engine_for(network))
     assert max(calls) == 3
-    monkeypatch.setattr(native, "COMPILE", ("no-such-compiler",))
+    monkeypatch.setenv("CC", "no-such-compiler")
     assert native.library.__wrapped__() is None
     monkeypatch.setattr(native, "library", lambda: None)
     assert_same_draws(drawn, two_turns(network, engine_for(network)))

@@ -14,9 +14,10 @@ from grpo_recipes.common.samples import Prompt, Sample
 from grpo_recipes.common.sampling.decoding import cascade, prefix_cache
 from grpo_recipes.common.sampling.decoding.engine import LocalEngine, generate
 from grpo_recipes.common.sampling.generation import Request, Sampler, Sampling
-from grpo_recipes.common.scoring import fused
+from grpo_recipes.common.scoring import fused, projections
 from grpo_recipes.common.scoring import network as network_module
 from grpo_recipes.common.scoring.packing import each_pack, make_packs
+from grpo_recipes.common.scoring.projection_cache import CachedProjections
 from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.scoring.tree.attention import AttentionOptions, TreeAttention
 from grpo_recipes.common.scoring.tree.layout import TokenPath, TokenTree
@@ -168,10 +169,24 @@ def test_no_stop_token_is_drawn_before_the_least_length():
     assert min(len(c.ids) for c in generate(network, requests, Sampling(9, min_new_tokens=4), rows=8)) == 5
 
 
+DENSE_GRANITE = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope", "residual_multiplier": 0.3}
+
+
 @pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 1e-4), (True, 0.05)])
-@pytest.mark.parametrize(("name", "trained"), [("llama", "all"), ("qwen2", "all"), ("qwen3", "lora"), ("qwen2", "mlp")])
+@pytest.mark.parametrize(
+    ("name", "trained"),
+    [
+        ("llama", "all"),
+        ("qwen2", "all"),
+        ("qwen3", "lora"),
+        ("qwen2", "mlp"),
+        ("granite", "lora"),
+        ("dense granite", "all"),
+    ],
+)
 def test_the_fused_layer_equals_the_models_own(monkeypatch, name, trained, bfloat16, tolerance):
-    network = kit.network_of(name, trained == "lora", bfloat16=bfloat16)
+    name, changes = ("granitemoehybrid", DENSE_GRANITE) if name == "dense granite" else (name, {})
+    network = kit.network_of(name, trained == "lora", bfloat16=bfloat16, **changes)
     for parameter in network.module.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)  # Gains and biases.
     if trained == "mlp":  # Frozen weights are loaded in the type that they compute in.
@@ -211,8 +226,10 @@ def test_an_update_reuses_the_sampler_s_products_as_far_as_they_were_kept(monkey
         parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)  # Gains and biases.
     monkeypatch.setattr(kernels, "SMALLEST", 0)
     monkeypatch.setattr(network_module, "CACHE_BYTES", room)
-    apply = fused.Projection.apply
-    monkeypatch.setattr(fused.Projection, "apply", lambda self, x: computed.append(len(x)) or apply(self, x))
+    lookup = CachedProjections.lookup
+    monkeypatch.setattr(
+        CachedProjections, "lookup", lambda self, name: computed.extend(self.missing) or lookup(self, name)
+    )
     samples = two_turns(network, engine_for(network), network.before_update(0))
     kept = network.proj_cache
     assert_equals_the_padded_path(network, samples, budget)
@@ -220,20 +237,39 @@ def test_an_update_reuses_the_sampler_s_products_as_far_as_they_were_kept(monkey
     assert bool(computed) == (kept.size == kept.capacity) == (room < 2**23)
 
 
-@pytest.mark.parametrize("change", ["step", "adapter"])
+@pytest.mark.parametrize("change", ["step", "adapter", "last number", "frozen number", "scale"])
 def test_products_of_other_weights_are_not_reused(monkeypatch, change):
     network = kit.network_of("llama", lora=True)
     monkeypatch.setattr(kernels, "SMALLEST", 0)
     network.module.add_adapter("other", network.module.peft_config["default"])
     samples = two_turns(network, engine_for(network), network.before_update(0))
+    down = network.decoder.layers[0].mlp.down_proj
     if change == "step":
         score(network, samples[:1]).logprobs.sum().backward()
         torch.optim.AdamW(network.module.parameters(), 0.1, fused=True).step()
         network.module.zero_grad()
-    else:
+    elif change == "adapter":
         network.module.set_adapter("other")
+    elif change == "scale":
+        down.scaling["default"] *= 9
+    else:
+        (down.base_layer if change == "frozen number" else down.lora_B["default"]).weight.data[-1, -1] += 5
     assert network.proj_cache.stores
     assert_equals_the_padded_path(network, samples, 10**6)
+
+
+def test_a_frozen_base_is_repacked_only_when_it_changes(monkeypatch):
+    network, packed, prepared = kit.network_of("llama", lora=True), [], projections.prepared
+    monkeypatch.setattr(projections, "prepared", lambda *given: packed.append(1) or prepared(*given))
+    network.frozen_products.clear()
+    two_turns(network, engine_for(network))
+    once, down = len(packed), network.decoder.layers[0].mlp.down_proj
+    for changed, times in ((down.lora_B["default"], 1), (down.base_layer, 2)):
+        changed.weight.data[-1, -1] += 5
+        drawn = two_turns(network, engine_for(network))
+        sampled = torch.tensor(np.concatenate([sample.sampler_logprobs for sample in drawn]))
+        kit.assert_close(sampled.float(), score(network, drawn).logprobs)
+        assert len(packed) == times * once > 0
 
 
 @pytest.mark.parametrize("room", [1, 2])
