@@ -1,5 +1,7 @@
 """What `list` shows."""
 
+import json
+import textwrap
 from typing import Any
 
 from rich.table import Table
@@ -36,19 +38,21 @@ def methods_table(entries: list[dict[str, Any]]) -> Table:
     return table
 
 
+def _described(name: str, value: Any, about: str) -> str:
+    """The description goes under the name, since a table's long names would leave it a few characters a line."""
+    text = textwrap.fill(about, 80, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False)
+    return f"{name} = {json.dumps(value, ensure_ascii=False)}\n{text}"
+
+
 def method_tables(entry: dict[str, Any]) -> list[Table | str]:
     kinds = Table("variant", "what it is")
     for name, about in entry["variants"].items():
         kinds.add_row(name, about)
-    settings = Table("setting", "in the demo preset", "meaning")
-    settings.columns[0].no_wrap = True
-    for name, setting in entry["settings"].items():
-        value = str(setting["value"])
-        settings.add_row(name, value if len(value) < 48 else value[:45] + "...", setting["about"])
     return [
         f"{entry['title']} ({entry['paper']}): {entry['summary']}",
         f"Presets: {', '.join(entry['presets'])}",
         f"Data fields: {', '.join(entry['fields'])}",
         kinds,
-        settings,
+        "\nSettings, with their values in the demo preset:\n",
+        *(_described(name, **setting) for name, setting in entry["settings"].items()),
     ]

@@ -34,9 +34,10 @@ class EpisodeSettings(Section):
     agent: Code = ""
     """Your own agent, as FILE.py:FN. It gets a row, and an endpoint's base_url and api_key."""
     turns: Annotated[PositiveInt, Resume.BEFORE_RL] = 6
-    """Most model calls in an episode."""
+    """The most model calls in one episode."""
     agent_returns: Annotated[Literal["auto", "reward", "answer"], Resume.BEFORE_RL] = "auto"
-    """What a number is that the agent returns. `auto` tells from the first episodes, and asks where it cannot."""
+    """Whether a number that the agent returns is its `reward` or its `answer`. `auto` infers that from the first
+    episodes, and asks you to set it where it cannot."""
     agent_formats: Annotated[bool, Resume.BEFORE_RL] = True
     """An agent's `response_format`, `tool_choice` and strict tools confine its replies. Off: they are ignored."""
     score_failures: Annotated[bool, Resume.BEFORE_RL] = True
@@ -50,9 +51,9 @@ class EpisodeSettings(Section):
     result_chars: Annotated[PositiveInt, Resume.BEFORE_RL] = 2000
     """A tool's result, or an environment's answer to a reply, is cut to this many characters."""
     result_cut: Annotated[Literal["middle", "end"], Resume.BEFORE_RL] = "middle"
-    """The part of a longer one that is dropped."""
+    """Whether the `middle` or the `end` is dropped from a result that is longer than `result_chars`."""
     parallel_tools: Annotated[bool, Resume.ALWAYS] = True
-    """Off: tools that are not async run one at a time on the main thread, as in TRL."""
+    """Run tools concurrently. Off: those that are not async run one at a time on the main thread, as in TRL."""
     same_start: bool = True
     """Refuse an environment that cannot start a group's episodes from one state."""
 

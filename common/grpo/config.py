@@ -83,7 +83,7 @@ class TruncationSettings(Section):
     truncation_penalty: Annotated[float, Field(ge=0, le=1), Resume.RL] = 0.5
     """The share of its reward that a reply loses in training when it is cut off at `max_new_tokens`."""
     long_answers: Annotated[Literal["refuse", "keep"], Resume.ALWAYS] = "refuse"
-    """Whether a row whose answer cannot fit in `max_new_tokens` is a bad row."""
+    """Whether to `refuse` a row whose answer cannot fit in `max_new_tokens`, as a bad row, or to `keep` it."""
 
 
 class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
@@ -92,9 +92,9 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
     checker: CheckerName = "math"
     """How answers are found and compared: math, choice, text, json, or FILE.py:NAME. Unset: what fits your data."""
     labels: LabelList = []
-    """What `choice` chooses from in rows without options. Empty: the training rows' distinct answers."""
+    """The labels that `checker=choice` chooses from in rows without options. Empty: the training rows' answers."""
     json_fields: Strings | None = None
-    """The fields that `json` tells the model. Unset: those of the training rows' answers."""
+    """The fields that the prompt asks for under `checker=json`. Unset: those of the training rows' answers."""
     json_schema: Annotated[dict[str, Any] | str | None, AfterValidator(_schema)] = None
     """A JSON Schema, or its file, from which `json_fields` is written."""
     reply_schema: Annotated[dict[str, Any] | str | None, AfterValidator(_read_schema), Resume.BEFORE_RL] = None
@@ -102,18 +102,19 @@ class QuestionSettings(TruncationSettings, EpisodeSettings, Settings):
     partial_credit: Annotated[bool, Resume.BEFORE_RL] = True
     """Reward a reply that `json` or your own checker finds partly right."""
     answer_format: AnswerFormat = "plain"
-    """What counts as the answer: a box; also `####` or "answer is"; also one plainly stated; or the last number."""
+    """Where a math answer may stand: only in a box (`boxed`); also after a marker such as `####` (`marked`); also in a
+    plain statement (`plain`); or else as the last number (`any`)."""
     reward: Annotated[Strings, AfterValidator(lambda specs: [*map(rewards.anchored, specs)]), Resume.BEFORE_RL] = []
     """Rewards in place of the checker's: FILE.py:FN, MODULE:FN, rubric:FILE, model:NAME, judge:RUN, or `checker`."""
     reward_weights: Annotated[
         list[float], BeforeValidator(lambda v: [v] if isinstance(v, int | float) else v), Resume.BEFORE_RL
     ] = []
-    """One for each reward. Empty: all 1."""
+    """One weight for each `reward`, in order. Empty: all 1."""
     judge: Annotated[JudgeSettings, Resume.BEFORE_RL] = JudgeSettings()
     prompt: Annotated[str, template("question")] | None = None
     """The last message, after any images. It may hold {labels}, {fields} and {COLUMN}. Unset: the checker's wording."""
     choice_prompt: Annotated[str, template("question", "choices")] | None = None
-    """The same for rows with options."""
+    """The template that replaces `prompt` in rows with options. It must hold {question} and {choices}."""
     image_folder: Source = ""
     """The folder that image paths are relative to. Empty: the data file's own."""
     language: str = "en"

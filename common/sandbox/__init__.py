@@ -59,15 +59,15 @@ class SandboxSettings(Section):
     seconds: PositiveFloat = 5
     """CPU time of one program, rounded up. Three times as much may pass on the clock."""
     memory_mb: int = Field(default=1024, ge=64)
-    """Address space of each of its processes."""
+    """The address space of each of a program's processes, in megabytes."""
     processes: PositiveInt = 8
-    """Processes and threads that it may have at once."""
+    """The most processes and threads that a program may have at once."""
     scratch_mb: PositiveInt = 16
-    """Size of its scratch folder."""
+    """The size of a program's scratch folder, in megabytes."""
     output_kb: PositiveInt = 1024
-    """Output, of both streams together, after which it is ended."""
+    """A program is ended once it has printed this many kilobytes, on both streams together."""
     packages: Strings = ["numpy", "sympy", "mpmath"]
-    """Installed distributions that it may import, besides the standard library."""
+    """The installed packages that a program may import, besides the standard library."""
     workers: PositiveInt | None = None
     """Programs run at once. Unset: one per core."""
 

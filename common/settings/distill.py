@@ -20,7 +20,7 @@ class DistillSettings(Section):
     prompt: Annotated[Annotated[str, template("question")] | None, Resume.BEFORE_RL] = None
     """The teacher's `prompt`. Unset: that of the teacher's run, or else the student's."""
     choice_prompt: Annotated[Annotated[str, template("question", "choices")] | None, Resume.BEFORE_RL] = None
-    """The same for rows with options."""
+    """The teacher's `choice_prompt`, for rows with options. Unset: that of its run, or else the student's."""
     samples: Annotated[PositiveInt, Resume.RL] = 1
     """Samples per problem where no row can be rewarded, in place of `group_size`."""
 

@@ -44,15 +44,15 @@ def variable_name(name: str | None) -> str | None:
 
 class TeacherSettings(Section):
     model: Source = ""
-    """A Hub id or a folder; with `base_url`, the endpoint's name for the model."""
+    """The model to ask: a Hub id or a folder, or with `base_url` the endpoint's name for it."""
     base_url: Annotated[str | None, AfterValidator(lambda url: plain_address(url) if url else None)] = None
     """An OpenAI-compatible endpoint, such as https://api.openai.com/v1. Unset: the model runs here."""
     api_key_env: Annotated[str | None, AfterValidator(variable_name), Resume.ALWAYS] = AUTO
     """The variable that holds the key; null sends none. `auto`: OPENAI_API_KEY, for OpenAI or OPENAI_BASE_URL only."""
     max_new_tokens: PositiveInt = 512
-    """Longest reply."""
+    """The most tokens in one of this model's replies."""
     temperature: NonNegativeFloat = 0.0
-    """0 decodes greedily."""
+    """This model's sampling temperature; 0 decodes greedily."""
     concurrency: Annotated[PositiveInt, Resume.ALWAYS] = 8
     """Most requests in flight, or sequences that a local model decodes at once."""
     retries: Annotated[NonNegativeInt, Resume.ALWAYS] = 5
@@ -60,15 +60,15 @@ class TeacherSettings(Section):
     timeout: Annotated[PositiveFloat, Resume.ALWAYS] = 120.0
     """Seconds to wait for one reply from an endpoint."""
     image_size: PositiveInt | None = None
-    """Shrink images to this longest side."""
+    """Images are shrunk to this longest side, in pixels, before this model sees them."""
 
 
 class JudgeSettings(TeacherSettings):
     """The model that judges by a rubric, and what a trained judge compares with."""
 
     max_new_tokens: Annotated[PositiveInt, Resume.RL] = 1024
-    """Longest turn."""
+    """The most tokens in one of the judge's turns."""
     turns: Annotated[int, Field(ge=1, le=2)] = 1
-    """With 2, it first picks the criteria on which the replies differ, and then looks again before it scores."""
+    """With 2, a rubric's judge first picks the criteria on which the replies differ, and then rereads and scores."""
     reference: str | None = None
     """For `judge:RUN`: the column of replies that completions are set against. Unset: one with a usual name."""

@@ -17,19 +17,19 @@ class RoleSettings(Section):
     frozen: bool = False
     """The role acts, with one sample a turn, and its policy is not trained."""
     skip_turns: list[PositiveInt] = []
-    """Turns, counted from 1, in which it does not act."""
+    """The turns, counted from 1, in which the role does not act."""
     system: str | None = None
-    """Its system message. Unset: `system`."""
+    """The role's system message. Unset: `system`."""
     stop: Strings = []
-    """Text that ends its reply."""
+    """Strings that end the role's reply."""
     max_new_tokens: PositiveInt | None = None
-    """Most tokens in its reply."""
+    """The most tokens in the role's reply."""
     temperature: PositiveFloat | None = None
-    """Its temperature in training."""
+    """The role's sampling temperature in training."""
     top_p: Fraction | None = None
-    """Its nucleus mass in training."""
+    """The probability mass that the role's nucleus sampling keeps in training."""
     eval_temperature: NonNegativeFloat | None = None
-    """Its temperature in evaluation."""
+    """The role's sampling temperature in evaluation."""
 
 
 class GameSettings(Section):
@@ -40,33 +40,35 @@ class GameSettings(Section):
     blanks: Annotated[float, Field(ge=0.1, le=0.75)] = 0.5
     """Share of a generated Sudoku that is empty."""
     tool: Literal["python", "moves"] = "python"
-    """The tool agent writes a program that prints its moves, or writes the moves itself."""
+    """The tool agent writes a `python` program that prints its moves, or writes the `moves` itself, with no sandbox."""
     view: Literal["grid", "brief", "symbols", "offsets"] = "grid"
-    """The whole board; Plan-Path's goal direction, in words or letters; or Sokoban's ways to the box and the goal."""
+    """Prompts show the whole `grid`; for Plan-Path, only the goal's direction in words (`brief`) or letters
+    (`symbols`); or for Sokoban, the `offsets` to the box and the goal."""
     moves_per_turn: PositiveInt = 50
-    """Moves of a list that are played. The random baseline gets as many."""
+    """The most moves of a list that are played in one turn. The random baseline gets as many."""
     loose_moves: bool = False
     """Take direction words from anywhere in a reply, for models too small to keep a format."""
     search: bool = False
     """The tool agent is asked for a program that searches."""
     scores: Literal["shaped", "route"] = "shaped"
-    """The move scores of the authors' code; or the paper's checks, for a shortest solution and against deadlocks."""
+    """Game rewards are `shaped` by Manhattan distance, as in the authors' code, which punishes every detour; or by the
+    shortest `route` and deadlocks, as in the paper, which is slow to search in large rooms."""
     discount: Fraction = 1.0
     """Discount in the shaping term. Below 1, as in the authors' 0.99, wasted moves earn reward."""
 
 
 class InstanceSettings(Section):
     train: PositiveInt = 4096
-    """Rows of `builtin:generated/train`."""
+    """The number of rows in `builtin:generated/train`."""
     validation: PositiveInt = 1000
-    """Rows of `builtin:generated/validation`."""
+    """The most rows in `builtin:generated/validation`. They never repeat, so there may be fewer."""
     test: PositiveInt = 1000
-    """Rows of `builtin:generated/test`."""
+    """The most rows in `builtin:generated/test`. They never repeat, so there may be fewer."""
 
 
 class AtgrpoSettings(TruncationSettings, Settings):
     env: Code = "plan-path"
-    """plan-path, sokoban, sudoku, code, question (also called math), or your own as FILE.py:CLASS."""
+    """The environment: plan-path, sokoban, sudoku, code, question (also called math), or your own as FILE.py:CLASS."""
     checker: CheckerName = "math"
     """Questions: how answers are found and compared. math, choice, text, json, or your own as FILE.py:NAME."""
     labels: LabelList = []
@@ -74,13 +76,15 @@ class AtgrpoSettings(TruncationSettings, Settings):
     reply_schema: Annotated[dict[str, Any] | str | None, Resume.BEFORE_RL] = None
     """Questions: a JSON Schema, or its file, that confines replies. Unset: that of the training answers."""
     answer_format: AnswerFormat = "plain"
-    """Questions: a box counts as the answer; also a marked one; also one plainly stated; or the last number."""
+    """Where a math answer may stand: only in a box (`boxed`); also after a marker such as `####` (`marked`); also in a
+    plain statement (`plain`); or else as the last number (`any`)."""
     programs: bool | None = None
-    """Questions: the tool agent prints its answer from Python, or else just replies. Unset: under `checker=math`."""
+    """On questions, the tool agent prints its answer from Python instead of replying in words. Unset: only under
+    `checker=math`, where it may print SymPy's forms, such as 3*sqrt(2)/2."""
     turns: PositiveInt = 4
-    """Most turns of an episode. In each, every role acts once, in order."""
+    """The most turns of an episode. In each, every role acts once."""
     team: bool = True
-    """Off: the role that gives the answer works alone."""
+    """All roles play. Off: the role that gives the answer works alone."""
     solo_role: str | None = None
     """With `team` off, this role works alone instead, and what it proposes is the answer."""
     solo_revises: bool = False
@@ -88,28 +92,34 @@ class AtgrpoSettings(TruncationSettings, Settings):
     apart: bool = False
     """Train each role alone, on separate episodes. The roles play together only in evaluation."""
     agents: Annotated[int, Field(ge=3, le=15)] | None = None
-    """Games and math: a team of this size, whose last member judges what the others propose. Unset: two roles."""
+    """For games and questions, a team of this size, whose last member judges what the others propose. Under greedy
+    evaluation, all but the first agent of a kind sample. Unset: two roles."""
     policies: Literal["shared", "per-role"] = "shared"
-    """One policy for all roles, or one each: an adapter when `lora_rank` is set, else a full model."""
+    """One `shared` policy, or one `per-role`: an adapter if `lora_rank` is set, or else a full model, on one
+    process."""
     swap: bool = False
     """In evaluation, each role uses the next role's policy."""
     roles: dict[str, RoleSettings] = {}
-    """By role: frozen, skip_turns, system, stop, max_new_tokens, temperature, top_p, eval_temperature."""
+    """Each role's own `frozen`, `skip_turns`, `system`, `stop`, `max_new_tokens`, `temperature`, `top_p` and
+    `eval_temperature`, as in `roles.tool.frozen=true`."""
     system: str = ""
     """Every role's system message. Empty: the chat template's own."""
 
     sampling: Literal["tree", "parallel", "trajectory"] = "tree"
-    """Branch at every action; or play K whole episodes and compare them turn by turn, or by their returns."""
+    """Branch at every action (`tree`), or play K whole episodes and compare them turn by turn (`parallel`) or by their
+    returns (`trajectory`)."""
     continuation: Literal["best", "first"] = "best"
-    """The candidate that the episode continues from."""
+    """The episode continues from the `best` candidate, or from the `first`."""
     lookahead: Annotated[bool | None, Resume.RL] = None
-    """If the candidates' team rewards tie, play each to the end and use its return. Unset: on for custom envs."""
+    """If candidates' team rewards tie, play each to the end and use its return. Unset: on for your own environments."""
     team_weight: Annotated[NonNegativeFloat, Resume.RL] = 1.0
-    """α in r = α·r_team + r_local."""
+    """The weight α of the team's reward."""
     rewards: Literal["dense", "outcome"] = "dense"
-    """The environment's scores; or success as the team's reward, and −1 locally for an invalid action."""
+    """Use the environment's `dense` scores, or only the `outcome`: success for the team, and −1 locally for an invalid
+    action."""
     shared_outcome: bool = False
-    """Under `rewards=outcome`, a role that only proposes gets the success that its proposal would bring the team."""
+    """Under `rewards=outcome`, a role that proposes an answer gets the success that its proposal would bring the team.
+    A tester proposes none, and so learns only to be valid."""
     advantage_epsilon: PositiveFloat = 1e-6
     """Added to a group's standard deviation."""
     format_credit: bool = False

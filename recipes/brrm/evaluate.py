@@ -1,4 +1,15 @@
-"""Judging every pair in both orders, and turning verdicts into scores and winners."""
+"""Judging every pair in both orders, and turning verdicts into scores and winners.
+
+For `eval --predictions FILE`, each data row has a line like those of a run's evals/after.jsonl. Its `outputs` holds
+the last turn's text twice for each pair: in the row's order, and then swapped. A verdict refers to the order shown.
+
+    A pair       2 texts        (chosen, rejected), (rejected, chosen)
+    RM-Bench     18 texts       (c1, r1), (r1, c1), (c1, r2), (r2, c1), ... (r3, c3)
+    Best-of-N    2 per loser    (best, l1), (l1, best), (best, l2), (l2, best), ...
+
+`first_turns` and `truncated` are optional lists of the same length. Without `first_turns`, turn 1 is not checked.
+Texts that hold only the verdict block need `strict=false`.
+"""
 
 from collections.abc import Sequence
 from itertools import islice

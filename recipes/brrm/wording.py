@@ -54,7 +54,7 @@ class Prompts(Section):
     """Besides the judged text, any prompt may hold `{criteria}`, `{max_criteria}` and `{format}`."""
 
     branch: Opening = _CASE + _CHOOSE + _SUSPECT + _WAIT + _FORM
-    """Turn 1."""
+    """The prompt of turn 1. It may hold {criteria}, {max_criteria} and {format}, as the other prompts may."""
     rethink: str = _VERIFY + _FORM
     """The message inserted before turn 2."""
     direct: Opening = _CASE + "Assess each response, and then decide. " + _FORM
@@ -66,35 +66,35 @@ class Prompts(Section):
     one_turn: Opening = _CASE + _CHOOSE + _SUSPECT + _VERIFY + _FORM
     """The only turn of `procedure=one_turn`."""
     guidance: Annotated[str, template("checks")] = "These are the criteria, and how to check them:\n{checks}\n\n"
-    """With `guided`, starts the message before turn 2."""
+    """With `guided`, the text that starts the message before turn 2."""
     grading: str = (
         "\n\nThe grade is -3, -2 or -1 if response 1 is much, clearly or slightly better, "
         "and 1, 2 or 3 if response 2 is slightly, clearly or much better."
     )
-    """With `graded`, ends the message that asks for the verdict."""
+    """With `graded`, the text that ends the message that asks for the verdict."""
 
 
 class Markers(Section):
     """Each is [opening, closing]."""
 
     request: Pair = ("<request>", "</request>")
-    """Around the conversation that the responses answer."""
+    """The opening and closing markers of the conversation that the responses answer."""
     response_1: Pair = ("<response1>", "</response1>")
-    """Around the response shown first."""
+    """The opening and closing markers of the response shown first."""
     response_2: Pair = ("<response2>", "</response2>")
-    """Around the response shown second."""
+    """The opening and closing markers of the response shown second."""
     criteria: Pair = ("<criteria>", "</criteria>")
-    """Around the criteria that the judge picks."""
+    """The opening and closing markers of the criteria that the judge picks."""
     notes_1: Pair = ("<notes1>", "</notes1>")
-    """Around what to check in response 1."""
+    """The opening and closing markers of the notes on what to check in response 1."""
     notes_2: Pair = ("<notes2>", "</notes2>")
-    """Around what to check in response 2."""
+    """The opening and closing markers of the notes on what to check in response 2."""
     check_1: Pair = ("<check1>", "</check1>")
-    """Around the assessment of response 1."""
+    """The opening and closing markers of the assessment of response 1."""
     check_2: Pair = ("<check2>", "</check2>")
-    """Around the assessment of response 2."""
+    """The opening and closing markers of the assessment of response 2."""
     verdict: Pair = ("<verdict>", "</verdict>")
-    """Around the boxed verdict."""
+    """The opening and closing markers of the boxed verdict."""
 
     def texts(self) -> list[str]:
         return [marker for _, pair in self for marker in pair]

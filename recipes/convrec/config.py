@@ -15,11 +15,11 @@ class DemonstrationSettings(Section):
     share: Fraction = 1.0
     """Share of the training rows that get a demonstration."""
     limit: PositiveInt | None = None
-    """Most rows that get one."""
+    """The most training rows that get a demonstration, which bounds the teacher's cost."""
     remap: bool = True
     """Spread the teacher's items over similar catalog items. Off: only its exact matches count."""
     reflect: bool = True
-    """Have the teacher rate the best candidates."""
+    """Have the teacher rate the best candidates. A row with under 80% of its ratings gets no demonstration."""
     adjust: bool = True
     """Fit a weight and a bias per item to the training rows' targets."""
     describe: bool = True
@@ -31,15 +31,15 @@ class DemonstrationSettings(Section):
     context_weight: NonNegativeFloat = 1.0
     """Remap's λ: the weight of the dialogue's similarity to each item."""
     candidates: PositiveInt = 100
-    """Items that the teacher rates for each dialogue."""
+    """The number of items that the teacher rates for each dialogue."""
     rating_weight: NonNegativeFloat = 0.5
     """Weight of a rating, which runs from −2 to 2."""
     weight_penalty: PositiveFloat = 0.01
-    """Adjust's penalty on ‖w − 1‖², against a likelihood summed over rows."""
+    """Adjust's penalty on ‖w − 1‖². The default suits tens of thousands of rows, so raise it for fewer."""
     bias_penalty: PositiveFloat = 0.01
-    """Adjust's penalty on ‖b‖²."""
+    """Adjust's penalty on ‖b‖². The default suits tens of thousands of rows, so raise it for fewer."""
     adjust_iterations: PositiveInt = 100
-    """Most L-BFGS iterations. Each reads every row's scores about once."""
+    """The most L-BFGS iterations of Adjust, each of which reads every row's scores about once."""
 
     list_prompt: Annotated[str, template("dialogue")] = (
         "{dialogue}\n\nName the {count} {things} that you would recommend next in this conversation, best first. "
@@ -62,13 +62,13 @@ class ConvRecSettings(Settings):
     catalog: Source = ""
     """The items that may be recommended: a `title`, and optionally a `year`, `id` and `description`."""
     catalog_columns: dict[Literal["title", "year", "id", "description"], str] = {}
-    """Field → the name of its column in the catalog."""
+    """Maps `title`, `year`, `id` or `description` to the name of its column in the catalog."""
     reddit_folder: Source = "processed_datasets"
     """The unpacked archive that the sources and the catalog `builtin:reddit-v2` are read from."""
     things: str = "items"
-    """What the prompts call the items."""
+    """What the prompts call the items, such as books."""
     list_length: PositiveInt = 20
-    """Items in a list (N)."""
+    """The number of items in a list, N."""
     prompt: Annotated[str, template("dialogue")] = (
         "{dialogue}\n\nRecommend {count} {things}, best first, one on each line and nothing else."
     )
@@ -76,39 +76,41 @@ class ConvRecSettings(Settings):
     keep_instruction: bool = False
     """If a row includes an instruction, as Reddit-v2's do, use it instead of `prompt`."""
     matching: Literal["exact", "films"] = "exact"
-    """A line names an item by its whole name; or as the authors' code reads films, without brackets."""
+    """`exact` needs an item's whole name. `films` is the authors' rule, which ignores other brackets and lets years
+    differ by 2; ReDial and INSPIRED need it."""
     year_tolerance: NonNegativeInt | None = None
     """Years by which two mentions of a title may differ and still be the same item. Unset: 2 for `films`, else 0."""
     exclude_seen: bool = True
     """An item that the dialogue already names is never a hit, a demonstration or a prediction."""
 
     credit: Annotated[Literal["rank", "list"], Resume.RL] = "rank"
-    """An advantage for each rank, or one for the whole list from its DCG."""
+    """Compute an advantage for each `rank`, or one for the whole `list` from its DCG."""
     reward: Annotated[Literal["exp_inf", "log_decay", "exp_decay"], Resume.RL] = "exp_inf"
-    """A rank's reward: whether it is a hit; the DCG from that rank on; or later hits, divided by `decay` per rank."""
+    """A rank is rewarded for its own hit (`exp_inf`), for the DCG from there on (`log_decay`), or for its own and later
+    hits, divided by `decay` per rank (`exp_decay`)."""
     decay: Annotated[float, Field(ge=1), Resume.RL] = 2.0
-    """Γ of `exp_decay`."""
+    """Γ, the factor by which `reward=exp_decay` divides a hit for each rank that it lies further down."""
     last_stage: Literal["rl", "dpo"] = "rl"
-    """`dpo`: DPO on the best and worst of the SFT model's lists, with the steps, batch and rate that RL would have."""
+    """After SFT, run `rl`, or `dpo` on the best and worst of the SFT model's lists with RL's steps, batch and rate."""
     dpo_beta: PositiveFloat = 0.1
-    """DPO's β."""
+    """DPO's β, which scales the log-ratios against the SFT model."""
     exact_filter: bool = False
     """`filtered_*` read lines as the authors' code does: only a catalog item's exact title and year survive."""
     exact_rewards: Annotated[bool, Resume.RL] = True
     """In training, a hit must spell its catalog item exactly: same letter case, same year."""
     length_penalty: Annotated[NonNegativeFloat, Resume.RL] = 0.1
-    """Negative advantage of stopping early, and of every token after item N."""
+    """The negative advantage of stopping early, and of every token after item N. Confined lists never incur it."""
     stop_bonus: Annotated[NonNegativeFloat, Resume.RL] = 0.1
-    """Advantage of stopping after exactly N items."""
+    """The advantage of stopping after exactly N items. Confined lists have a fixed length, and do not get it."""
 
     ratio: Literal["token", "sequence", "segment"] = "segment"
-    """The span over which the importance ratio is a geometric mean. A segment is a rank."""
+    """The importance ratio is per `token`, or the geometric mean over a `sequence` or a `segment`, which is a rank."""
     average: Literal["token", "sequence", "segment", "fixed"] = "segment"
-    """What weighs equally in the loss. `segment` is the paper's 1/(GN)."""
+    """The loss weighs each `token`, `sequence` or `segment` (rank) equally. `fixed` is Dr. GRPO's denominator."""
     clip_low: Annotated[float, Field(ge=0, lt=1)] = 0.06
-    """Ratios are clipped below 1 − this."""
+    """The importance ratio is clipped below 1 minus this."""
     clip_high: NonNegativeFloat = 0.08
-    """Ratios are clipped above 1 + this."""
+    """The importance ratio is clipped above 1 plus this."""
     kl_weight: NonNegativeFloat = 1e-3
     """Weight of the KL penalty towards the SFT model."""
 

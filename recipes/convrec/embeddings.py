@@ -41,6 +41,7 @@ def as_gte(name: str) -> dict[str, Any]:
     """The config entries under which transformers' GTE runs a model of the type `new`, such as the paper's.
 
     That type's own code needs xformers. Its NTK scaling by f is linear scaling by f^(2/d), over f times the base.
+    This is tested on a small random model of that layout, and not on the real weights.
     """
     from transformers import PreTrainedConfig
 

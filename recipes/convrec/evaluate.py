@@ -43,6 +43,9 @@ def exactly_filtered_hits(lines: Sequence[str], problem: Dialogue, catalog: Cata
 
     A line stays if it has a catalog item's title and year, and no seen item has that title. Each target marks the
     first line with its title and a near year, even one that another target has marked.
+
+    The line parser is still ours. Theirs deletes brackets and leading marks inside titles and always needs a year, so a
+    few items, such as `(500) Days of Summer`, can match here and not there.
     """
     seen = {item.title for item in problem.seen if exclude_seen}
     named = [item for item, index in map(catalog.read, lines) if index is not None and item == catalog[index]]

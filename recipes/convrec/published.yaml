@@ -13,3 +13,10 @@ variants:
   sft-only: {filtered_recall@5: 6.42, filtered_ndcg@5: 5.02, filtered_recall@20: 13.08, filtered_ndcg@20: 7.04}
   no-sft: {filtered_recall@20: 6.18, filtered_ndcg@20: 4.31}
   zero-shot: {filtered_recall@20: 0.21, filtered_ndcg@20: 0.21}
+# The paper's other models, as Recall@20 / NDCG@20 in percent:
+#               Llama-3.2-1B    Llama-3.2-3B
+#   zero-shot    2.63 /  1.76    9.61 /  5.80
+#   sft-only    14.98 /  8.19   15.41 /  8.42
+#   grpo        20.37 / 10.97   21.86 / 11.70
+#   log-decay   21.59 / 11.34   23.02 / 12.39
+#   convrec     21.65 / 11.53   23.68 / 12.83

@@ -11,9 +11,9 @@ from ...common.settings.fields import Resume, Section, template
 
 class DpoSettings(Section):
     beta: PositiveFloat = 0.1
-    """DPO's temperature."""
+    """DPO's β, which scales the log-ratios against the reference model."""
     learning_rate: PositiveFloat = 5e-7
-    """Peak learning rate."""
+    """The peak learning rate of DPO."""
     online: bool = False
     """Write new pairs with the updated model in each round."""
     rounds: PositiveInt = 4
@@ -24,27 +24,27 @@ class ExplanationSettings(NeedsAnswers):
     """The settings that `--with expo` adds to another method."""
 
     targets: Literal["explanation", "expert", "answer"] = "explanation"
-    """The positive example: the model's own explanation, the data's worked solution, or the answer alone."""
+    """What is imitated: the model's own `explanation`, the data's `expert` solution, or the bare `answer`."""
     explanation_weight: Annotated[NonNegativeFloat, Resume.RL] = 0.04
-    """The paper's β. 0 is plain GRPO."""
+    """Weight of the target's loss, the paper's β; 0 is plain GRPO."""
     anneal: Annotated[bool, Resume.RL] = False
-    """Decay that weight linearly to zero over the run."""
+    """Decay `explanation_weight` linearly to zero over the run."""
     refresh_every: NonNegativeInt = 1
-    """Rollouts between fresh explanations. 0 writes them once, with the starting model."""
+    """Rollouts between fresh explanations; 0 writes them once, with the starting model."""
     all_wrong_only: Annotated[bool, Resume.RL] = False
     """Add a target only to groups with no correct sample."""
     target_average: Annotated[Literal["token", "sequence", "sum"], Resume.RL] = "token"
-    """Mean over all target tokens, mean within each target first, or sum within each."""
+    """The targets' loss is a mean over every `token`, a mean within each `sequence` first, or a `sum` within each."""
     truncated_explanations: Literal["drop", "trim"] = "drop"
-    """An explanation that runs out of tokens is left out, or cut to its whole sentences."""
+    """Whether to `drop` an explanation that runs out of tokens, or to `trim` it to its whole sentences."""
     filter_explanations: bool = False
-    """Leave out explanations that mention the hint, or that do not work the answer out."""
+    """Leave out explanations that mention the hint or do not work the answer out."""
     unexplained: Literal["skip", "answer"] = "skip"
-    """Where an explanation is left out: no target, or the answer alone."""
+    """Where an explanation is left out, `skip` the target or train on the bare `answer`."""
     likelihood_every: Annotated[NonNegativeInt, Resume.ALWAYS] = 10
     """Steps between logs of the explanations' and the worked solutions' likelihood."""
     hint_prompt: Annotated[str, template("question", "answer")] | None = None
-    """E(q, a*), under which explanations are sampled. Unset: the checker's default prompt."""
+    """The prompt that gives the answer and asks for an explanation. Unset: the checker's wording."""
     answer_template: Annotated[str, template("answer")] | None = None
     """The format of the answer that ends a target. Unset: the checker's default."""
 
@@ -60,7 +60,7 @@ class ExplanationSettings(NeedsAnswers):
 
 class ExpoSettings(ExplanationSettings, QuestionSettings):
     algorithm: Literal["grpo", "dpo"] = "grpo"
-    """ExP-GRPO or ExP-DPO. DPO takes `steps` steps of `problems` pairs."""
+    """Train with ExP-GRPO (`grpo`) or with ExP-DPO (`dpo`), which takes `steps` steps of `problems` pairs each."""
     levels: list[int] = []
     """Train on these difficulty levels only."""
     dpo: DpoSettings = DpoSettings()

@@ -16,24 +16,26 @@ class ForkingSettings(Section):
     """The settings that `--with spine` adds to another method."""
 
     selection: Annotated[Literal["top_fraction", "otsu", "random", "off"], _OFF] = "top_fraction"
-    """How each response's forking tokens are found. `random` is the control, and `off` takes every token."""
+    """Forking tokens are the `top_fraction` by entropy, those above the `otsu` threshold, or `random`. `off` takes
+    every token and GRPO's sampled KL estimate, as TTRL does."""
     top_fraction: Annotated[Fraction, Resume.RL] = 0.2
-    """Share of a response's tokens that `top_fraction` or `random` keeps, rounded up."""
+    """The share of a response's tokens that is selected, leaving aside those that a grammar forces."""
     otsu_bins: Annotated[int, Field(ge=2, le=10_000)] = 100
-    """Bins of the entropy histogram that `otsu` splits."""
+    """The number of bins in the entropy histogram that `selection=otsu` splits."""
     policy_tokens: Literal["forking", "all"] = "forking"
-    """The tokens that get the policy gradient. The band and the KL term always apply to the forking ones only."""
+    """Whether the `forking` tokens or `all` get the policy gradient. The band and the KL term keep to the former."""
 
     band: Annotated[Literal["quantile", "mad", "off"], _OFF] = "quantile"
-    """How the entropy band is set from a response's forking tokens."""
+    """The entropy band lies between two quantiles (`quantile`), reaches one scaled median absolute deviation below the
+    median (`mad`), or is `off`."""
     band_low_quantile: Annotated[Quantile, Resume.RL] = 0.1
-    """H_low of the `quantile` band."""
+    """The quantile of the forking tokens' entropy that is the lower edge of the `quantile` band."""
     band_high_quantile: Annotated[Quantile, Resume.RL] = 0.5
-    """H_high of the `quantile` band."""
+    """The quantile of the forking tokens' entropy that is the upper edge of the `quantile` band."""
     band_low_weight: Annotated[NonNegativeFloat, Resume.RL] = 0.01
-    """β_low, the penalty per nat below the band."""
+    """The penalty per nat of entropy below the band, β_low."""
     band_high_weight: Annotated[NonNegativeFloat, Resume.RL] = 0.01
-    """β_high, the penalty per nat above the band."""
+    """The penalty per nat of entropy above the band, β_high."""
 
     @model_validator(mode="after")
     def _check_band(self) -> Self:
@@ -51,15 +53,16 @@ class SpineSettings(ForkingSettings, QuestionSettings):
     math_prompt = "{question}\n\nReason step by step, and end with the final answer in \\boxed{}."
 
     votes: PositiveInt | None = None
-    """Responses that vote on each question. The first `group_size` are trained on. Unset: `group_size`."""
+    """Responses that vote on each question, of which the first `group_size` are trained on. Unset: `group_size`."""
     leave_one_out: bool = False
     """Judge each response against the vote of the others."""
     trust_truncated: bool = False
-    """Let a response that ran out of tokens vote, and be read like any other."""
+    """Let a response that ran out of tokens vote."""
     eval_votes: NonNegativeInt = 8
-    """Responses drawn as in training for the majority vote of `eval` and `predict`. 0 draws none."""
+    """Responses sampled for the majority vote in `eval` and `predict`."""
     self_training: Annotated[Literal["off", "lmsi", "sealong"], _OFF] = "off"
-    """In place of RL, fine-tune on the responses that agree with the vote, or on each question's most typical one."""
+    """Unless `off`, replace RL with one round of fine-tuning: on the responses that agree with the vote (`lmsi`), or on
+    each question's most typical response (`sealong`)."""
     sft: StageSettings = StageSettings()
 
     @model_validator(mode="after")

@@ -10,10 +10,10 @@ random-tokens:
   about: The control, with a random 20% of each response's tokens in place of the forking ones
   set: {selection: random}
 lmsi:
-  about: No RL, but fine-tuning on the model's own responses that agree with their vote
+  about: LMSI without its mixed prompt formats. No RL, but one round of fine-tuning on the responses that agree with their vote
   set: {self_training: lmsi}
 sealong:
-  about: No RL, but fine-tuning on each question's response that is most like the others
+  about: SEALONG with word counts for embeddings. No RL, but fine-tuning on each question's most typical response
   set: {self_training: sealong}
 selection-only:
   about: The policy gradient on forking tokens, with no band

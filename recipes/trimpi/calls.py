@@ -1,4 +1,8 @@
-"""The tool-call score: 0.5 · (exact name) + 0.5 · (mean argument score)."""
+"""The tool-call score: 0.5 · (exact name) + 0.5 · (mean argument score).
+
+A `bbox` scores its intersection over union, and an `expression` scores by its value. The arguments in `EXACT` must be
+equal. Any other scores its word-overlap F1, or its BERTScore when `similarity_model` is set.
+"""
 
 import ast
 import json

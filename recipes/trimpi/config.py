@@ -26,7 +26,7 @@ class ClevrSettings(Section):
     depth: Annotated[int, Field(ge=1, le=10)] = 2
     """Depth of each decision tree. 2, 4 and 6 give 4, 16 and 55 outcomes."""
     policies: Annotated[int, Field(ge=1, le=1000)] = 10
-    """How many trees. A scene that names none is asked under each."""
+    """The number of decision trees. A scene that names none is asked under each."""
     seed: NonNegativeInt = 0
     """The seed of the trees and the drawn scenes, which is independent of the run's seed."""
     values: list[str] = list(ATTRIBUTE_OF)
@@ -36,13 +36,14 @@ class ClevrSettings(Section):
     crops_from: Source = ""
     """A CLEVR scene file whose images supply those crops. Empty: they are drawn."""
     style: Literal["prose", "terse"] = "prose"
-    """Numbered sections and sentences, or one word per test for the tiny model."""
+    """Write a tree as numbered sections of `prose`, or `terse`, with one word per test, for the tiny model."""
     images: Source = ""
-    """The folder of a scene file's images. Empty: look beside the file, and draw those not found."""
+    """The folder of a scene file's images, in which a missing one is an error. Empty: look beside the file, and draw
+    those not found, with a warning."""
     max_scenes: PositiveInt | None = None
     """Read only this many unlabelled scenes of a file."""
     drawn_train: PositiveInt = 2000
-    """Scenes in `builtin:clevr/train`."""
+    """The number of scenes in `builtin:clevr/train`."""
     drawn_test: PositiveInt = 200
     """Scenes in `builtin:clevr/validation`, and in `builtin:clevr/test`."""
     balanced: bool = False
@@ -73,9 +74,9 @@ class ClevrSettings(Section):
 
 class TraceSettings(Section):
     rows: PositiveInt | None = None
-    """Training rows that get a trace, for both supervised stages. Unset: all."""
+    """The most training rows that get a trace for the supervised stages. Unset: all."""
     show_answer: bool | None = None
-    """Tell the teacher the answer and keep all it writes, instead of filtering. Unset: for GTAPolicy only."""
+    """Tell the teacher the answer and keep every trace. Unset: on only for the paper's tool-call data."""
     rl_only_on_traced: bool = False
     """RL leaves out the rows that have no trace."""
 
@@ -94,7 +95,7 @@ class CheckSettings(Section):
     prefill_rows: NonNegativeInt = 0
     """Rows on which the time to the first token is measured, with and without the policy."""
     referral_rows: PositiveInt = 100
-    """Responses that `judge` rates."""
+    """The number of responses that `judge` rates for how faithfully they cite the policy."""
 
 
 class PolicySettings(Section):
@@ -110,11 +111,11 @@ class TrimpiSettings(TruncationSettings, Settings):
     policy_rollout: Annotated[bool, Resume.RL] = True
     """Add `group_size` samples drawn with the policy in the prompt to each group."""
     equal_samples: Annotated[bool, Resume.RL] = False
-    """Without PolicyRollout, draw twice `group_size`, so that baselines sample as much as the method."""
+    """Draw twice `group_size` without PolicyRollout too, so that baselines sample as much as the method."""
     reasoning: bool = True
-    """Train and ask for a trace before the answer. Off: the answer alone, which needs no teacher."""
+    """Ask for a trace before the answer. Off: the answer alone, which needs no teacher."""
     last_stage: Literal["rl", "answers"] = "rl"
-    """`answers`: SFT on the answers of the rows without a trace, with the steps, batch and rate that RL would have."""
+    """End with `rl`, or with SFT on the `answers` of the rows without a trace, at RL's steps, batch and rate."""
     format_weight: Annotated[Share, Resume.RL] = 0.1
     """The format's share of the reward. Accuracy has the rest."""
     prompt: Annotated[str, template("query")] = (
@@ -124,7 +125,8 @@ class TrimpiSettings(TruncationSettings, Settings):
     direct_prompt: Annotated[str, template("query")] = "{query}\n\nGive only the answer, in \\boxed{}."
     """Replaces `prompt` when `reasoning` is off."""
     checker: CheckerName | None = None
-    """For custom rows. math, choice, text or json compares the boxed answer; FILE.py:NAME grades the whole reply."""
+    """For your own rows: math, choice, text or json compares the boxed answer, and FILE.py:NAME grades the whole reply.
+    Unset: text is compared without letter case, spacing and LaTeX escapes, and numbers and JSON by value."""
     answer_schema: Annotated[dict[str, Any] | None, Resume.BEFORE_RL] = None
     """For custom rows: the JSON Schema, or the `enum` of labels, that confines the box. Unset: that of the answers."""
     matching: Literal["exact", "paper"] = "exact"

@@ -12,3 +12,15 @@ variants:
   direct-sft: {accuracy: 15.15, override_accuracy: 5.40}
   reasoning-sft: {accuracy: 17.80, override_accuracy: 16.40, referral: 35.4}
   pretrain-sft: {accuracy: 22.75}
+# The paper's accuracy on its other two datasets, in percent. † is from a secondary source.
+#                       ClevrPolicy-M  GTAPolicy
+#   in-context           5.65          21.51
+#   direct-sft          14.55          40.75†
+#   reasoning-sft       14.30          54.50†
+#   pretrain-sft        27.05†         65.47†
+#   grpo                64.50
+#   dapo                74.40          72.43†
+#   no-policy-rollout   80.80          79.33†
+#   trimpi              84.70          81.06†
+#   trimpi-dapo         85.00          76.01†
+# It reports that dropping the policy saves up to 93.9% of prompt tokens, and 85.7% of prefill time.

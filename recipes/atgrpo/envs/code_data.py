@@ -1,4 +1,12 @@
-"""Programming tasks in their public schemas: APPS, CodeContests, LiveCodeBench, MBPP and HumanEval."""
+"""Programming tasks in their public schemas: APPS, CodeContests, LiveCodeBench, MBPP and HumanEval.
+
+A row of your own has a `question`, and `tests` as {"input", "output"} objects or as assertions. It may also have a
+reference `solution`, the `entry_point` of a function, `starter_code`, a `prelude` that runs before both the program and
+the tests, and a `setup` that runs before the tests.
+
+A function's tests run in another process than the function, so they do not see changes that it makes to its arguments.
+A string argument that is stored as unquoted text is misread if it always looks like a number: give a JSON list.
+"""
 
 import ast
 import base64

@@ -82,7 +82,10 @@ class Puzzle(Board):
 
 
 def write(puzzle: Puzzle, moves: Moves) -> tuple[Puzzle, float]:
-    """An action costs 0.01, a conflicting grid 0.5 and an illegal fill 0.3. Solving pays 2.5, else progress does."""
+    """An action costs 0.01, a conflicting grid 0.5 and an illegal fill 0.3. Solving pays 2.5, else progress does.
+
+    This is simpler than the authors' code, which scores each fill, with bonuses for constrained cells.
+    """
     grid, side, score = puzzle.grid, puzzle.side, -0.01
     if len(moves[0]) > 3:
         grid = tuple(value for row in moves for value in row)

@@ -24,11 +24,12 @@ RoleName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][\w-]*$")]
 
 class EpisodeTreeSettings(QuestionSettings):
     sampling: Literal["tree", "trajectory"] = "tree"
-    """Compare replies turn by turn, or an agent's role by role; or compare whole episodes."""
+    """Compare replies turn by turn, or an agent's role by role (`tree`); or compare whole episodes (`trajectory`)."""
     continuation: Literal["best", "first"] = "best"
-    """The candidate that the episode continues from."""
+    """The episode continues from the `best` candidate, or from the `first`."""
     policies: Literal["shared", "per-role"] = "shared"
-    """One policy for all of an agent's roles, or one each: an adapter when `lora_rank` is set, else a full model."""
+    """An agent's roles have one `shared` policy, or one `per-role`: an adapter if `lora_rank` is set, or else a
+    model."""
     roles: Annotated[dict[RoleName, AgentRole], BeforeValidator(_by_name)] = {}
     """The names that an agent asks for as its `model`, such as [planner,solver]. Each may set `frozen`."""
     advantage_epsilon: PositiveFloat = 1e-6

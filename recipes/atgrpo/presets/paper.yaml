@@ -1,4 +1,16 @@
 # "paper" marks a value reported for the paper or set in its authors' code, and "ours" one that they leave open.
+# For the paper's other experiments, add these. Each task combines with --model Qwen/Qwen3-8B.
+#   Sokoban, Sudoku     --env sokoban, or --env sudoku
+#   Code, 1.7B          --env code --data 'codeparrot/apps@test[500:4500]' --eval-data 'codeparrot/apps@test[:500]'
+#   Code, 8B            --env code --data deepmind/code_contests --eval-data livecodebench/code_generation_lite:v6
+#   Math                --env math --data POLARIS-Project/Polaris-Dataset-53K --eval-data Maxwell-Jia/AIME_2024
+#                       (for code and math, also --set eval.temperature=0.6)
+#   The tool agent alone    --variant single-grpo --set solo_role=tool
+#   Policies swapped        --variant models, and then `eval atgrpo --run RUN --set swap=true`
+#   Teams with a judge      --variant team-3, team-5 or team-7, on math (the mix of roles is ours);
+#                           add --set sampling=trajectory for their GRPO baseline
+# An APPS source may name a difficulty, as in codeparrot/apps:interview. LiveCodeBench's v6 is the file test6.jsonl,
+# v5_v6 is two files, and release_v6 all six. Private tests count too, where the authors' code uses the public ones.
 model: Qwen/Qwen3-1.7B  # paper
 chat_template_kwargs: {enable_thinking: false}  # paper
 env: plan-path  # paper
@@ -18,7 +30,7 @@ group_size: 4  # paper
 team_weight: 1.0  # paper
 problems: 128  # paper
 minibatches: 2  # paper: 64 problems each
-steps: 400  # paper: 200 rollouts, of two optimiser steps here
+steps: 400  # paper: its code's 200 rollouts (of 32 problems there), of two optimiser steps here
 learning_rate: 1.0e-6  # paper
 average: token  # paper: as in its code
 kl_weight: 0  # paper

@@ -1,4 +1,5 @@
 # "paper" marks a value from the paper or its released code, and "ours" one that we chose.
+# To leave one dataset out, as the paper's ablation does, give --data for each of the other three.
 model: Qwen/Qwen3-8B  # paper; for Qwen/Qwen3-14B it has learning_rate 1.0e-6
 data:
   - nvidia/HelpSteer3@train  # paper
@@ -12,7 +13,7 @@ eval_data:  # paper; it also has RMB, which is not on the Hub
   - THU-KEG/RM-Bench@train
 own_data: {bad_rows: skip}  # ours: over-long rows are named and left out
 strict: true  # ours: the released code checks the verdict only
-guided: true  # paper: turn 2 depends on the criteria picked. The wording is ours
+guided: true  # ours: the released code's message before turn 2 is fixed, whatever criteria were picked
 stop_in_thinking: false  # ours
 rewards: {correct: 0, wrong: -10, malformed: -100}  # paper
 advantage: leave_one_out  # paper

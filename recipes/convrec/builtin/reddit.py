@@ -17,15 +17,15 @@ PLACES = {
     "reddit-v2/validation": "sft_dataset/validation",
     "reddit-v2/test": "sft_dataset/test",
 }
-"""Where the authors' scripts read each split."""
+"""Where the authors' scripts read each split. These paths have not been checked against the archive itself."""
 
 
 def located(place: str, settings: ConvRecSettings) -> Path:
     if not (path := Path(settings.reddit_folder) / place).exists():
         raise Unreachable(
             f"Reddit-v2 has no {path} here. Download the archive that github.com/yaochenzhu/Rank-GRPO links under "
-            "'Datasets', unpack it, convert gt_catalog.pkl to gt_catalog.csv as docs/convrec.md shows, and name the "
-            "folder with --set reddit_folder=FOLDER."
+            "'Datasets', unpack it, convert gt_catalog.pkl to gt_catalog.csv as recipes/convrec/presets/paper.yaml "
+            "shows, and name the folder with --set reddit_folder=FOLDER."
         )
     return path
 

@@ -1,6 +1,18 @@
 # "paper" marks a value from the paper or its code, and "ours" one that they leave open.
-# Reddit-v2 is an archive that github.com/yaochenzhu/Rank-GRPO links under "Datasets". Unpack it, convert its
-# gt_catalog.pkl as docs/convrec.md shows, and name the folder with --set reddit_folder=FOLDER.
+# Reddit-v2 is an archive that github.com/yaochenzhu/Rank-GRPO links under "Datasets". Unpack it, and name the
+# folder with --set reddit_folder=FOLDER. Its catalog is a pickle, and opening one can run code, so convert it
+# yourself, in that folder, if you trust it:
+#   python -c "import pandas as p; p.DataFrame(list(p.read_pickle('gt_catalog.pkl')), columns=['title', 'year']).to_csv('gt_catalog.csv', index=False)"
+#
+# To train on the authors' released demonstrations, and not pay for a teacher:
+#   grpo-recipes train convrec --preset paper --variant sft-only --data builtin:reddit-v2/sft --eval-data builtin:reddit-v2/validation --out runs/sft
+#   grpo-recipes train convrec --preset paper --variant no-sft --model runs/sft
+#
+# For the paper's other experiments, add:
+#   Llama     --model meta-llama/Llama-3.2-3B-Instruct (the paper lowers its rate in epoch 2, and this does not)
+#   ReDial    --data community-datasets/re_dial@train --set catalog=community-datasets/re_dial@train (our conversion)
+#   SFT without Reflect, or Remap too    --steps 0, with --variant no-reflect or no-remap-reflect
+# GPT-4o and its like are scored with: grpo-recipes eval convrec --model NAME --base-url URL. CRAG is not included.
 model: Qwen/Qwen2.5-0.5B-Instruct  # paper
 data: builtin:reddit-v2/train  # paper
 eval_data: builtin:reddit-v2/test  # paper

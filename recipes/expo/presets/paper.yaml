@@ -1,4 +1,10 @@
 # "paper" marks a value reported for the paper, and "ours" one that it leaves open.
+# For the paper's other experiments, add:
+#   Level 5 alone        --variant level5 (about 720 steps; the paper's batch size is unknown)
+#   DPO on GSM8K         --variant dpo-offline --data openai/gsm8k@train --eval-data openai/gsm8k@test
+#   The sweep of β       --set explanation_weight=0.5, or --variant annealed (the linear schedule is ours)
+#   Other models         --model NAME, with --set lora_rank=32 from 7B
+#   Untrained pass@64    --steps 0 --set eval.samples=64
 model: Qwen/Qwen2.5-3B-Instruct  # paper
 data: DigitalLearningGmbH/MATH-lighteval@train  # paper: MATH; this copy of it is our choice
 eval_data: DigitalLearningGmbH/MATH-lighteval@test  # paper

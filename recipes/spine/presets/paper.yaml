@@ -1,4 +1,14 @@
 # "paper" marks a value reported for the paper, and "ours" one that we could not find.
+# For the paper's other benchmarks, give --data one of these copies, which are our choice. Name the split, so that
+# adaptation and scoring read the same one. To measure transfer, name another benchmark with --eval-data.
+#   AIME, AMC     yentinglin/aime_2025@train, or the JSON files of PRIME-RL/TTRL
+#   MMLU          cais/mmlu@test, or its original CSV files
+#   GPQA          its CSV file
+#   MedQA         GBaker/MedQA-USMLE-4-options@test
+#   PubMedQA      qiaojin/PubMedQA:pqa_labeled@train, which becomes a choice of yes, no and maybe
+#   SLAKE         BoKelvin/SLAKE@test, of which `language` keeps the English rows
+#   MedXpertQA    TsinghuaC3I/MedXpertQA:MM@test
+# The last two need --preset paper-vision. Unpack their image archive, and add --set image_folder=FOLDER.
 model: Qwen/Qwen2.5-Math-1.5B  # paper
 data: HuggingFaceH4/MATH-500@test  # paper: MATH-500; this copy of it is our choice
 group_size: 8  # paper

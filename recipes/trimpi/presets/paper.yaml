@@ -1,6 +1,18 @@
 # ClevrPolicy-T at depth 6. "paper" marks a value reported for the paper, and "ours" one that is our choice.
+# For the paper's other experiments, add:
+#   CLEVR's own scenes     --data CLEVR_v1.0/scenes/CLEVR_train_scenes.json
+#                          --eval-data CLEVR_v1.0/scenes/CLEVR_val_scenes.json --set clevr.images=CLEVR_v1.0/images
+#                          (github.com/facebookresearch/clevr-dataset-gen; Stanford and FAIR, CC BY 4.0)
+#   ClevrPolicy-M          --set clevr.pictured=0.5 (the share is ours; the paper's teacher here is Claude Sonnet 4)
+#   Other depths, 3B       --set clevr.depth=4, or --model Qwen/Qwen2.5-VL-3B-Instruct
+#   RL on traced rows      --variant traced-rows --set policy_rollout=false, with or without --set pretrain.steps=0
+#   The policy restored    --set checks.with_policy=true
+#   Prefill time saved     --set checks.prefill_rows=100 --set engine=local (vLLM's prefix cache hides the cost)
+#   Forgetting             multiple-choice rows in --eval-data. A run's "before" is the model after SFT, so to cover
+#                          all three stages, score those rows with `eval --model BASE` and `eval --run RUN`
+#   Direct SFT on GTA      --preset paper-gta --variant direct-sft --set sft.epochs=10
 model: Qwen/Qwen2.5-VL-7B-Instruct  # paper
-data: builtin:clevr/train  # ours: drawn scenes. The paper has CLEVR's, which the README shows how to give
+data: builtin:clevr/train  # ours: drawn scenes. The paper has CLEVR's, as above
 eval_data: builtin:clevr/test  # ours
 clevr:
   depth: 6  # paper

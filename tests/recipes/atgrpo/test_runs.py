@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -16,7 +15,7 @@ from grpo_recipes.recipes.atgrpo.builtin import tiny
 from scripted_team import sandboxed
 
 SMALL = Path(__file__).with_name("small.yaml")
-MANUAL = Path(__file__).parents[3] / "docs/atgrpo.md"
+EXAMPLE = Path(__file__).parents[3] / "examples/team.py"
 
 
 UNEVEN = """
@@ -100,8 +99,8 @@ def test_two_processes_with_different_turn_counts_finish(models, tmp_path):
     assert all(record["grad_norm"] > 0 for record in history)
 
 
-def test_the_manuals_own_environment_trains(cli, models, tmp_path, monkeypatch):
-    Path("estimate.py").write_text(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
+def test_the_example_team_trains(cli, models, tmp_path, monkeypatch):
+    Path("estimate.py").write_text(EXAMPLE.read_text())
     cli(*small(models, "--set", "env=estimate.py:Estimate", "--out", "run"))
     assert any(record["grad_norm"] > 0 for record in contract.history("run"))
     recipe = kit.make_recipe("atgrpo", env="estimate.py:Estimate")
