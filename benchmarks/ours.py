@@ -21,6 +21,7 @@ from grpo_recipes.common.sampling.memory.shapes import shape_of
 from grpo_recipes.common.sampling.placement import placement
 from grpo_recipes.common.sampling.policies import Policies
 from grpo_recipes.common.settings import Settings
+from grpo_recipes.common.system.allocator import keeping_freed_memory
 from grpo_recipes.common.task import Problem, Step
 from grpo_recipes.common.training.job import Job
 from grpo_recipes.common.training.loop import Loop
@@ -34,7 +35,8 @@ from .shapes import Shape, image_of, messages_of, result_of, reward_of, words_fo
 def train(loop: Loop, clock: Clock, folder: str) -> None:
     job = Job("rl", loop.recipe, RunFolder(Path(folder)), loop.policies.first.chat, loop.settings.model)
     clock.time_rollouts(loop, "_roll_out")
-    RecipeTrainer(loop, job.arguments(), [clock]).train()
+    with keeping_freed_memory(not torch.cuda.is_available()):  # As `Job.train` does.
+        RecipeTrainer(loop, job.arguments(), [clock]).train()
 
 
 def _episodes(shape: Shape, first: list[Sample], sampler: Sampler, tokenizer: Any) -> list[Sample]:
@@ -141,15 +143,20 @@ def decoding_step(loop: Loop, prompts: list[Prompt]) -> dict[str, Any]:
 
 
 def arithmetic(shape: Shape, model: Any, train_vision: bool) -> float:
-    """A step's matmul FLOPs with each prefix computed once: 2 per weight and token, and 6 more to train."""
-    head = model.get_output_embeddings().weight.numel()
-    body = sum(p.numel() for p in model.get_decoder().parameters()) - head
-    trained = 0.5 if shape.tied else 1.0
+    """A step's matmul FLOPs with each prefix computed once.
+
+    Each weight and token takes 2 to sample and 6 to train, or 4 if it is frozen. Adapters are not counted.
+    """
+    head, decoder = model.get_output_embeddings().weight.numel(), model.get_decoder()
+    body = sum(p.numel() for name, p in decoder.named_parameters() if "lora_" not in name)
+    body -= decoder.get_input_embeddings().weight.numel()
+    training = 4 if shape.lora_rank else 6
+    trained = training / 2 if shape.tied else training
     unshared = shape.prompt_tokens - shape.system_tokens
     group = unshared * body + shape.group_size * (shape.written * body + shape.turns * shape.completion_tokens * head)
-    flop = group * (2 + 6 * trained)
+    flop = group * (2 + trained)
     if shape.image:
         vision = model.config.vision_config
         tower = sum(p.numel() for p in vision_parameters(model)) * (vision.image_size // vision.patch_size) ** 2
-        flop += tower * (2 + 6 * trained * train_vision)
-    return shape.problems * flop + 8 * shape.system_tokens * body
+        flop += tower * (2 + trained * train_vision)
+    return shape.problems * flop + (2 + training) * shape.system_tokens * body

@@ -11,6 +11,7 @@ from PIL import Image
 WORDS = "the a one two red blue box cat tree road water light small large runs finds takes gives near under".split()  # noqa: SIM905
 SLIDING, RECURRENT = "random/gemma3", "random/qwen3.5"
 """Models that `weights.py` builds."""
+GRANITE = "ibm-granite/granite-4.0-350m"
 LORA_RANK = 16
 
 
@@ -83,14 +84,18 @@ def shapes(gpu: bool, model: str | None = None, vision_model: str | None = None)
     rulebook = replace(long, system_tokens=500, prompt_tokens=30, completion_tokens=8, problems=4, group_size=4)
     reasoning = replace(short, prompt_tokens=128, completion_tokens=384, problems=8 if gpu else 1)
     agent = replace(long, system_tokens=300, prompt_tokens=30, completion_tokens=24, turns=4, result_tokens=40)
+    reasoning = reasoning if gpu else replace(reasoning, stock_rows=long.stock_rows)
     return {
         "short": short,
+        "short-lora": replace(short, lora_rank=LORA_RANK),
         "long": long,
         "tied": replace(short, tied=True),
         "image": image,
         "rulebook": rulebook,
-        "reasoning": reasoning if gpu else replace(reasoning, stock_rows=long.stock_rows),
+        "reasoning": reasoning,
+        "reasoning-lora": replace(reasoning, lora_rank=LORA_RANK),
         "agent": agent,
+        "agent-granite": replace(agent, model=GRANITE),
         "sliding": replace(long, model=SLIDING, problems=1),
         "recurrent": replace(long, model=RECURRENT, problems=1),
     }

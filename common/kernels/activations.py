@@ -4,8 +4,6 @@ A decoder layer saves the outputs of its norms, its activation function and its 
 Those are nearly half of its activations, and a CPU recomputes them faster than it maps fresh memory.
 """
 
-import ctypes
-import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..system.allocator import release_if_short
 from .rowwise import norm
 
 RELEASE_BYTES = 2**29
-_trim = ctypes.CDLL(None).malloc_trim if platform.libc_ver()[0] == "glibc" else lambda pad: 0
 _FORMULAS: dict[str, Callable[[Any], Tensor]] = {
     "MulBackward0": lambda node: node._saved_self * node._saved_other,
     "NormBackward": lambda node: norm(*node.saved_tensors, *node.norm),
@@ -50,11 +48,11 @@ def lean_activations(device: torch.device) -> AbstractContextManager:
     handled = 0
 
     def counted(tensor: Tensor) -> Tensor:
-        """glibc seldom reuses the gaps between saved tensors, so return them to the system now and then."""
+        """glibc seldom reuses the gaps between saved tensors, so check now and then whether they are needed."""
         nonlocal handled
         if (handled := handled + tensor.nbytes) > RELEASE_BYTES:
             handled = 0
-            _trim(0)
+            release_if_short()
         return tensor
 
     return torch.autograd.graph.saved_tensors_hooks(lambda x: _keep(counted(x)), lambda restore: counted(restore()))

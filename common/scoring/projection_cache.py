@@ -21,7 +21,7 @@ class ProjectionCache:
     """The projections' outputs for a rollout's first `capacity` tokens, one row for each token."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.size = capacity, 0
+        self.capacity, self.reserved, self.size = capacity, 0, 0
         self.weights: tuple[Hashable, ...] = ()
         """The checksums of the weights that computed them."""
         self.rows: dict[tuple[int, int], int] = {}
@@ -31,7 +31,10 @@ class ProjectionCache:
         self.span: slice | None = None
         """The rows that the current forward pass writes."""
 
-    def has_room(self) -> bool:
+    def reserve(self, tokens: int) -> bool:
+        """Make room for a batch of at most so many tokens, as far as the capacity goes. False if it is used up."""
+        if self.size + tokens > self.reserved:
+            self.reserved = min(self.capacity, max(self.size + tokens, 2 * self.reserved))
         self.span = None
         return self.size < self.capacity
 
@@ -68,8 +71,10 @@ class ProjectionCache:
 
     def buffer(self, name: Any, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """The buffer for the current pass's outputs of one projection."""
-        if name not in self.stores:  # Memory is taken only as it is written.
-            self.stores[name] = large((self.capacity, width), dtype)
+        if len(old := self.stores.get(name, ())) < self.reserved:
+            self.stores[name] = large((self.reserved, width), dtype)
+            if isinstance(old, Tensor):
+                self.stores[name][: len(old)] = old
         return self.stores[name][self.span]
 
     def write(self, name: Any, products: Tensor) -> Tensor:

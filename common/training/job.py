@@ -17,6 +17,7 @@ from ..recipe import Recipe
 from ..runs.folder import RunFolder
 from ..runs.weights import step_of
 from ..system import world
+from ..system.allocator import keeping_freed_memory
 from ..system.errors import Diverged, log
 from ..system.files import replacing_folder
 from ..system.progress import Display
@@ -106,6 +107,7 @@ class Job:
         with (
             Display(self.name, trainer.args.max_steps, done, world.is_main()) as display,
             checkpoints.guarding(trainer),
+            keeping_freed_memory(trainer.args.device.type == "cpu"),
         ):
             trainer.add_callback(_Log(self, display))
             trainer.add_callback(_Rate())

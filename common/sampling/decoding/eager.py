@@ -52,7 +52,8 @@ class _Batch:
         cache = self.cache
         taken = take(waiting, cache.rows, lambda paths: padded_tokens(paths) > cache.batch_tokens)
         prompts = [path for path, _ in taken]
-        if self.proj_cache and not self.proj_cache.has_room():
+        most = sum(len(path) + len(rows) * self.draws.sampling.max_new_tokens for path, rows in taken)
+        if self.proj_cache and not self.proj_cache.reserve(most):
             self.proj_cache = None
         cache.make_room(prompts)
         self.hidden, slots, recurrent = cache.prefill(self.network, prompts, self.proj_cache)

@@ -27,6 +27,7 @@ from ...sampling.probe import enable_sharing
 from ...scoring.network import Network
 from ...scoring.packing import Pack, each_pack, make_packs
 from ...scoring.score import Scored, score
+from ...system.allocator import keeping_freed_memory
 from ...system.errors import UserError, log
 from ...text.chat import Chat
 from . import options
@@ -89,6 +90,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._whole_steps = self._scores_on_tree and self._supports(
             options.against_whole_steps(self, GRPOTrainer), "prompts are shared only within each of stock TRL's passes"
         )
+
+    @functools.wraps(trl.GRPOTrainer.train)  # type: ignore[misc]
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with keeping_freed_memory(self.args.device.type == "cpu"):
+            return super().train(*args, **kwargs)
 
     def _supports(self, obstacles: list[str], outcome: str) -> bool:
         self.left_to_stock += (new := [name for name in obstacles if name not in self.left_to_stock])

@@ -1,0 +1,39 @@
+"""Keeping freed memory in the process while a CPU trains. Mapping it afresh takes up to a third of a step.
+
+This is for glibc, which returns every large block to the system. Other allocators are left as they are.
+"""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+KEEPING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
+USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
+"""The values that glibc itself settles on in a program that frees large blocks."""
+
+
+@contextmanager
+def keeping_freed_memory(on_cpu: bool = True) -> Iterator[None]:
+    if not (_LIBC and on_cpu):
+        yield
+        return
+    for option in KEEPING.items():
+        _LIBC.mallopt(*option)
+    try:
+        yield
+    finally:
+        for option in USUAL.items():
+            _LIBC.mallopt(*option)
+        _LIBC.malloc_trim(0)
+
+
+def release_if_short() -> None:
+    """Return freed memory to the system, once two thirds of the machine's memory are in use."""
+    memory = psutil.virtual_memory()
+    if _LIBC and memory.available < memory.total / 3:
+        _LIBC.malloc_trim(0)
