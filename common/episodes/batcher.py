@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
@@ -161,7 +162,14 @@ class RequestBatcher:
     def _answer(self, requests: list[_Request], order: Sequence[Episode]) -> set[Episode]:
         chat, places = self.sampler.chat, {episode: place for place, episode in enumerate(order)}
         batches: dict[tuple[str, tuple[str, ...]], list[tuple[_Request, Call]]] = {}
-        for request in sorted(requests, key=lambda r: (places[r.episode], r.role, repr(r.conversation))):
+        counts = Counter(request.episode for request in requests)
+
+        def rank(request: _Request) -> tuple[int, str, str]:
+            """Independent of the order of arrival. Only calls side by side need their text to tell them apart."""
+            text = repr(request.conversation) if counts[request.episode] > 1 else ""
+            return places[request.episode], request.role, text
+
+        for request in sorted(requests, key=rank):
             if not request.answer.set_running_or_notify_cancel():
                 continue
             try:

@@ -60,6 +60,10 @@ def _said(message: Message) -> tuple:
     return message.role, message.text.strip(), calls, pictures, message.tools
 
 
+def _same(first: Message, second: Message) -> bool:
+    return first is second or first == second or _said(first) == _said(second)
+
+
 @dataclass(eq=False)
 class Episode:
     seed: int
@@ -124,11 +128,12 @@ class Episode:
 
     def _continued(self, conversation: Conversation, chat: Chat, policy: str) -> Call | None:
         place = max((i for i, message in enumerate(conversation) if message.role == "assistant"), default=0)
-        history, new = list(map(_said, conversation[: place + 1])), conversation[place + 1 :]
+        history, new = conversation[: place + 1], conversation[place + 1 :]
         if not new or any(not isinstance(part, str) for message in new for part in message.parts):
             return None
         for call in reversed(self.calls):
-            if call.policy == policy and list(map(_said, [*call.conversation, call.reply])) == history:
+            alike = call.policy == policy and len(call.conversation) == place
+            if alike and all(map(_same, [*call.conversation, call.reply], history)):
                 return call if chat.keeps(conversation, conversation[place]) else None
         return None
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ...kernels import native
 from ...scoring.tree.interface import AttentionOptions, ScanStep
-from ...scoring.tree.layout import TokenPath, overlaps, stacked
+from ...scoring.tree.layout import TokenPath, overlaps
+from .part_store import PartStore
 from .prefix_cache import PrefixCache, States
 
 LEVEL_TOKENS = 512
@@ -46,20 +47,13 @@ def padded_tokens(paths: list[TokenPath]) -> int:
 
 
 class _Level:
-    def __init__(
-        self, cache: PrefixCache, parts: list[np.ndarray], part_of: np.ndarray, after: np.ndarray, device: torch.device
-    ) -> None:
-        """`after` has, for each prompt, its tokens that follow this level."""
-        index = torch.from_numpy(stacked(parts)).to(device)
-        self.part_of, (self.parts, self.length) = part_of, index.shape
-        self.ends, self.after = np.array([len(part) for part in parts])[part_of], after
+    def __init__(self, store: PartStore, part_of: np.ndarray, after: np.ndarray, device: torch.device) -> None:
+        """For each prompt, `part_of` has its part's row in `store`, and `after` its tokens that follow this level."""
+        self.kv, self.parts, self.length = store.kv, len(store.lengths), int(store.lengths.max())
+        self.part_of, self.ends, self.after = part_of, store.lengths[part_of], after
         distances = self.ends[:, None] - np.arange(self.length)
         self.distances = np.where(distances > 0, distances + after[:, None], PADDING)
         """For each prompt, the distance from each key to the first generated token."""
-        self.kv = {
-            module: [key[index].transpose(1, 2).float().contiguous(), value[index].transpose(1, 2).contiguous()]
-            for module, (key, value) in cache.kv.items()
-        }
         self.device = device
 
     def assign_slots(self, prompts: list[int]) -> None:
@@ -107,11 +101,12 @@ class CascadeAttention:
         shared = {group: at[:length] for group, at, length in zip(groups, slots, common, strict=True)}
         rests = [at[length:] for at, length in zip(slots, common, strict=True)]
         rest_lengths = np.array([len(rest) for rest in rests])
+        shared_store, rest_store = cache.part_stores()
         self.levels = [
-            _Level(cache, parts, part_of, after, self.like.device)
-            for parts, part_of, after in (
-                (list(shared.values()), groups, rest_lengths),
-                (rests, np.arange(len(prompts)), 0 * rest_lengths),
+            _Level(store, store.hold(cache.kv, parts)[part_of], after, self.like.device)
+            for store, parts, part_of, after in (
+                (shared_store, list(shared.values()), groups, rest_lengths),
+                (rest_store, rests, np.arange(len(prompts)), 0 * rest_lengths),
             )
             if any(map(len, parts))
         ]
@@ -223,7 +218,7 @@ class CascadeAttention:
         # [sequences, kv heads, heads per kv, dim]
         grouped = (query.float() * options.scale).unflatten(1, (key.shape[1], -1))
         levels = [] if first else self.levels
-        on_prompts = [level.product(grouped, level.kv[module][0].mT) for level in levels]
+        on_prompts = [level.product(grouped, level.kv[module][0][:, :, : level.length].mT) for level in levels]
         logits, count = torch.cat([*on_prompts, grouped @ keys.mT], dim=-1), keys.shape[2]
         if options.cap:
             logits = logits.div_(options.cap).tanh_().mul_(options.cap)
@@ -235,7 +230,7 @@ class CascadeAttention:
         *on_levels, on_new = weights.to(value.dtype).split([*(level.length for level in levels), count], dim=-1)
         output = on_new @ values
         for level, part in zip(levels, on_levels, strict=True):
-            output += level.product(part, level.kv[module][1])
+            output += level.product(part, level.kv[module][1][:, :, : level.length])
         return output.flatten(1, 2)
 
     def scan(self, module: Any, step: ScanStep, x: Tensor, empty: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ...scoring.network import Network
 from ...scoring.projection_cache import ProjectionCache
 from ...scoring.tree.attention import PastStates, TreeAttention
 from ...scoring.tree.layout import NO_SLOTS, TokenPath, TokenTree, overlaps
+from .part_store import PartStore
 
 PREFILL_TOKENS_PER_ROW = 256
 """Times `sample_rows`, the most new tokens in one prefill pass."""
@@ -56,6 +57,7 @@ class PrefixCache(PastStates):
         self.size = self.bytes = self.capacity = 0
         self.multi_turn = False
         """Whether a prompt has continued an earlier one."""
+        self._part_stores = PartStore(), PartStore()
         self._pass_states: dict[int, States] = {}
         self._snapshot_slots: list[int] = []
 
@@ -74,6 +76,15 @@ class PrefixCache(PastStates):
     def clear(self) -> None:
         """Forget every token. The memory stays where it is."""
         self.paths, self.snapshots, self.size = [], OrderedDict(), 0
+        self._part_stores = PartStore(), PartStore()
+
+    def part_stores(self) -> tuple[PartStore, PartStore]:
+        """For a batch's shared prefixes, and for the rest of its prompts.
+
+        They are kept from turn to turn on a CPU. A GPU copies quickly, and has less memory to spare.
+        """
+        keeps = self.multi_turn and all(x.is_cpu for x in self.tensors())
+        return self._part_stores if keeps else (PartStore(), PartStore())
 
     def make_room(self, paths: list[TokenPath], in_use: Sequence[np.ndarray] = ()) -> Sequence[np.ndarray]:
         """If over the limit, evict all but the slots `in_use` before prefilling `paths`. Returns their new slots."""
