@@ -72,11 +72,16 @@ def infer_schema(answers: list[Any], settings: QuestionSettings) -> None:
             settings.reply_schema, settings.constrain = None, False
 
 
+@lru_cache(maxsize=64)
+def _spellings(labels: tuple[str, ...]) -> dict[str, str]:
+    return {label_key(label): label for label in labels}
+
+
 def gold_reply(problem: Question, settings: QuestionSettings) -> str | None:
     """A right answer, spelled as the grammar would write it. None for an unknown label, which no reply can match."""
     golds: list[Any] = problem.golds()
     if settings.checker == "choice" and not problem.choices:
-        spellings = {label_key(label): label for label in settings.labels}
+        spellings = _spellings(tuple(settings.labels))
         return next((spellings[key] for key in map(label_key, golds) if key in spellings), None)
     if golds and settings.checker == "json" and not problem.choices:
         return json.dumps(in_schema_order(json_value(golds[0]), settings.reply_schema), ensure_ascii=False)
