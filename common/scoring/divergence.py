@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..kernels.divergence import tiled_kl
 from ..kernels.vocabulary import LogitTransform
 from ..text.matching import TokenSet
 from .confined import CHUNK_LOGITS, FEW_TOKENS
@@ -83,12 +84,9 @@ def divergence(ours: Distribution, theirs: Distribution, sets: Mapping[int, Toke
         return torch.tensor([case[:2] for case in chosen], device=device).T
 
     if ours.head and theirs.head and (free := [case for case in distinct if case[2] is None]):
-        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction  # Slow to import.
-
         our_rows, their_rows = rows_of(free)
-        both = (ours.states.index_select(0, our_rows), *ours.head[:2], theirs.states[their_rows], *theirs.head[:2])
-        transforms = (*ours.head.transform, *theirs.head.transform)
-        parts.append(ChunkedDivergenceFunction.apply(*both, 1.0, ours.temperature, *transforms)[0])
+        our_states, their_states = ours.states.index_select(0, our_rows), theirs.states[their_rows]
+        parts.append(_free_kl(our_states, ours.head, their_states, theirs.head, ours.temperature))
         distinct = [case for case in distinct if case[2] is not None]
     for chunk, masks, tokens in chunks([case[2] for case in distinct], ours.size):
         inputs = (
@@ -99,6 +97,16 @@ def divergence(ours: Distribution, theirs: Distribution, sets: Mapping[int, Toke
         parts.append(checkpoint(_masked_kl, ours, theirs, *inputs, use_reentrant=False, preserve_rng_state=False))
     places = {case: place for place, case in enumerate(done, 1)}
     return torch.cat(parts).index_select(0, torch.tensor([places.get(case, 0) for case in cases], device=device))
+
+
+def _free_kl(states: Tensor, head: Head, their_states: Tensor, their_head: Head, temperature: float) -> Tensor:
+    if states.is_cpu and all(side.bias is None and side.transform.cap is None for side in (head, their_head)):
+        theirs = their_states, their_head.weight, their_head.transform.scale / temperature
+        return tiled_kl(states, head.weight, head.transform.scale / temperature, theirs)
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction  # Slow to import.
+
+    both = (states, *head[:2], their_states, *their_head[:2])
+    return ChunkedDivergenceFunction.apply(*both, 1.0, temperature, *head.transform, *their_head.transform)[0]
 
 
 def _masked_kl(
