@@ -3,6 +3,7 @@
 Each request is answered on a thread of its own, as `predict` answers one row. Their model calls meet in one scheduler.
 """
 
+import ctypes
 import hmac
 import ipaddress
 import json
@@ -99,6 +100,15 @@ def _failed(reason: object) -> Refusal:
     return Refusal("The request failed. The server's log says why.", 500, "failed")
 
 
+def _end_worker_threads() -> None:
+    """End the OpenMP workers of this thread, which loaded the model. The decoding thread starts others.
+
+    With more workers than cores, GCC's OpenMP has them sleep between kernels, and a step has hundreds of kernels.
+    """
+    with suppress(AttributeError, OSError, TypeError):  # Some builds of torch have no OpenMP, or an old one.
+        ctypes.CDLL(None).omp_pause_resource_all(1)
+
+
 def _pixels(value: Any) -> Iterator[int]:
     """The pixel count of each image in a request, read from its header. A row's cell may hold JSON as text."""
     if isinstance(value, dict | list):
@@ -146,6 +156,8 @@ class Service:
         policies, roles = list(self.recipe.method.policies()), self.recipe.task.roles()
         app = application(self._submit, guard(host), policies if policies[1:] and not roles else [name, *roles])
         with self.engine.session(), listening(app, host, port, keep_alive=True) as url:
+            self.engine.warm_up()
+            _end_worker_threads()
             decoding = in_thread(self.scheduler.run)
             try:
                 main_thread.serve(decoding, started=lambda: announce(url))

@@ -103,6 +103,9 @@ class Engine(ABC):
         """Make the current weights ready for sampling. All processes enter together, then sample independently."""
         yield
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Within a session, do now what would otherwise delay its first request."""
+
     def enforced(self, grammar: Grammar) -> Grammar:
         """As much of the grammar as it holds replies to. vLLM cannot rule out a repeated line."""
         return grammar if self.exact else replace(grammar, unique_lines="")

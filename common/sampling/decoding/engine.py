@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ...samples import Prompt
+from ...samples import Prompt, user
 from ...scoring.network import Network, padded_inputs
 from ...scoring.tree.layout import TokenPath
 from ...scoring.tree.switch import temporarily
 from ...system.errors import log
 from ..generation import Completion, Engine, Request, Sampling, Stream
 from .draws import Draws
-from .eager import EagerDecoder
+from .eager import WORTH_PREPARING, EagerDecoder
 from .loop import Decoder, Waiting, decode, take
 from .prefix_cache import PREFILL_TOKENS_PER_ROW
 
@@ -138,6 +138,10 @@ class LocalEngine(Engine):
             self._in_session = False
             for decoder in self.decoders.values():
                 decoder.reset()
+
+    def warm_up(self) -> None:
+        for policy, network in self.policies.networks.items():
+            self.generate([Request(network.chat.prompt([user("Hello.")]), 0)], Sampling(WORTH_PREPARING), policy)
 
     def check_gap(self, gap: float) -> None:
         if gap > LARGEST_GAP and not all(isinstance(decoder, EagerDecoder) for decoder in self.decoders.values()):
