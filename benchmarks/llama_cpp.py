@@ -18,7 +18,7 @@ FLAGS = ("-fa on", "-fa off", "-fa off -kvu")
 
 
 def write_model(config: Any, file: Path) -> None:
-    """A Llama in float32 with tied embeddings and no tokenizer."""
+    """A Llama in float32 with tied embeddings and made-up tokens."""
     width, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     keys = width // heads * config.num_key_value_heads
     writer = gguf.GGUFWriter(file, "llama")
@@ -30,7 +30,8 @@ def write_model(config: Any, file: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([f"<0x{n:02X}>" if n < 256 else f"t{n}" for n in range(config.vocab_size)])
     layer = {"attn_norm": (width,), "attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width)}
     layer |= {"attn_output": (width, width), "ffn_norm": (width,), "ffn_down": (width, inner)}
     layer |= {"ffn_gate": (inner, width), "ffn_up": (inner, width)}

@@ -1,7 +1,5 @@
 """On a user's rows, a reply that plainly gives one answer counts, and a hedge does not."""
 
-import time
-
 import kit
 import pytest
 from grpo_recipes.common.data.problems import load
@@ -126,8 +124,7 @@ def test_an_option_in_a_sentence(accuracy, reply, right):
 
 
 @pytest.mark.parametrize("piece", ["1", "1 ", "$", "**", "\\[", "not ", "is ", "\n", "1,", "\\boxed"])
-def test_a_degenerate_reply_is_read_quickly(accuracy, piece):
-    start = time.process_time()
+def test_a_degenerate_reply_is_read_as_wrong(accuracy, piece):
+    """`benchmarks/features.py` times these."""
     for row in (MARBLES | {"answer": "5"}, CAPITAL | {"answer": "Rome"}):
         assert accuracy(row, f"It is {piece * 20_000} 7 in all") == 0
-    assert time.process_time() - start < 3
