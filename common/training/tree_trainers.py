@@ -16,7 +16,7 @@ from ..scoring.network import Network
 from ..scoring.packing import Pack, each_pack, make_packs
 from ..scoring.score import Scored, balance_loss, score, trained_tokens
 from ..system import world
-from .drop_in.batches import joined, score_only
+from .drop_in.batches import has_router, joined, score_only
 from .trainer import TokenisedDPOTrainer
 from .update import gradient_scale, sum_gradients
 
@@ -40,6 +40,7 @@ class TreeSFTTrainer(SFTTrainer):
 
     def __init__(self, *, like: Network, pack_tokens: int, whole: bool, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.routing = self.aux_loss_enabled and has_router(self.model)
         self.network, self.pack_tokens, self.whole = like.twin(self.model), pack_tokens, whole
         self.waiting: list[list[Sample]] = []
 
@@ -48,7 +49,7 @@ class TreeSFTTrainer(SFTTrainer):
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         model.train()
-        network, routing, batches, self.waiting = self.network, self.aux_loss_enabled, self.waiting, []
+        network, routing, batches, self.waiting = self.network, self.routing, self.waiting, []
         samples = [sample for batch in batches for sample in batch]
         count = sum(world.gather(sum(len(trained_tokens(network, sample, self.whole)[1]) for sample in samples)))
         padded = self.args.per_device_train_batch_size * max(len(s.prompt.ids) + len(s.ids) for s in samples)
@@ -73,7 +74,7 @@ class TreeSFTTrainer(SFTTrainer):
             return loss * gradient_scale(network)
 
         each_pack(make_packs(network, samples, budget, routing=routing), forward)
-        if routing:
+        if self.aux_loss_enabled:
             self._metrics["train"]["aux_loss"].append(sum(world.gather(sum(router_losses))))
         _all_reduce_gradients(network)
         tokens, entropy, likeliest = np.sum(world.gather(np.sum(sums, axis=0)), axis=0)
@@ -87,6 +88,7 @@ class TreeDPOTrainer(TokenisedDPOTrainer):
 
     def __init__(self, *, like: Network, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.routing = self.aux_loss_enabled and has_router(self.model)
         self.network = like.twin(self.model)
         self.reference = None if self.ref_model is None else like.twin(self.ref_model)
 
@@ -95,13 +97,15 @@ class TreeDPOTrainer(TokenisedDPOTrainer):
         network, samples = self.network, inputs["samples"]
         lengths = [sample.length for sample in samples]
         before = self._reference_scores(samples)
-        scored = score(network, samples, entropy=True, routing=self.aux_loss_enabled)
+        scored = score(network, samples, entropy=True, routing=self.routing)
         logps, reference = (
             torch.stack([x.sum() for x in s.logprobs.split(lengths)]).view(2, -1) for s in (scored, before)
         )
         rewards = self.beta * (logps - reference)
         margins = rewards[0] - rewards[1]
         loss, means = -torch.nn.functional.logsigmoid(margins).mean(), {}
+        if self.aux_loss_enabled:
+            means["aux_loss"] = loss.new_zeros(1)
         if scored.routing is not None:
             means["aux_loss"] = balance_loss(scored.routing, scored.routing)[None]
             loss = loss + self.router_aux_loss_coef * means["aux_loss"][0]

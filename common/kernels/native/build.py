@@ -1,6 +1,7 @@
 """Building the C kernels with GCC or clang, once for each compiler and CPU.
 
-They run on the threads of torch's OpenMP runtime. A second runtime's threads would spin on the same cores.
+They share torch's OpenMP runtime: GNU's on Linux, and LLVM's on macOS. Only clang on Linux brings a second one, so
+GCC is the first choice.
 """
 
 import ctypes
@@ -21,7 +22,7 @@ from ...system.errors import first_line, log
 from ...system.files import cache_folder
 
 SOURCES = Path(__file__).parent
-COMPILERS = ("cc", "gcc", "clang")
+COMPILERS = ("gcc", "cc", "clang")
 FLAGS = ("-O2", "-ftree-vectorize", "-fno-trapping-math", "-ffp-contract=fast", "-fPIC")
 
 
@@ -53,7 +54,7 @@ def _for_this_cpu(compiler: Sequence[str], flags: Sequence[str]) -> tuple[list[s
 
 def compile_flags(macros: str) -> list[str]:
     # `-Xclang` gets past Apple's driver, which refuses -fopenmp, and links no runtime.
-    openmp = ["-Xclang", "-fopenmp"] if "__clang__" in macros else ["-fopenmp"]
+    openmp = ["-Xclang", "-fopenmp"] if "__APPLE__" in macros and "__clang__" in macros else ["-fopenmp"]
     return [*FLAGS, *openmp, *["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)]
 
 
@@ -67,7 +68,7 @@ def _built(compiler: Sequence[str], flags: Sequence[str]) -> ctypes.CDLL:
     command += [*compile_flags(macros), *map(str, sorted(SOURCES.glob("*.c"))), *link_flags(macros)]
     sources = [file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]"))]
     name = hashlib.sha256(repr((command, macros, platform.libc_ver(), sources)).encode()).hexdigest()[:32] + ".so"
-    for runtime in (Path(torch.__file__).parent / "lib").glob("lib*omp[.-]*"):
+    for runtime in (Path(torch.__file__).parent / "lib").glob("lib*omp*.dylib"):
         ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL)  # torch has loaded it, but perhaps for itself alone.
 
     def build(folder: Path) -> Path:
@@ -94,10 +95,13 @@ def load(*flags: str) -> ctypes.CDLL | None:
         log.info("With GCC or clang installed, sampling on this CPU would be about twice as fast.")
         return None
     try:
-        return _built(shlex.split(compiler), flags)
+        library = _built(shlex.split(compiler), flags)
     except (BuildError, OSError, ValueError) as error:
         log.warning(
             f"{compiler} could not build the CPU kernels ({first_line(error)}), so sampling runs at about half the "
             "speed. The variable CC names another compiler."
         )
         return None
+    if hasattr(library, "kmp_set_defaults"):  # A second runtime's idle threads would spin on torch's cores for 200 ms.
+        library.kmp_set_defaults(b"KMP_BLOCKTIME=1")
+    return library

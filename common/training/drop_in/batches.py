@@ -70,15 +70,20 @@ class PaddedRows:
         present = [sample for sample in self.samples if sample in scored]
         zeros = torch.zeros_like(self.mask, dtype=torch.float32)
         if not present:
-            return Values(zeros, zeros, None)
+            return Values(zeros, zeros, zeros.new_zeros(()))
         places = torch.zeros_like(self.mask)
         rows = [self.samples[sample] for sample in present]
         places[rows] = self.mask[rows]
         logprobs, entropy = (zeros.masked_scatter(places, joined(scored, present, name)) for name in Values._fields[:2])
         if not self.routing:
-            return Values(logprobs, entropy, None)
+            return Values(logprobs, entropy, zeros.new_zeros(()))
         whole, part = joined(every, list(self.samples), "routing"), joined(scored, present, "routing")
         return Values(logprobs, entropy, balance_loss(whole, part))
+
+
+def has_router(model: Any) -> bool:
+    """TRL turns a router's loss on by the model's class, which may also serve models without experts."""
+    return any("expert" in name or "router" in name for name, _ in model.named_parameters())
 
 
 def joined(scored: dict[Sample, Scored], samples: list[Sample], name: str) -> Tensor:

@@ -31,7 +31,7 @@ from ...system.allocator import keeping_freed_memory
 from ...system.errors import UserError, log
 from ...text.chat import Chat
 from . import options
-from .batches import Batch, PaddedRows, Pictures, Values, by_sample, pictures_of, score_only
+from .batches import Batch, PaddedRows, Pictures, Values, by_sample, has_router, pictures_of, score_only
 
 STOCK_TOP_K = 50
 """What transformers takes where neither the trainer nor the model names one."""
@@ -182,7 +182,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, *args, **kwargs
             )
         network = self._reference if model is self.ref_model else self._network
-        routing, support = kwargs.get("compute_aux_loss", False), kwargs.get("sampling_mask")
+        routing, support = kwargs.get("compute_aux_loss", False) and has_router(self.model), kwargs.get("sampling_mask")
         rows = PaddedRows(input_ids, attention_mask, logits_to_keep, self._pictures, self.temperature, routing, support)
         samples, budget = list(rows.samples), (batch_size or len(input_ids)) * rows.tokens
         if torch.is_grad_enabled() and samples:
@@ -233,7 +233,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         A row's gradient depends on no other row's values, so a batch's loss is taken with zeros for rows elsewhere.
         Only a router's loss needs something of them, the experts that they chose, which takes a forward pass.
         """
-        network, routing = self._network, self.aux_loss_enabled
+        network, routing = self._network, self.aux_loss_enabled and has_router(self.model)
         padded = [PaddedRows.of(batch, self.temperature, routing) for batch in batches]
         budget = max(len(rows.mask) * rows.tokens for rows in padded)  # No pass holds more than one of stock's.
         support = {sample: allowed for rows in padded for sample, allowed in rows.support.items()}

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 from grpo_recipes.common.kernels.native import build
 
@@ -69,13 +68,15 @@ def test_cc_names_the_compiler(source, monkeypatch, notices):
 
 
 @pytest.mark.skipif(not shutil.which("clang") or sys.platform != "linux", reason="needs clang on Linux")
-def test_clang_s_build_loads_no_second_openmp_runtime(monkeypatch):
-    def runtimes():
-        return {mapped.path for mapped in psutil.Process().memory_maps() if "omp." in Path(mapped.path).name}
-
-    before = runtimes()
+def test_clang_s_threads_have_their_own_numbers_and_soon_sleep(source, monkeypatch):
+    """torch's runtime has functions of the same names, to which all of these threads are thread 0."""
+    source.write_text(
+        "int omp_get_thread_num(void);\nint answer(void) {\nint sum = 0;\n"
+        "#pragma omp parallel num_threads(4) reduction(+ : sum)\nsum += omp_get_thread_num();\nreturn sum; }\n"
+    )
     monkeypatch.setenv("CC", "clang")
-    assert build.load() and runtimes() == before
+    library = build.load()
+    assert library.answer() == 0 + 1 + 2 + 3 and library.kmp_get_blocktime() == 1
 
 
 @pytest.mark.parametrize("compiler", [["clang", "--target=aarch64-linux-gnu"], ["aarch64-linux-gnu-gcc"]], ids=" ".join)

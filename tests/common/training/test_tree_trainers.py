@@ -66,6 +66,8 @@ def assert_same_training(kind, model, fast, padded):
         ("dpo", "llama", 2),
         ("sft", "qwen3_moe", 0),
         ("dpo", "qwen3_moe", 0),
+        ("sft", "granitemoehybrid", 0),  # Its class has a router, and this model has none.
+        ("dpo", "granitemoehybrid", 0),
     ],
 )
 def test_a_stage_on_the_tree_trains_and_logs_as_trl_does(models, tmp_path, monkeypatch, kind, name, lora_rank):

@@ -44,7 +44,14 @@ ROWS = {
         families("gemma2", **loaded(attn_implementation="eager"))
         + families("gemma3_text", "gemma4_text", "mistral", "olmo3", "gpt_oss"),
     ),
-    "Recurrent and convolution layers: Qwen3.5, LFM2": (ALL, families("qwen3_5_text", "lfm2")),
+    "Recurrent and convolution layers: Qwen3.5, Qwen3-Next, LFM2": (
+        ALL,
+        families("qwen3_5_text", "qwen3_next", "lfm2"),
+    ),
+    "Mamba-2 layers: Granite 4.0-H, Bamba, Falcon-H1, Nemotron-H": (
+        ALL,
+        families("granitemoehybrid", "bamba", "falcon_h1", "nemotron_h"),
+    ),
     "A router's auxiliary loss": (
         ALL,
         families(
