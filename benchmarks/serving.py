@@ -1,6 +1,7 @@
 """`serve` on requests of 74 + 16 tokens, beside `eval`, the bare engine and llama.cpp's server."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -38,10 +39,11 @@ def post(url: str, body: dict[str, Any], key: str = "") -> Any:
 
 
 @contextmanager
-def _running(*words: object) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(
-        list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as server:
+def _running(log: Path, *words: object) -> Iterator[subprocess.Popen[str]]:
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=errors, text=True) as server,
+    ):
         try:
             yield server
         finally:
@@ -67,7 +69,10 @@ def _bare(service: Service, rows: Rows) -> tuple[float, float]:
 
 
 def time_serving(folder: str, model: str, requests: int = 96, repeats: int = 3) -> Iterator[dict[str, Any]]:
-    """On a LoRA run, in float32. Both sides get the same rows, and no row comes twice. Loading is not timed."""
+    """On a LoRA run, in float32. Both sides get the same rows, and no row comes twice. Loading is not timed.
+
+    Each timed `eval` is a whole call, so it reads and scores its rows and repacks the weights, which `serve` does once.
+    """
     root, tokenizer = Path(folder), AutoTokenizer.from_pretrained(model)
     make = partial(questions, words=words_for(Shape(model, PROMPT_TOKENS, REPLY_TOKENS), tokenizer))
     sizes = [min(CLIENTS, requests), *[requests] * repeats]
@@ -83,7 +88,7 @@ def time_serving(folder: str, model: str, requests: int = 96, repeats: int = 3) 
     def ask(url: str, row: dict[str, Any]) -> None:
         usage.append(post(f"{url}/chat/completions", {"messages": [user(row["question"]).as_dict()]})["usage"])
 
-    with _running(*COMMAND, "serve", run, "--port", 0) as server:
+    with _running(root / "serve.log", *COMMAND, "serve", run, "--port", 0) as server:
         assert server.stdout
         client = partial(ask, server.stdout.readline().strip())
         served, one = _rate(client, rounds), median(seconds(client, row) for row in alone)
@@ -93,9 +98,11 @@ def time_serving(folder: str, model: str, requests: int = 96, repeats: int = 3) 
     figures |= {name: fmean(used[name] for used in usage) for name in ("prompt_tokens", "completion_tokens")}
     yield {name: round(value, 3) for name, value in figures.items()}
     if program := shutil.which("llama-server"):
-        fewer = [rounds[0][:1], rounds[1][: 2 * CLIENTS]]  # It is timed once under each of three sets of flags.
+        fewer = [rounds[0][:1], rounds[1][:CLIENTS]]  # It is timed once under each of three sets of flags.
         prompts = [[{"prompt": service.chat.prompt([user(r["question"])]).ids} for r in rows] for rows in fewer]
         peer = _llama_rates(program, model, root / "model.gguf", prompts)
+        built = re.search(r"CPU : .*", (root / "model.log").read_text(errors="replace"))
+        yield {"llama_cpp_build": built and built[0]}  # One without the CPU's vector instructions is no fair peer.
         yield {"llama_cpp_requests_per_second": peer, "serve_over_llama_cpp": round(served / max(peer.values()), 2)}
 
 
@@ -109,7 +116,7 @@ def _llama_rates(program: str, model: str, file: Path, rounds: list[Rows]) -> di
         with socket.create_server(("127.0.0.1", 0)) as free:
             url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
         sizes = f"-np {CLIENTS} -c {CLIENTS * 256} -t {torch.get_num_threads()} --host 127.0.0.1 --port {port}"
-        with _running(program, "-m", file, *f"{sizes} {flags}".split()) as server:
+        with _running(file.with_suffix(".log"), program, "-m", file, *f"{sizes} {flags}".split()) as server:
             while not _is_ready(url):
                 if server.poll() is not None:
                     raise SystemExit(f"{program} {flags} did not start.")
