@@ -66,8 +66,6 @@ def assert_same_training(kind, model, fast, padded):
         ("dpo", "llama", 2),
         ("sft", "qwen3_moe", 0),
         ("dpo", "qwen3_moe", 0),
-        ("sft", "granitemoehybrid", 0),  # Its class has a router, and this model has none.
-        ("dpo", "granitemoehybrid", 0),
     ],
 )
 def test_a_stage_on_the_tree_trains_and_logs_as_trl_does(models, tmp_path, monkeypatch, kind, name, lora_rank):
@@ -78,6 +76,17 @@ def test_a_stage_on_the_tree_trains_and_logs_as_trl_does(models, tmp_path, monke
     run_stage(kind, models(name), tmp_path / "fast", True, lora_rank)
     assert passes
     assert_same_training(kind, models(name), tmp_path / "fast", tmp_path / "padded")
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_a_model_without_the_router_of_its_class_trains_as_in_trl(models, tmp_path, kind):
+    model, changes = models("granitemoehybrid"), []
+    for fast in (True, False):
+        run_stage(kind, model, run := tmp_path / str(fast), fast)
+        start, end = kit.weights(model), kit.weights(run / "stages" / kind / "model")
+        changes.append(torch.cat([(end[name] - start[name]).flatten() for name in start]))
+        assert [row["aux_loss"] for row in kit.read_jsonl(run / "metrics.jsonl")] == [0] * 3
+    kit.assert_close(*changes, 2e-3)
 
 
 @pytest.mark.slow
