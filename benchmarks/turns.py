@@ -48,31 +48,36 @@ def talk(row: dict[str, Any], base_url: str, api_key: str) -> float:
     return sum(str(messages).encode()) % 97
 
 
-def _seconds(folder: Path, model: str, case: str, turns: int) -> float:
+def _seconds(folder: Path, model: str, case: str, turns: int, repeats: int) -> Iterator[float]:
     command, harness = case.split(" --")
     rows = [{"prompt": "Talk.", "number": number, "length": turns} for number in range(EPISODES)]
     settings: dict[str, Any] = {"env": Talk} if harness == "env" else {"agent": talk, "agent_returns": "reward"}
     settings |= {"model": model, "turns": turns, "max_new_tokens": REPLY_TOKENS, "max_prompt_tokens": 2**14}
     if command == "eval":
-        _moments.clear()
-        grpo_recipes.evaluate("grpo", data=saved(folder / "rows.jsonl", rows), **settings)
-        return sorted(_moments)[EPISODES * (turns + 1) - 1] - min(_moments)
-    settings |= {"steps": 1, "problems": 1, "group_size": EPISODES, "lora_rank": 16, "overwrite": True}
+        for _ in range(repeats):
+            _moments.clear()
+            grpo_recipes.evaluate("grpo", data=saved(folder / "rows.jsonl", rows), **settings)
+            yield sorted(_moments)[EPISODES * (turns + 1) - 1] - min(_moments)
+        return
+    settings |= {"steps": repeats, "problems": 1, "group_size": EPISODES, "lora_rank": 16, "overwrite": True}
     run = grpo_recipes.train("grpo", data=rows[1:], eval_data=[rows[0] | {"length": 1}], out=folder / "run", **settings)
-    (step,) = (line for line in run.history() if "seconds/step" in line)
-    return step["seconds/step"] - step["seconds/optimizer"]
+    yield from (line["seconds/step"] - line["seconds/optimizer"] for line in run.history() if "seconds/step" in line)
 
 
 def time_turns(folder: str, turns: int = 10, repeats: int = 2) -> Iterator[dict[str, Any]]:
-    """Each length counts at its fastest of `repeats`."""
+    """Each length counts at its fastest of `repeats` evaluations, or steps of one run. All timings are given too.
+
+    A run's first step also pays for mapping the memory that later ones reuse.
+    """
+    lengths = [turns, 10 * turns]
     for attention, window in (("windowed", WINDOW), ("full", None)):
         model = small_model(Path(folder, attention), 576, 4, window=window)
         for case in ("eval --env", "train --env", *["eval --agent"] * bool(window)):
-            pairs = [[_seconds(Path(folder), model, case, n) for n in (turns, 10 * turns)] for _ in range(repeats)]
-            short, long = map(min, zip(*pairs, strict=True))
+            short, long = ([round(x, 3) for x in _seconds(Path(folder), model, case, n, repeats)] for n in lengths)
             figures = {
-                "short_seconds": round(short, 3),
-                "long_seconds": round(long, 3),
-                "growth": round(long / short, 1),
+                "short_seconds": min(short),
+                "long_seconds": min(long),
+                "short_timings": short,
+                "long_timings": long,
             }
-            yield {"turns": [turns, 10 * turns], attention: {case: figures}}
+            yield {"turns": lengths, attention: {case: figures | {"growth": round(min(long) / min(short), 1)}}}

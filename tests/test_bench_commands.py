@@ -29,7 +29,7 @@ def test_episodes_play_all_their_turns(models, tmp_path, case):
     from benchmarks import turns
 
     turns._moments.clear()
-    assert turns._seconds(tmp_path, models(), case, 3) > 0
+    assert len(list(turns._seconds(tmp_path, models(), case, 3, repeats=2))) == 2
     evaluations = 2 * 2 * case.startswith("train")  # Before and after, of one turn each.
     assert len(turns._moments) - evaluations >= turns.EPISODES * (3 + 1)
 
