@@ -15,8 +15,13 @@ from .shapes import WORDS, text_of
 
 COMMAND = (sys.executable, "-m", "grpo_recipes.cli")
 PROMPT_TOKENS, REPLY_TOKENS = 74, 16
-PLAIN = {"prompt": "{question}", "answer_format": "any", "max_new_tokens": REPLY_TOKENS, "near_copies": False}
-ONE_STEP = {"steps": 1, "problems": 1, "group_size": 2, "lora_rank": 16, "learning_rate": 1e-4}
+PLAIN: dict[str, Any] = {
+    "prompt": "{question}",
+    "answer_format": "any",
+    "max_new_tokens": REPLY_TOKENS,
+    "near_copies": False,
+}
+ONE_STEP: dict[str, Any] = {"steps": 1, "problems": 1, "group_size": 2, "lora_rank": 16, "learning_rate": 1e-4}
 
 
 def seconds(work: Callable[..., Any], *values: Any, **named: Any) -> float:
