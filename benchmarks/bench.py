@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from grpo_recipes.common.kernels.matmul import product
+from grpo_recipes.common.kernels.native import large
 from grpo_recipes.common.resolving.yamltext import merge
 from grpo_recipes.common.runs.provenance import hardware, versions
 from grpo_recipes.common.system.files import write_json
@@ -30,7 +31,15 @@ MOST_STEPS, ENOUGH_SECONDS = 5, 30
 START_SECONDS = 120
 """The start-up time allowed to another of stock's samplers, on top of twice the default sampler's time."""
 PHASES = ("rollout", "update", "optimizer")
-SECTIONS = ("no-onednn", "bfloat16", "scaling", "drop-in", "recipes", "samplers", "llama.cpp")
+WITHOUT_ONEDNN = ("short", "reasoning")
+COMMANDS = {
+    "startup": "startup.time_commands",
+    "serving": "serving.time_serving",
+    "turns": "turns.time_turns",
+    "features": "features.time_features",
+}
+"""The jobs that time a CPU's commands."""
+SECTIONS = ("no-onednn", "bfloat16", "scaling", "drop-in", "recipes", "samplers", "llama.cpp", *COMMANDS)
 Result = dict[str, Any]
 
 
@@ -46,6 +55,16 @@ def peak_flops(bfloat16: bool) -> float:
         multiply(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
+
+
+def peak_bandwidth() -> float:
+    """The machine's best rate of reading memory, in bytes a second."""
+    values, seconds = large((2**27,)).fill_(1), []
+    for _ in range(20):
+        start = time.perf_counter()
+        values.sum()
+        seconds.append(time.perf_counter() - start)
+    return values.nbytes / min(seconds)
 
 
 def run(job: str, python: str = sys.executable, limit: float | None = None, **given: Any) -> tuple[Result, str]:
@@ -90,45 +109,43 @@ def side_by_side(stock: Result, ours: Result) -> Result:
     return entry
 
 
-def compare(shape: Shape, flops: float, arguments: argparse.Namespace, trials: Result) -> Result:
-    """Time both trainers. `trials` caches stock's trials by workload, so `tied` reuses those of `short`."""
+def compare(shape: Shape, flops: float, arguments: argparse.Namespace, without_onednn: bool = False) -> Result:
+    """Time both trainers. On a CPU, stock's batches are not padded to multiples of 128, which is its default."""
     shape = replace(shape, stock_rows=tuple(arguments.stock_micro_batch or shape.stock_rows))
-    vision, checkpointing = not arguments.freeze_vision, arguments.stock_checkpointing
-    work = repr(replace(shape, tied=False))
-    untried = not arguments.no_trials and work not in trials
-    options = {"train_vision": vision, "gradient_checkpointing": checkpointing, "trials": untried}
-    stock = measure("stock.time_steps", shape, arguments.steps, **options)
-    tried = trials.setdefault(work, stock)
+    vision, settings = not arguments.freeze_vision, {"gradient_checkpointing": arguments.stock_checkpointing}
+    settings |= {} if torch.cuda.is_available() else {"pad_to_multiple_of": None}
+    options = {"train_vision": vision, "trials": not arguments.no_trials}
+    stock = measure("stock.time_steps", shape, arguments.steps, **options, **settings)
     updates = {min(shape.stock_rows): stock["update"]}
-    updates |= {int(rows): round(seconds, 2) for rows, seconds in tried.get("update_by_rows", {}).items()}
+    updates |= {int(rows): round(seconds, 2) for rows, seconds in stock.get("update_by_rows", {}).items()}
     by_rows = {rows: round(stock["step"] - stock["update"] + seconds, 2) for rows, seconds in updates.items()}
     rows = min(by_rows, key=by_rows.__getitem__)
 
     ours = measure("ours.time_steps", shape, arguments.steps, train_vision=vision)
     entry = side_by_side(stock | {"step": by_rows[rows], "update": updates[rows]}, ours)
     entry["token_ratio"] = round(shape.token_ratio(ours["prompt_tokens"]), 2)
-    if "no-onednn" in arguments.only and not torch.cuda.is_available() and shape.dtype == "auto":
+    if without_onednn:
         plain = measure("ours.time_steps", shape, arguments.steps, train_vision=vision, onednn=False)
         entry["ours_seconds_without_onednn"] = plain["step"]
         entry["speedup_without_onednn"] = round(by_rows[rows] / plain["step"], 2)
     entry["stock_seconds_by_rows"] = by_rows
-    entry["stock_settings"] = {"micro_batch": rows, "gradient_checkpointing": checkpointing}
-    entry["stock_rollouts"] = {"plain": stock["rollout"]} | tried.get("rollouts", {})
-    entry["stock_updates"] = {"plain": updates[rows]} | tried.get("updates", {})
-    entry["stock_failures"] = {"remaining trials": tried["failure"]} if "failure" in tried else {}
+    entry["stock_settings"] = {"micro_batch": rows} | settings
+    entry["stock_rollouts"] = {"plain": stock["rollout"]}
+    entry["stock_failures"] = {"remaining trials": stock["failure"]} if "failure" in stock else {}
     entry["floor_seconds"] = round(ours["flop"] / flops, 2)
+    entry["over_floor"] = round(ours["step"] * flops / ours["flop"], 2)
     entry["work"] = asdict(shape) | {"prompt_tokens": ours["prompt_tokens"], "train_vision": vision}
-    return entry
+    entry["work"]["model"] = Path(shape.model).name
+    return entry | at_its_best(entry)
 
 
 def at_its_best(entry: Result) -> Result:
-    """Stock's fastest rollout phase, its fastest update phase and its optimiser."""
-    tried = {phase: entry[f"stock_{phase}s"] for phase in ("rollout", "update")}
-    chosen = {phase: min(modes, key=modes.get) for phase, modes in tried.items()}
-    saved = sum(tried[phase]["plain"] - tried[phase][mode] for phase, mode in chosen.items())
-    seconds = round(entry["stock_seconds"] - saved, 2)
+    """Stock's step with the fastest of the samplers that were timed."""
+    rollouts = entry["stock_rollouts"]
+    sampler = min(rollouts, key=rollouts.get)
+    seconds = round(entry["stock_seconds"] - rollouts["plain"] + rollouts[sampler], 2)
     speedup = round(seconds / entry["ours_seconds"], 2)
-    return {"stock_best_seconds": seconds, "stock_best_settings": chosen, "speedup_over_best": speedup}
+    return {"stock_best_seconds": seconds, "stock_best_sampler": sampler, "speedup_over_best": speedup}
 
 
 def try_sampler(mode: str, python: str, entries: dict[Shape, Result]) -> None:
@@ -157,9 +174,9 @@ def other_samplers(vllm_python: Path) -> dict[str, str]:
 
 def growth(scaling: dict[int, Result]) -> Result:
     """The largest group's figures over the smallest's."""
-    small, large = min(scaling), max(scaling)
-    return {"rows": large / small} | {
-        name: round(scaling[large][name] / scaling[small][name], 2) for name in scaling[small]
+    fewest, most = min(scaling), max(scaling)
+    return {"rows": most / fewest} | {
+        name: round(scaling[most][name] / scaling[fewest][name], 2) for name in scaling[fewest]
     }
 
 
@@ -167,7 +184,7 @@ def parse(names: list[str], argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="run only these shapes and sections")
-    parser.add_argument("--no-trials", action="store_true", help="do not try stock's other paddings and batch sizes")
+    parser.add_argument("--no-trials", action="store_true", help="do not try stock's other batch sizes")
     parser.add_argument("--model", help="a Hub id or folder for the text shapes")
     parser.add_argument("--vision-model", help="a SmolVLM model for the image shape")
     parser.add_argument("--random-weights", action="store_true", help="use random weights, which need no download")
@@ -188,9 +205,9 @@ def main(argv: list[str] | None = None) -> None:
     flops = peak_flops(bfloat16=gpu)
     native = gpu or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     report: Result = {"hardware": hardware(), "versions": versions(), "gflops": round(flops / 1e9)}
-    report |= {"random_weights": arguments.random_weights, "shapes": {}, "scaling": {}}
-    trials: Result = {}
-    compared: dict[str, dict[Shape, Result]] = {}
+    report |= {"read_gb_per_second": round(peak_bandwidth() / 1e9), "random_weights": arguments.random_weights}
+    report |= {"shapes": {}, "scaling": {}}
+    failures: list[str] = []
 
     def located(name: str, **changes: Any) -> Shape:
         model = known[name].model
@@ -206,22 +223,22 @@ def main(argv: list[str] | None = None) -> None:
 
     def note_speed(name: str, entry: Result) -> None:
         line = f"{name}: stock {entry['stock_seconds']} s, ours {entry['ours_seconds']} s, {entry['speedup']}×"
-        beside = {"speedup_without_onednn": ", {}× without oneDNN", "token_ratio": ", token ratio {}"}
+        beside = {"speedup_without_onednn": ", {}× without oneDNN", "over_floor": ", {}× the floor"}
         note(line + "".join(words.format(entry[key]) for key, words in beside.items() if key in entry))
 
     for name in (name for name in known if name in only):
-        shape = located(name)
-        entry = report["shapes"][name] = compared.setdefault(shape.model, {})[shape] = compare(
-            shape, flops, arguments, trials
-        )
-        entry |= at_its_best(entry)
-        note_speed(name, entry)
+        without_onednn = "no-onednn" in only and name in WITHOUT_ONEDNN and not gpu
+        report["shapes"][name] = compare(located(name), flops, arguments, without_onednn)
+        note_speed(name, report["shapes"][name])
+    for name in (name for name in COMMANDS if name in only and not gpu):
+        report[name], failure = run(COMMANDS[name], **{} if name == "turns" else {"model": located("short").model})
+        note(f"{name}: {report[name]}")
+        failures += [f"{name}: {failure}"] * bool(failure)
     if "recipes" in only:
         report["recipes"], failure = run("tokens.count_steps")
         for name, entry in report["recipes"].items():
             note(f"{name}: {entry['seconds']} s, {entry['forwarded']:,} tokens forwarded, ratio {entry['ratio']}")
-        if failure:
-            raise SystemExit(f"A recipe's step failed:\n{failure}")
+        failures += [f"A recipe's step: {failure}"] * bool(failure)
     for size in GROUP_SIZES if "scaling" in only else ():
         shape = located("long", problems=1, group_size=size)
         ours = measure("ours.time_steps", shape, arguments.steps, train_vision=True)
@@ -239,10 +256,13 @@ def main(argv: list[str] | None = None) -> None:
         defaults = {"train_vision": False, "trials": False, "sampler": "generate", "bf16": None if native else False}
         timed = partial(measure, "stock.time_steps", replace(shape, stock_rows=(8,)), arguments.steps, **defaults)
         report["drop_in"] = side_by_side(timed(drop_in=False), timed(drop_in=True))
-        report["drop_in"] |= {"work": asdict(shape), "dtype": "bfloat16" if native else "float32"}
+        report["drop_in"] |= {
+            "work": asdict(shape) | {"model": Path(shape.model).name},
+            "dtype": "bfloat16" if native else "float32",
+        }
         note_speed("drop-in", report["drop_in"])
     if "bfloat16" in only and native and not gpu:
-        entry = compare(located("short", dtype="bfloat16"), peak_flops(bfloat16=True), arguments, trials)
+        entry = compare(located("short", dtype="bfloat16"), peak_flops(bfloat16=True), arguments)
         report["bfloat16"] = {"short": entry}
         note_speed("short in bfloat16", entry)
     if {"llama.cpp", "reasoning"} <= set(only) and arguments.llama_cpp and not gpu:
@@ -251,13 +271,13 @@ def main(argv: list[str] | None = None) -> None:
         entry = report["shapes"]["reasoning"]
         entry["llama_cpp_rollouts"] = peer = time_rollout(arguments.llama_cpp, located("reasoning"))
         note(f"reasoning's rollout: llama.cpp {min(peer.values())} s, ours {entry['ours_phases']['rollout']} s")
-    for mode, python in other_samplers(arguments.vllm_python).items() if "samplers" in only else ():
-        for entries in compared.values():
-            try_sampler(mode, python, entries)
-            write_json(arguments.out, report)
-    for name, entry in report["shapes"].items():
-        best = ", ".join(f"{phase}: {mode}" for phase, mode in entry["stock_best_settings"].items())
-        note(f"{name}: stock at its best {entry['stock_best_seconds']} s ({best}), {entry['speedup_over_best']}×")
+    usual = [name for name in report["shapes"] if known[name].model == known["short"].model]
+    entries = {located(name): report["shapes"][name] for name in usual if not known[name].lora_rank}
+    for mode, python in other_samplers(arguments.vllm_python).items() if "samplers" in only and entries else ():
+        try_sampler(mode, python, entries)
+        note(f"{mode}: {[entry['stock_rollouts'].get(mode) for entry in entries.values()]} s")
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

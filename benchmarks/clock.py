@@ -23,11 +23,11 @@ def peak_gb() -> float:
 
 
 class Clock(TrainerCallback):
-    """Seconds per whole step and per phase. Stops once the steps after the `untimed` have taken `enough` seconds."""
+    """Seconds per whole step and per phase. Stops after `fewest` timed steps, once they took `enough` seconds."""
 
-    def __init__(self, untimed: int = 0, enough: float | None = None) -> None:
+    def __init__(self, untimed: int = 0, enough: float | None = None, fewest: int = 1) -> None:
         self.steps: list[dict[str, float]] = []
-        self.untimed, self.enough = untimed, enough
+        self.untimed, self.enough, self.fewest = untimed, enough, fewest
         self.rollout: Any = None
         """What the latest rollout returned."""
 
@@ -57,5 +57,5 @@ class Clock(TrainerCallback):
         step = self.steps[-1]
         step["step"] = now() - self.began
         step["optimizer"] = step["step"] - step["update"] - step["rollout"]
-        if self.enough and sum(timed["step"] for timed in self.timed) >= self.enough:
+        if self.enough and len(self.timed) >= self.fewest and sum(timed["step"] for timed in self.timed) >= self.enough:
             control.should_training_stop = True

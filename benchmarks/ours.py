@@ -89,7 +89,7 @@ def time_steps(
                 sample.reward = reward_of(timed, position)
             return [Group(problems[i].id, samples[i * size : (i + 1) * size]) for i in range(timed.problems)]
 
-    recipe, clock = Fixed(settings), Clock(1, enough)
+    recipe, clock = Fixed(settings), Clock(1, enough, fewest=3)  # The first step maps the memory that the rest reuse.
     policies = Policies.load(shape.model, chat, settings, recipe.method.policies(), training=True)
     chat.stop_ids = set()  # Fixes the completions' length.
     problems = [Problem(id=str(i)) for i in range(shape.problems * (steps + 1))]

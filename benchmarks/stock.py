@@ -162,17 +162,8 @@ def time_steps(
     stock = Stock(folder, shape, steps + whole_warm_up, fewest, train_vision, kind, **options)
     result, batch = stock.train(enough, whole_warm_up)
     yield result
-    if not trials:
-        return
-    updates = {fewest: min(step["update"] for step in result["steps"])}
-    seconds, unpadded = stock.rollout(shape)
-    yield {"rollouts": {"unpadded": seconds}}
-    yield {"updates": {f"{fewest} rows, unpadded": stock.update(unpadded, fewest)}}
-    for rows in others:  # Last, because more rows may not fit.
-        updates[rows] = stock.update(batch, rows)
-        yield {"update_by_rows": {rows: updates[rows]}}
-        if updates[rows] == min(updates.values()):
-            yield {"updates": {f"{rows} rows, unpadded": stock.update(unpadded, rows)}}
+    for rows in others if trials else ():  # Last, because more rows may not fit.
+        yield {"update_by_rows": {rows: stock.update(batch, rows)}}
 
 
 def time_rollouts(folder: str, works: dict[str, dict[str, Any]], mode: str) -> Iterator[dict[str, float]]:

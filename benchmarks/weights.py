@@ -8,13 +8,14 @@ from grpo_recipes.common.scoring import tiny_model as tiny
 from grpo_recipes.common.stages import TinyModel
 from grpo_recipes.common.system.files import cache_folder, replacing_folder
 
-from .shapes import RECURRENT, SLIDING, WORDS
+from .shapes import GRANITE, RECURRENT, SLIDING, WORDS
 
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 DIMENSIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", (576, 1536, 30, 9, 3), 49152),
     "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", (1536, 8960, 28, 12, 2), 151936),
     "HuggingFaceTB/SmolVLM-256M-Instruct": ("idefics3", (576, 1536, 30, 9, 3), 49280),
+    GRANITE: ("granite", (1024, 2048, 28, 16, 4), 100352),
     SLIDING: ("gemma3_text", (576, 1536, 8, 9, 3), 49152),
     RECURRENT: ("qwen3_5_text", (576, 1536, 8, 9, 3), 49152),
 }

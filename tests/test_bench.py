@@ -39,6 +39,7 @@ def bench(monkeypatch, tmp_path):
 
         monkeypatch.setattr(bench, "run", run)
         monkeypatch.setattr(bench, "peak_flops", lambda bfloat16: 1e9)
+        monkeypatch.setattr(bench, "peak_bandwidth", lambda: 1e9)
         bench.main(["--out", str(tmp_path / "out.json"), "--only", *only, "--vllm-python", __file__])
         return json.loads((tmp_path / "out.json").read_text())
 
@@ -65,15 +66,25 @@ def test_the_benchmark_stops_if_the_fewest_rows_fail(bench):
         bench(failure="out of memory", crashes=True)
 
 
-def test_stock_at_its_best_joins_its_fastest_phases_and_leaves_the_plain_column_alone(bench):
-    trials = {"rollouts": {"unpadded": 8.0}, "updates": {"2 rows, unpadded": 21.0}}
-    report = bench(("short", "tied", "samplers"), trials, samplers={"vllm": 3.0})
-    for entry in report["shapes"].values():
+def test_stock_at_its_best_takes_its_fastest_sampler_and_leaves_the_plain_column_alone(bench):
+    report = bench(("short", "tied", "short-lora", "samplers"), samplers={"vllm": 3.0})
+    for entry in (report["shapes"][name] for name in ("short", "tied")):
         assert (entry["stock_seconds"], entry["speedup"]) == (40.0, 4.0)
-        assert (entry["stock_best_seconds"], entry["speedup_over_best"]) == (25.0, 2.5)
-        assert entry["stock_best_settings"] == {"rollout": "vllm", "update": "2 rows, unpadded"}
+        assert (entry["stock_best_seconds"], entry["speedup_over_best"]) == (34.0, 3.4)
+        assert entry["stock_best_sampler"] == "vllm"
         assert entry["stock_failures"] == {"continuous_batching": "no kernel"}
-    assert [job["trials"] for job in bench.jobs if "trials" in job] == [True, False]
+    assert report["shapes"]["short-lora"]["stock_rollouts"] == {"plain": 9.0}
+    assert [job["pad_to_multiple_of"] for job in bench.jobs if "trials" in job] == [None] * 3
+
+
+def test_the_floor_leaves_out_the_gradient_of_frozen_weights():
+    from benchmarks.ours import Shape, arithmetic
+
+    model = kit.network_of("llama", lora=True).base
+    body = sum(p.numel() for name, p in model.named_parameters() if "lora" not in name and "embed" not in name)
+    products = (10 + 2 * 3) * body + 2 * 3 * model.lm_head.weight.numel()
+    floors = [arithmetic(Shape("", 10, 3, problems=1, group_size=2, lora_rank=rank), model, False) for rank in (0, 4)]
+    assert floors == [8 * products, 6 * products]
 
 
 def test_the_token_ratio_and_the_column_without_onednn_stand_beside_a_speed_up(bench):
@@ -124,7 +135,7 @@ def test_every_section_runs_on_small_models(models, tmp_path):
     bench.main(["--out", str(out), "--model", models(), "--only", "short", "agent", "samplers", "drop-in"])
     report = json.loads(out.read_text())
     for entry in report["shapes"].values():
-        assert {"plain", "unpadded", "continuous_batching"} <= set(entry["stock_rollouts"])
+        assert {"plain", "continuous_batching"} <= set(entry["stock_rollouts"])
     assert report["drop_in"]["ours_timed_steps"]
 
 

@@ -12,6 +12,8 @@ from . import native
 
 SMALLEST = 2**16
 """For a smaller weight, oneDNN's call costs more than it saves."""
+SMALLEST_PRODUCT = 2**23
+"""From this many multiplications on it also pays for a small weight, such as an adapter's."""
 FEWEST_ROWS = 512
 """With fewer rows, the copies for oneDNN's weight gradient cost more than it saves."""
 
@@ -29,10 +31,11 @@ def _blas_is_slower() -> bool:
     return not (hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities()["cpu_name"])
 
 
-def suits_onednn(weight: Tensor, dtype: torch.dtype, packed: bool = False) -> bool:
+def suits_onednn(weight: Tensor, dtype: torch.dtype, packed: bool = False, rows: int = 0) -> bool:
     if dtype == torch.float32 and not packed and not _blas_is_slower():
         return False
-    return weight.is_cpu and weight.numel() >= SMALLEST and _has_onednn(dtype) and bool(torch.backends.mkldnn.enabled)
+    large = weight.numel() >= SMALLEST or rows * weight.numel() >= SMALLEST_PRODUCT
+    return weight.is_cpu and large and _has_onednn(dtype) and bool(torch.backends.mkldnn.enabled)
 
 
 def compute_type(weight: Tensor) -> torch.dtype:
@@ -42,7 +45,7 @@ def compute_type(weight: Tensor) -> torch.dtype:
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x·Wᵀ in x's type, with no gradient."""
     weight = weight.to(x.dtype)
-    return _onednn(weight, None, x) if suits_onednn(weight, x.dtype) else F.linear(x, weight)
+    return _onednn(weight, None, x) if suits_onednn(weight, x.dtype, rows=len(x)) else F.linear(x, weight)
 
 
 def weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:

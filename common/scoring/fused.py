@@ -79,7 +79,7 @@ class _Projected(torch.autograd.Function):
         if ctx.adapter:
             a, b = ctx.adapter
             to_low_rank = product(gradient, b.T)
-            to_a, to_b = to_low_rank.T @ u, (product(u, a).T @ gradient).T
+            to_a, to_b = product(to_low_rank.T, u.T), product(product(u, a).T, gradient.T).T
             to_u.addmm_(to_low_rank, a)
         if first is GATE:
             to_u = rowwise.gate_backward(to_u, x)

@@ -4,6 +4,7 @@ They are a third of the update's arithmetic, and half of it under LoRA.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,14 +27,18 @@ class ProjectionCache:
         """The checksums of the weights that computed them."""
         self.rows: dict[tuple[int, int], int] = {}
         """Each token's row, by its parent's row and its key."""
-        self.stores: dict[Any, Tensor] = {}
+        self.starts: list[int] = []
+        """The first row of each block. The cache grows by a further block, so that no turn copies the earlier ones."""
+        self.stores: dict[Any, dict[int, Tensor]] = {}
+        """Each projection's blocks, by their first row."""
         self.used: set[int] = set()
         self.span: slice | None = None
         """The rows that the current forward pass writes."""
 
     def reserve(self, tokens: int) -> bool:
         """Make room for a batch of at most so many tokens, as far as the capacity goes. False if it is used up."""
-        if self.size + tokens > self.reserved:
+        if self.size + tokens > self.reserved and self.reserved < self.capacity:
+            self.starts.append(self.size)
             self.reserved = min(self.capacity, max(self.size + tokens, 2 * self.reserved))
         self.span = None
         return self.size < self.capacity
@@ -71,11 +76,11 @@ class ProjectionCache:
 
     def buffer(self, name: Any, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """The buffer for the current pass's outputs of one projection."""
-        if len(old := self.stores.get(name, ())) < self.reserved:
-            self.stores[name] = large((self.reserved, width), dtype)
-            if isinstance(old, Tensor):
-                self.stores[name][: len(old)] = old
-        return self.stores[name][self.span]
+        assert self.span
+        blocks, start = self.stores.setdefault(name, {}), self.starts[-1]
+        if start not in blocks:
+            blocks[start] = large((self.reserved - start, width), dtype)
+        return blocks[start][self.span.start - start : self.span.stop - start]
 
     def write(self, name: Any, products: Tensor) -> Tensor:
         if self.count:
@@ -93,7 +98,12 @@ class CachedProjections:
         self.stores = cache.stores if (rows >= 0).any() else {}
         self.last = len(cache.used) == len(cache.rows)
         """Whether no later pass needs the cache, so that it can be freed for this pass's activations."""
-        self.rows, self.missing = torch.from_numpy(rows.clip(0)), torch.from_numpy(np.flatnonzero(rows < 0))
+        self.count, self.missing = len(rows), torch.from_numpy(np.flatnonzero(rows < 0))
+        self.places: dict[int, tuple[Tensor, Tensor]] = {}
+        """For each block: the tokens of the pass that it holds, and their rows in it."""
+        for start, end in pairwise([*cache.starts, cache.size]):
+            if len(tokens := np.flatnonzero((start <= rows) & (rows < end))):
+                self.places[start] = torch.from_numpy(tokens), torch.from_numpy(rows[tokens] - start)
 
     def lookup(self, name: Any) -> Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] | None:
         """A function that reads one projection's outputs, and computes those that are missing from x."""
@@ -102,7 +112,12 @@ class CachedProjections:
             return None
 
         def outputs(project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-            y = store.index_select(0, self.rows)
+            parts = [store[start].index_select(0, rows) for start, (_, rows) in self.places.items()]
+            y = parts[0]
+            if len(y) < self.count:
+                y = y.new_empty(self.count, y.shape[1])
+                for part, (tokens, _) in zip(parts, self.places.values(), strict=True):
+                    y.index_copy_(0, tokens, part)
             if len(self.missing):
                 y.index_copy_(0, self.missing, project(x.index_select(0, self.missing)).to(y.dtype))
             return y
