@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -32,7 +32,7 @@ def time_commands(folder: str, model: str, repeats: int = 3) -> Iterator[dict[st
     yield {"load_seconds": round(theirs, 2), "eval_seconds": round(ours, 2), "first_eval_seconds": round(first, 2)}
     yield {"eval_over_load": round(ours / theirs, 2)}
     train = ("train", *task, *flags(ONE_STEP), "--data", two, "--eval-data", one, "--out", run := root / "run")
-    others = {
+    others: dict[str, Sequence[object]] = {
         "--help": ["--help"],
         "train --dry-run": [*train, "--dry-run"],
         "train, one step with LoRA": train,
