@@ -91,7 +91,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             options.against_whole_steps(self, GRPOTrainer), "prompts are shared only within each of stock TRL's passes"
         )
 
-    @functools.wraps(trl.GRPOTrainer.train)  # type: ignore[misc]
+    @functools.wraps(trl.GRPOTrainer.train)
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with keeping_freed_memory(self.args.device.type == "cpu"):
             return super().train(*args, **kwargs)
