@@ -59,10 +59,10 @@ def peak_flops(bfloat16: bool) -> float:
 
 def peak_bandwidth() -> float:
     """The machine's best rate of reading memory, in bytes a second."""
-    values, seconds = large((2**27,)).fill_(1), []
+    values, seconds = torch.ones(2**27, device="cuda") if torch.cuda.is_available() else large((2**27,)).fill_(1), []
     for _ in range(20):
         start = time.perf_counter()
-        values.sum()
+        values.sum().item()
         seconds.append(time.perf_counter() - start)
     return values.nbytes / min(seconds)
 
@@ -109,7 +109,9 @@ def side_by_side(stock: Result, ours: Result) -> Result:
     return entry
 
 
-def compare(shape: Shape, flops: float, arguments: argparse.Namespace, without_onednn: bool = False) -> Result:
+def compare(
+    shape: Shape, flops: float, bandwidth: float, arguments: argparse.Namespace, without_onednn: bool = False
+) -> Result:
     """Time both trainers. On a CPU, stock's batches are not padded to multiples of 128, which is its default."""
     shape = replace(shape, stock_rows=tuple(arguments.stock_micro_batch or shape.stock_rows))
     vision, settings = not arguments.freeze_vision, {"gradient_checkpointing": arguments.stock_checkpointing}
@@ -134,6 +136,7 @@ def compare(shape: Shape, flops: float, arguments: argparse.Namespace, without_o
     entry["stock_failures"] = {"remaining trials": stock["failure"]} if "failure" in stock else {}
     entry["floor_seconds"] = round(ours["flop"] / flops, 2)
     entry["over_floor"] = round(ours["step"] * flops / ours["flop"], 2)
+    entry["reading_seconds"] = round(ours["decoding_bytes"] / bandwidth, 2)
     entry["work"] = asdict(shape) | {"prompt_tokens": ours["prompt_tokens"], "train_vision": vision}
     entry["work"]["model"] = Path(shape.model).name
     return entry | at_its_best(entry)
@@ -202,11 +205,11 @@ def parse(names: list[str], argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     arguments, gpu = parse([*shapes(gpu=False), *SECTIONS], argv), torch.cuda.is_available()
     only, known = arguments.only, shapes(gpu, arguments.model, arguments.vision_model)
-    flops = peak_flops(bfloat16=gpu)
+    flops, bandwidth = peak_flops(bfloat16=gpu), peak_bandwidth()
     native = gpu or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     report: Result = {"hardware": hardware(), "versions": versions(), "gflops": round(flops / 1e9)}
-    report |= {"read_gb_per_second": round(peak_bandwidth() / 1e9), "random_weights": arguments.random_weights}
-    report |= {"shapes": {}, "scaling": {}}
+    report |= {"read_gb_per_second": round(bandwidth / 1e9), "random_weights": arguments.random_weights}
+    report |= {"cpu_name": torch.cpu.get_capabilities()["cpu_name"], "shapes": {}, "scaling": {}}
     failures: list[str] = []
 
     def located(name: str, **changes: Any) -> Shape:
@@ -228,10 +231,11 @@ def main(argv: list[str] | None = None) -> None:
 
     for name in (name for name in known if name in only):
         without_onednn = "no-onednn" in only and name in WITHOUT_ONEDNN and not gpu
-        report["shapes"][name] = compare(located(name), flops, arguments, without_onednn)
+        report["shapes"][name] = compare(located(name), flops, bandwidth, arguments, without_onednn)
         note_speed(name, report["shapes"][name])
     for name in (name for name in COMMANDS if name in only and not gpu):
-        report[name], failure = run(COMMANDS[name], **{} if name == "turns" else {"model": located("short").model})
+        given: Result = {} if name == "turns" else {"model": located("short").model}
+        report[name], failure = run(COMMANDS[name], **given)
         note(f"{name}: {report[name]}")
         failures += [f"{name}: {failure}"] * bool(failure)
     if "recipes" in only:
@@ -262,7 +266,7 @@ def main(argv: list[str] | None = None) -> None:
         }
         note_speed("drop-in", report["drop_in"])
     if "bfloat16" in only and native and not gpu:
-        entry = compare(located("short", dtype="bfloat16"), peak_flops(bfloat16=True), arguments)
+        entry = compare(located("short", dtype="bfloat16"), peak_flops(bfloat16=True), bandwidth, arguments)
         report["bfloat16"] = {"short": entry}
         note_speed("short in bfloat16", entry)
     if {"llama.cpp", "reasoning"} <= set(only) and arguments.llama_cpp and not gpu:

@@ -97,11 +97,14 @@ def time_steps(
     train(loop, clock, folder)
     samples = [sample for group in loop.groups for sample in group.samples]
     prompt = len(samples[0].prompt.ids)
+    weights = sum(p.numel() for p in policies.first.decoder.parameters())
+    halved = shape.lora_rank or policies.first.bfloat16
     yield {
         "steps": clock.timed,
         "peak_gb": peak_gb(),
         "completion_tokens": sum(len(sample.ids) for sample in samples) / shape.samples,
         "prompt_tokens": prompt,
+        "decoding_bytes": weights * (2 if halved else 4) * shape.turns * shape.completion_tokens,
         "flop": arithmetic(replace(shape, prompt_tokens=prompt), policies.first.base, train_vision),
     }
     if profile:

@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 from contextlib import redirect_stderr, redirect_stdout
@@ -26,6 +27,10 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU, or Triton's interpreter (make test-graphs)")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk through all of torch and transformers.
 
 
 def pytest_configure(config):

@@ -31,8 +31,9 @@ def bench(monkeypatch, tmp_path):
             step = {"step": 40.0, "rollout": 9.0, "update": 30.0, "optimizer": 1.0}
             result = {"peak_gb": 1.0, "completion_tokens": bench.Shape(**given["work"]).written}
             if job == "ours.time_steps":
+                sizes = {"flop": 1.0, "decoding_bytes": 1.0}
                 seconds = 10.0 if given.get("onednn", True) else 16.0
-                return result | {"steps": [dict.fromkeys(step, seconds)], "prompt_tokens": 107, "flop": 1.0}, ""
+                return result | {"steps": [dict.fromkeys(step, seconds)], "prompt_tokens": 107} | sizes, ""
             if crashes:
                 return {}, failure
             return result | {"steps": [step]} | (trials or {} if given.get("trials") else {}), failure
