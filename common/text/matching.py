@@ -36,6 +36,9 @@ class TokenSet:
         """Its token, if it has just one."""
         return int.from_bytes(self.bits, "little").bit_length() - 1 if self.count == 1 else None
 
+    def __contains__(self, token: int) -> bool:
+        return bool(self.bits[token // 8] >> token % 8 & 1)
+
     def without(self, tokens: Sequence[int]) -> "TokenSet":
         kept = int.from_bytes(self.bits, "little") & ~sum(1 << token for token in set(tokens))
         return _token_set(kept.to_bytes(len(self.bits), "little"))
@@ -128,6 +131,12 @@ class Grammars:
                 found.setdefault(self.tokenizer.decode_bytes([token]), []).append(token)
         return found
 
+    @cached_property
+    def free_text_only(self) -> int:
+        """A token that a list of lines allows only inside the thinking: a control character, if there is one."""
+        characters = (bytes([code]) for code in (*range(1, 9), *range(14, 32), *b"`^~|\\"))
+        return next((self.by_bytes[text][0] for text in characters if text in self.by_bytes), self.chat.end_id)
+
 
 class Matcher:
     """One reply's place in its grammar."""
@@ -162,7 +171,7 @@ class _UniqueLines:
 
     def add(self, token: int, allowed: TokenSet) -> None:
         tokenizer = self.grammars.tokenizer
-        thinking = 2 * allowed.count > tokenizer.vocab_size  # Only there is most of the vocabulary allowed.
+        thinking = self.grammars.free_text_only in allowed
         self.text = (
             b"" if thinking or tokenizer.is_special_token(token) else self.text + tokenizer.decode_bytes([token])
         )

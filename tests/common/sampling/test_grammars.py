@@ -17,7 +17,10 @@ from grpo_recipes.common.sampling.decoding.engine import LocalEngine
 from grpo_recipes.common.sampling.generation import Sampler, Sampling
 from grpo_recipes.common.scoring import confined
 from grpo_recipes.common.scoring.score import score
+from grpo_recipes.common.scoring.tiny_model import build_processor
 from grpo_recipes.common.settings import Settings
+from grpo_recipes.common.stages import TinyModel
+from grpo_recipes.common.text.chat import Chat
 from grpo_recipes.common.training.update import Updater
 
 LABELS = ["box 1", "box 12", "box 2", "the sum", "no"]
@@ -164,3 +167,22 @@ def test_a_confined_turn_is_found_after_text_that_the_model_did_not_write(polici
 def test_what_cannot_confine_a_reply_is_refused(make, message):
     with pytest.raises(GrammarError, match=message):
         make()
+
+
+def test_lines_are_not_repeated_where_the_catalog_is_most_of_the_vocabulary():
+    names = [first + second for first in "abcdefghijklmnopqrst" for second in "abcdefghijklmnopqrst"]
+    chat = Chat(build_processor(["\n".join(names)], TinyModel(list, 0, vocabulary=700)))
+    matcher = chat.grammars.matcher(Grammar.of_lines(names, 3))
+    (first,), (second,) = chat.encode("ab\n"), chat.encode("cd\n")
+    assert 2 * matcher.allowed.count > len(chat.tokenizer)
+    matcher.consume(first)
+    assert matcher.allowed.mask(len(chat.tokenizer))[[first, second]].tolist() == [False, True]
+
+
+def test_lines_are_counted_from_the_end_of_the_thinking(policies):
+    chat = policies.first.chat
+    matcher = chat.grammars.matcher(replace(Grammar.of_lines(["box", "no"], 2), thinks=True))
+    for token in chat.encode("<think>box\nbox\nno\n</think>box\n"):
+        assert token in matcher.allowed
+        matcher.consume(token)
+    assert chat.encode("no")[0] in matcher.allowed and chat.encode("box")[0] not in matcher.allowed
