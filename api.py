@@ -21,6 +21,7 @@ from .common.evaluation.subject import Endpoint, Subject
 from .common.recipe import Recipe
 from .common.resolving.precedence import Choice
 from .common.runs import weights
+from .common.runs.compare.arms import Variants
 from .common.runs.folder import RunFolder
 from .common.runs.report.display import show_result
 from .common.settings import usercode
@@ -254,7 +255,7 @@ def compare(
     eval_data: Data | None = None,
     validation_data: Data | None = None,
     model: PathLike | None = None,
-    variants: Sequence[str] | None = None,
+    variants: Sequence[str] | Mapping[str, Json] | None = None,
     seeds: int = 3,
     sweep: Mapping[str, Sequence[Any]] | None = None,
     match: str = "steps",
@@ -266,15 +267,20 @@ def compare(
     overwrite: bool = False,
     **settings: Any,
 ) -> Json:
-    """Compare a method with its baselines, several methods, or finished runs. Returns what `compare.json` holds."""
+    """Compare a method with its baselines, several methods, or finished runs. Returns what `compare.json` holds.
+
+    `variants` may map each name to further settings. A name that the method does not know is then a new variant.
+    """
     rows = {"data": data, "eval_data": eval_data, "validation_data": validation_data}
     chosen = {"model": model, "reward": reward, "with_": with_, "preset": preset, "config": config}
     sweeps = {
         key: [value if isinstance(value, str) else json.dumps(value) for value in keywords.plain(list(values), [])]
         for key, values in (sweep or {}).items()
     }
-    names = variants.split(",") if isinstance(variants, str) else variants
+    names: Variants = variants.split(",") if isinstance(variants, str) else list(variants or ())
     with _TRAINING, closing_servers():
+        if isinstance(variants, Mapping):
+            names = {name: _saved_choice(further) for name, further in variants.items()}
         choice = _saved_choice(settings | rows | chosen)
         named = keywords.plain([item.path if isinstance(item, Run) else item for item in (method, *others)], [])
         if comparing.names_runs(CATALOG, named):

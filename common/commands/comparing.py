@@ -11,7 +11,7 @@ from ..recipe import Recipe
 from ..resolving.precedence import Choice, folder_of, resolve
 from ..resolving.yamltext import read_settings, read_yaml
 from ..runs import starts, weights
-from ..runs.compare.arms import Arm, method_arms, variant_arms
+from ..runs.compare.arms import Arm, Variants, method_arms, variant_arms
 from ..runs.compare.finished import differing, summarise_finished
 from ..runs.compare.summary import Scores, stored_scores, summarise, summarise_sweep, tokens_of
 from ..runs.compare.sweep import Contest, Trial, check_read
@@ -223,7 +223,7 @@ def contest(
     catalog: Catalog,
     methods: str | Sequence[str],
     choice: Choice,
-    variants: Sequence[str] | None,
+    variants: Variants | None,
     seeds: int,
     out: Path | None,
     sweeps: dict[str, list[str]] | None = None,

@@ -1,14 +1,18 @@
 """The arms of a comparison: one method's variants, or several methods on one task."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...grpo import GRPO, QuestionSettings
 from ...resolving.parts import Selection
 from ...resolving.precedence import LOSS_SETTINGS, Choice, resolve, variants
-from ...resolving.yamltext import flatten
+from ...resolving.yamltext import flatten, merge
 from ...system.errors import UserError
+
+Variants = Sequence[str] | Mapping[str, Choice]
+"""Names of a method's variants; or any names, each with settings that go over the shared ones."""
 
 
 @dataclass
@@ -33,11 +37,16 @@ def _settings_of(method: Selection) -> frozenset[str]:
     return frozenset(method.settings_type.model_fields)
 
 
-def variant_arms(method: Selection, choice: Choice, names: Sequence[str] | None) -> dict[str, Arm]:
+def variant_arms(method: Selection, choice: Choice, names: Variants | None) -> dict[str, Arm]:
     """The named variants, or else the method and its baselines. Plain GRPO's baseline is the untrained model."""
     known = variants(method)
     baselines = [name for name in ("grpo", *method.kind.baselines) if name in list(known)[1:]] or ["untrained"]
     arms = {name: Arm(method, replace(choice, variant=name)) for name in names or [next(iter(known)), *baselines]}
+    for name, further in names.items() if isinstance(names, Mapping) else ():
+        if not re.fullmatch(r"\w[\w-]*", name):
+            raise UserError(f"variants: '{name}' will name a folder. Use letters, digits and hyphens.")
+        variant = further.variant or (name if name in known else next(iter(known)))
+        arms[name].choice = replace(choice, variant=variant, flags=merge(choice.flags, further.flags))
     if len(arms) < 2:
         raise UserError(f"--variants needs two names or more. Give --variants two or more of: {', '.join(known)}.")
     added = method.kind.settings_type.model_fields.keys() - method.kind.built_in_base().settings_type.model_fields
