@@ -1,48 +1,67 @@
-"""AT-GRPO on Banking77: two agents route a message to its intent."""
+"""AT-GRPO on Sokoban: two agents push a box to its goal, one move a turn."""
 
-from . import banking, triage
-from .study import Json, Rows, Study
+import random
+from pathlib import Path
 
-SHOWN = 3
-"""Messages per intent that the starting model is fine-tuned on."""
+from grpo_recipes.recipes.atgrpo.builtin import generated
+from grpo_recipes.recipes.atgrpo.config import AtgrpoSettings
+from grpo_recipes.recipes.atgrpo.envs.sokoban import Sokoban
+
+from .study import SMALL, Arm, Json, Rows, Study
+
+GAME: Json = {
+    "env": "sokoban",
+    "turns": 10,
+    "game": {"size": 6, "view": "offsets", "moves_per_turn": 1, "tool": "moves", "scores": "route"},
+}
+BOARDS = {"train": 2000, "validation": 200, "test": 500}
 
 
-def start(rows: Rows) -> Json:
-    """The same few messages, as the dispatcher, its specialist and the single agent should answer them."""
-    shown = [
-        {
-            "messages": [
-                {"role": "system", "content": triage.instruction(options)},
-                {"role": "user", "content": row["question"]},
-                {"role": "assistant", "content": reply},
-            ]
-        }
-        for desk, intents in triage.DESKS.items()
-        for intent in intents
-        for row in [row for row in rows.train if row["answer"] == intent][:SHOWN]
-        for options, reply in ((list(triage.DESKS), desk), (intents, intent), (triage.INTENTS, intent))
-    ]
-    return {"demonstrations": shown, "warm_start": {"steps": 20, "learning_rate": 1e-3, "lora_rank": 16}}
+def _sokoban() -> Sokoban:
+    return Sokoban(AtgrpoSettings.model_validate(GAME | {"instances": BOARDS}))
+
+
+def rows(folder: Path | None) -> Rows:
+    """No two splits have boards that open with the same prompt."""
+    return Rows(*(list(generated.rows(_sokoban(), split, "fresh")) for split in Rows._fields))
+
+
+def random_moves(rows: Rows) -> list[float]:
+    env, draw = _sokoban(), random.Random(0)
+    return [env.baselines(row, draw)["random_legal_success"] for row in rows.test]
+
+
+def search(rows: Rows) -> list[float]:
+    env = _sokoban()
+    return [float((env.distance(env.start(row).board) or float("inf")) <= GAME["turns"]) for row in rows.test]
 
 
 STUDY = Study(
     method="atgrpo",
-    task="Banking77 triage",
-    about="A dispatcher sends a support message to one of three desks, whose specialist names the intent. The starting "
-    "model is fine-tuned on three messages per intent. The control is one agent that chooses among all ten intents.",
-    verdict="Use a team only where one agent cannot do the work. Here each decision is a word, so credit per turn has "
-    "nothing to untangle, and a wrong desk is final: 23 of the 33 validation errors of seed 0 are the dispatcher's.",
-    rows=banking.rows,
-    settings={
-        "env": f"{triage.__file__}:Triage",
-        "lookahead": False,
-        "max_new_tokens": 8,
-        "problems": 8,
-        "group_size": 8,
+    title="AT-GRPO on Sokoban",
+    about="In each of up to {turns} turns, one agent proposes a move and another plays one. The score is the share of "
+    "{test} test boards solved. The starting model plays random moves. The boards are generated, and the prompts were "
+    "shaped until so small a model could learn: this is not real data.",
+    facts={"turns": GAME["turns"], "boards": BOARDS},
+    rows=rows,
+    settings=SMALL
+    | GAME
+    | {
+        "preset": "tiny-sokoban",
+        "answer_format": "marked",
+        "truncation_penalty": 0,
+        "max_new_tokens": 2,
+        "steps": 240,
+        "problems": 16,
+        "group_size": 4,
+        "eval": {"every": 60},
     },
-    start=start,
-    arms={"atgrpo": {"steps": 30}, "grpo": {"steps": 26}, "single-grpo": {"steps": 50}},
-    first_rate=3e-4,
-    plain_name="TF-IDF",
-    plain=banking.tf_idf,
+    arms={
+        "atgrpo": Arm("compares moves in one position, and plays the best"),
+        "parallel": Arm("compares each turn's moves across separate games"),
+        "grpo": Arm("compares whole games"),
+    },
+    first_rate=1e-3,
+    match="tokens",
+    baselines={"random moves": random_moves, "breadth-first search": search},
 )

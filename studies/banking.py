@@ -1,48 +1,50 @@
-"""Banking77's messages, which four of the studies share."""
+"""Ten intents of Banking77's support messages (PolyAI; Casanueva et al. 2020, CC BY 4.0)."""
 
-from collections.abc import Callable
+from pathlib import Path
 
 import pandas
+from grpo_recipes.common.data.problems import near_any
+from grpo_recipes.common.data.questions import Question
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.svm import LinearSVC
 
-from .study import Json, Rows
-from .triage import INTENTS
+from .study import Rows
 
 UPSTREAM = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data"
-TRAINING, VALIDATION, TEST = 640, 100, 300
-"""Messages, which the labels share equally."""
+INTENTS = [
+    *("card_arrival", "pin_blocked", "card_swallowed", "exchange_rate", "cancel_transfer", "request_refund"),
+    *("age_limit", "terminate_account", "edit_personal_details", "country_support"),
+]
+TRAINING, VALIDATION, TEST = 64, 10, 30
+"""Messages of each intent."""
 
 
-def labelled(folder: str | None, label: Callable[[str], str | None]) -> Rows:
-    """The messages whose intent has a label. Validation rows come from the training file."""
-    tables = (pandas.read_csv(f"{folder or UPSTREAM}/{split}.csv") for split in ("train", "test"))
+def _without_copies(table: pandas.DataFrame, scored: pandas.DataFrame) -> pandas.DataFrame:
+    held_out, others = ([Question(id="", **row) for row in part.to_dict("records")] for part in (scored, table))
+    kept = table.drop(table.index[sorted(near_any(held_out, others))])
+    return kept[~kept.question.isin(scored.question)]
+
+
+def rows(folder: Path | None) -> Rows:
+    """Validation rows come from the training file."""
+    source = folder / "banking77" if folder else UPSTREAM
     train, test = (
-        pandas.DataFrame(
-            {"question": table.text.str.strip(), "answer": table.category.str.replace("_", " ").map(label)}
-        )
-        .dropna()
+        pandas.DataFrame({"question": table.text.str.strip(), "answer": table.category})[table.category.isin(INTENTS)]
         .drop_duplicates("question")
         .sample(frac=1, random_state=0)
-        for table in tables
+        for table in (pandas.read_csv(f"{source}/{split}.csv") for split in ("train", "test"))
     )
-    train, labels = train[~train.question.isin(test.question)], train.answer.nunique()
-    validation = train.groupby("answer").head(VALIDATION // labels)
-    train = train.drop(validation.index).groupby("answer").head(TRAINING // labels)
-    test = test.groupby("answer").head(TEST // labels)
-    return Rows(train.to_dict("records"), validation.to_dict("records"), test.to_dict("records"), {})
-
-
-def rows(folder: str | None) -> Rows:
-    return labelled(folder, lambda intent: intent if intent in INTENTS else None)
+    train = _without_copies(train, test := test.groupby("answer").head(TEST))
+    train = _without_copies(train, validation := train.groupby("answer").head(VALIDATION))
+    return Rows(*(part.to_dict("records") for part in (train.groupby("answer").head(TRAINING), validation, test)))
 
 
 def classifier(texts: list[str], intents: list[str]) -> Pipeline:
     return make_pipeline(TfidfVectorizer(), LinearSVC(random_state=0)).fit(texts, intents)
 
 
-def tf_idf(rows: Rows, scored: list[Json]) -> list[float]:
+def tf_idf(rows: Rows) -> list[float]:
     trained = classifier([row["question"] for row in rows.train], [row["answer"] for row in rows.train])
-    given = trained.predict([row["question"] for row in scored])
-    return [float(intent == row["answer"]) for intent, row in zip(given, scored, strict=True)]
+    given = trained.predict([row["question"] for row in rows.test])
+    return [float(intent == row["answer"]) for intent, row in zip(given, rows.test, strict=True)]

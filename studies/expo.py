@@ -1,28 +1,33 @@
-"""ExPO on Banking77: name a message's intent."""
+"""ExPO on word problems of two steps."""
 
-from . import banking
-from .study import Study
-from .triage import INTENTS
+from . import checks, word_problems
+from .study import PRETRAINED, Arm, Study
 
 STUDY = Study(
     method="expo",
-    task="Banking77",
-    about="Name a support message's intent, out of ten. The data is PolyAI's (Casanueva et al. 2020, CC BY 4.0). We "
-    "read a copy with 30 test messages of each intent, and have not run the download. A 20-step study scored the "
-    "same rows before this budget was set.",
-    verdict="Use it where you have answers and sampling seldom finds them; if they need no working, use `answer-only`. "
-    "Under 1% of this model's explanations pass the filter, so the label is the target in both arms: the study tests "
-    "training on the answer, and not on explanations.",
-    rows=banking.rows,
-    settings={
-        "checker": "choice",
-        "labels": INTENTS,
-        "prompt": "Reply with one of these labels: {labels}\n\n{question}",
+    title="ExPO on word problems",
+    about=f"The model learns from the answers of word problems that take two steps. {word_problems.ABOUT}",
+    facts={"shared_words": word_problems.SHARED_WORDS},
+    rows=word_problems.two_steps,
+    settings=PRETRAINED
+    | word_problems.SETTINGS
+    | {
+        "model": "ibm-granite/granite-4.0-350m",
+        "hint_prompt": checks.HINT,
+        "answer_template": "\nThe answer is {answer}.",
+        "filter_explanations": True,
+        "truncated_explanations": "drop",
+        "explanation_weight": 0.5,
+        "temperature": checks.SAMPLING["temperature"],
+        "steps": 24,
         "problems": 8,
         "group_size": 4,
     },
-    arms={"expo": {"steps": 60}, "grpo": {"steps": 60}, "answer-only": {"steps": 78}},
-    first_rate=1e-3,
-    plain_name="TF-IDF",
-    plain=banking.tf_idf,
+    arms={
+        "expo": Arm("also trains on its own explanation of each answer"),
+        "answer-only": Arm("also trains on the answer alone"),
+        "grpo": Arm("rewards only"),
+    },
+    first_rate=3e-4,
+    baselines={"TF-IDF that picks a formula": word_problems.tf_idf},
 )

@@ -1,80 +1,185 @@
-"""Writes docs/results.md: the studies from their result files, then the tiny tasks."""
+"""Writes docs/results.md and its picture from the result files. No figure or verdict on it is typed by hand."""
 
 import re
-import sys
 import textwrap
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from grpo_recipes import recipes
+from grpo_recipes.common.runs.compare.summary import NO_DIFFERENCE
 from grpo_recipes.common.runs.compare.tables import paired
 from grpo_recipes.common.system.files import read_json, write_text
 
-from . import atgrpo, brrm, convrec, expo, spine, tiny, trimpi
-from .study import Json
+from . import atgrpo, brrm, calculator, convrec, expo, picture, spine, trimpi
+from .study import RESULTS, Json, Study
 
-STUDIES = {module.STUDY.method: module.STUDY for module in (brrm, trimpi, convrec, expo, spine, atgrpo)}
-RESULTS = Path(__file__).with_name("results")
+STUDIES = {
+    module.__name__.rpartition(".")[2]: module.STUDY
+    for module in (convrec, atgrpo, trimpi, brrm, expo, spine, calculator)
+}
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
-TINY = "## Tiny tasks\n"
+PICTURE = "labels.svg"
 INTRODUCTION = """\
 # Results
 
-[`make reproduce`](comparing.md#reproducing) writes this page.
+Each study asks whether a paper's idea helps, on a model small enough for a CPU. None tests a paper at its own scale.
 
-## On real data
+A table's rows are its arms, which are ways of training: first the method, then a control that removes its idea and
+nothing else. Rows without a start use no language model. Every arm gets the learning rate that did best on validation
+rows, with a worse one tried on each side. Scores are in percent, on test rows.
 
-Test scores in percent, with 95% intervals over the rows, on an AVX-512 core. Each arm tries rates with seed 0 until its
-best on the validation rows has a worse one on each side. Its score is the mean of {seeds} seeds at that rate. A lead's
-interval also covers the seed. "Start" is a supervised model that all arms begin from. The models have 135–256M
-parameters and train LoRA adapters for minutes, so none of this tests a paper at its own scale.
+- **Start** is the arm's score just before RL, or before any training if it has no RL.
+- **Score** is the mean over the seeds, at the last step.
+- **Lead** is the method's score less this row's, with a [95% interval](comparing.md#intervals). The method "beats" a
+  row only if the whole interval is above zero.
+- **Steps** and **tokens** are those of one run's RL. Tokens are sampled plus trained."""
+ENDING = """\
+## Tiny tasks
 
-| Method | Data | Untrained | Start | Method | Plain GRPO | Control | No language model |
-|---|---|---|---|---|---|---|---|
-"""
+Each recipe's `tiny` preset was shaped until its mechanism showed, so it is a demonstration and no evidence.
+`grpo-recipes compare METHOD --preset tiny` runs one against its baselines.
 
+## Reproducing
 
-def _score(metric: Json) -> str:
-    return "{} [{}, {}]".format(*(f"{100 * metric[part]:.1f}" for part in ("value", "low", "high")))
-
-
-def _row(result: Json) -> str:
-    study = STUDIES[result["method"]]
-    metrics = (result["untrained"], result["start"], *result["arms"].values(), result["plain"])
-    scores = (_score(metric) if metric else "" for metric in metrics)
-    return f"| {recipes.find(study.method).title} | {study.task} | {' | '.join(scores)}, {study.plain_name} |\n"
-
-
-def _details(result: Json) -> str:
-    study, rows = STUDIES[result["method"]], result["rows"]
-    about = f"{study.about} {result['model'].rpartition('/')[2]}; {result['metric']} on {rows['test']} rows."
-    lines = ["| Arm | Each seed | Rate | RL tokens | The method's lead |", "|---" * 5 + "|"]
-    for name, arm in result["arms"].items():
-        seeds, lead = " / ".join(f"{100 * score:.1f}" for score in arm["seeds"]), result["differences"].get(name)
-        lead = paired(False, lead) if lead else ""
-        lines.append(f"| `{name}` | {seeds} | {arm['rate']:g} | {arm['tokens']:,} | {lead} |")
-    heading = f"### {recipes.find(study.method).title} on {study.task}"
-    blocks = [heading, textwrap.fill(about, 120), "\n".join(lines), textwrap.fill(study.verdict, 120)]
-    return "\n" + "\n\n".join(blocks) + "\n"
+In a checkout, after `make install`, `python -m studies NAME` runs a study through [`compare`](comparing.md), writes
+`studies/results/NAME.json` and rewrites this page. Repeating the command resumes it. With no name, it only rewrites the
+page. Banking77 and the word problems are downloaded unless `--data FOLDER` holds them. We read local copies, with part
+of Banking77's test file, and have not run the downloads."""
+_OUTCOMES = {"better": "beats", NO_DIFFERENCE: "is not clearly different from", "worse": "loses to"}
 
 
-def studies() -> str:
-    results = [read_json(file) for name in STUDIES if (file := RESULTS / f"{name}.json").exists()]
-    seeds = sorted({len(arm["seeds"]) for result in results for arm in result["arms"].values()})
-    text = INTRODUCTION.format(seeds=" or ".join(map(str, seeds))) + "".join(map(_row, results))
-    done = {result["method"] for result in results}
-    if lacking := [recipes.find(name).title for name in recipes.names() if name not in {"grpo", *done}]:
-        text += f"\nNo study yet: {', '.join(lacking)}.\n"
-    return text + "".join(map(_details, results))
+def _percent(share: float) -> str:
+    return f"{100 * share:.1f}"
 
 
-def write(comparisons: Path | None = None) -> None:
-    """A tiny task keeps its section unless `comparisons` has a new result for it."""
-    _, *kept = re.split(r"(?m)^(?=### )", PAGE.read_text(encoding="utf-8").partition(TINY)[2])
-    new = [tiny.section(read_json(file)) for file in comparisons.glob("*/compare.json")] if comparisons else []
-    sections = {section.partition("\n")[0]: section.strip() for section in (*kept, *new)}
-    body = "\n\n".join([tiny.INTRODUCTION, *(sections[heading] for heading in sorted(sections))])
-    write_text(PAGE, f"{studies()}\n{TINY}\n{body}\n")
+def _listed(items: Sequence[str], last: str = " and ") -> str:
+    return last.join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    first, *lines = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
+    return "\n".join([first, "|---" * len(header) + "|", *lines])
+
+
+def _wrapped(paragraph: str) -> str:
+    """No line ends inside code or a link."""
+    joined = re.sub(r"`.*?`|\[.*?\]\(", lambda found: found[0].replace(" ", "\0"), paragraph)
+    return textwrap.fill(joined, 120, break_on_hyphens=False).replace("\0", " ")
+
+
+def _section(title: str, *blocks: str) -> str:
+    return "\n\n".join([f"## {title}", *(block if block.startswith("|") else _wrapped(block) for block in blocks)])
+
+
+def verdict(result: Json) -> str:
+    """What the intervals allow one to say, and no more."""
+    (method, first), *others = ((f"`{name}`", arm) for name, arm in result["arms"].items())
+    rivals = [*others, *result["baselines"].items(), ("its own start", {"lead": first["gain"]})]
+    clauses = [
+        f"{verb} {_listed(names)}"
+        for outcome, verb in _OUTCOMES.items()
+        if (names := [name for name, rival in rivals if rival["lead"]["verdict"] == outcome])
+    ]
+    return f"{method} {'. It '.join(clauses)}."
+
+
+def _course(result: Json) -> str:
+    """Whether the method was still learning when it stopped."""
+    first = next(iter(result["arms"].values()))
+    scores = {int(step): score for step, score in first["validation_by_step"].items()}
+    middle, last = min(scores, key=lambda step: abs(2 * step - first["steps"])), max(scores)
+    text = f"Its validation score was {_percent(scores[middle])} at step {middle}, and {_percent(scores[last])} at the"
+    return f" {text} end, step {last}." if middle < last else ""
+
+
+def _equal_steps(result: Json) -> str:
+    """Matching tokens gives the arms different steps, which may be all that tells them apart."""
+    key, steps = "validation_at_equal_steps", {arm["steps"] for arm in result["arms"].values()}
+    scores = [f"{_percent(arm[key])} for `{name}`" for name, arm in result["arms"].items() if key in arm]
+    text = f" With equal steps in place of equal tokens, one seed's validation scores were {_listed(scores)}."
+    return text if scores and len(steps) > 1 else ""
+
+
+def section(study: Study, result: Json) -> str:
+    def scores(entry: Json) -> list[str]:
+        return [_percent(entry["score"]), paired(False, entry["lead"]) if entry["lead"] else ""]
+
+    def arm_row(name: str, arm: Json) -> list[str]:
+        described, seeds = f"`{name}`: {study.arms[name].about}", " / ".join(map(_percent, arm["seeds"]))
+        return [described, _percent(arm["start"]), *scores(arm), seeds, str(arm["steps"] or ""), f"{arm['tokens']:,}"]
+
+    arms = [arm_row(name, arm) for name, arm in result["arms"].items()]
+    baselines = [[name, "", *scores(entry), "", "", ""] for name, entry in result["baselines"].items()]
+    about = study.about.format(**result["definition"]["facts"], **result["rows"])
+    model = result["definition"]["settings"].get("model", "").rpartition("/")[2]
+    about += f" The model is {model}." if model else f" The model has {result['parameters']:,} parameters."
+    blocks = [about, _table(["Arm", "Start", "Score", "Lead", "Each seed", "Steps", "Tokens"], arms + baselines)]
+    entries = {f"`{name}`": arm for name, arm in result["arms"].items()} | result["baselines"]
+    if parts := {name: entry["breakdown"] for name, entry in entries.items() if entry["breakdown"]}:
+        cells = ([name, *map(_percent, columns.values())] for name, columns in parts.items())
+        blocks.append(_table([study.breakdown_title, *next(iter(parts.values()))], cells))
+    return _section(study.title, *blocks, verdict(result) + _course(result) + _equal_steps(result))
+
+
+def labels(result: Json) -> str:
+    ends = [(name, _percent(points[0]["score"]), points[-1]) for name, points in result["curves"].items()]
+    rows = [
+        [name, start, _percent(end["score"]), str(end["step"]), f"{end['seconds']:.0f}"] for name, start, end in ends
+    ]
+    about = (
+        f"`python -m studies.labels` teaches {result['model'].rpartition('/')[2]} {result['labels']} intents of "
+        "Banking77 from rewards alone, with `train grpo` on its defaults. Stock TRL then gets the same adapters, as "
+        f"long to train, and the best of {len(result['stock_tuning']['validation_by_rate'])} learning rates. Our "
+        "defaults [confine replies](confined-replies.md) to the labels in training, which stock TRL does not, so the "
+        f"gap is not speed alone. Both are scored with confined replies on {result['rows']['test']} test messages, "
+        "with one seed."
+    )
+    baseline = ["TF-IDF, fitted to the labels", "", _percent(result["tf_idf"]), "", ""]
+    table = _table(["Trainer", "Start", "Score", "Steps", "Seconds"], [*rows, baseline])
+    return _section("Labels, beside stock TRL", about, table, f"![Each trainer's score against time]({PICTURE})")
+
+
+def checks(result: Json) -> str:
+    models = {name.rpartition("/")[2]: found for name, found in result["models"].items()}
+    about = (
+        f"ExPO needs a model that can explain at least {result['least_explained']:.0%} of the answers it is given. "
+        "An explanation passes if it has an equation that ends in the answer, which does not show that it is right. "
+        f"SPINE needs a vote that beats greedy decoding. `python -m studies checks` tries both on {result['rows']} "
+        "word problems of two steps, from the validation rows."
+    )
+    header = ["Model", "Explanations that pass", "Greedy score", f"Vote of {result['votes']}", "Greedy replies cut off"]
+    rows = (
+        [name, *(_percent(found[key]) for key in ("explained", "greedy", "vote", "cut_off"))]
+        for name, found in models.items()
+    )
+    passing = {
+        "ExPO": [name for name, found in models.items() if found["explained"] >= result["least_explained"]],
+        "SPINE": [name for name, found in models.items() if found["vote"] > found["greedy"]],
+    }
+    outcome = " ".join(
+        f"{name}'s check is passed by {_listed(names) or 'no model'}." for name, names in passing.items()
+    )
+    return _section("First checks for ExPO and SPINE", about, _table(header, rows), outcome)
+
+
+def text(results: dict[str, Json]) -> str:
+    sections, pending = [INTRODUCTION], []
+    for name, study in STUDIES.items():
+        if results.get(name, {}).get("definition") == study.definition():
+            sections.append(section(study, results[name]))
+        else:
+            pending.append(f"- {study.title}: `python -m studies {name}`")
+    sections += [checks(results["checks"])] if "checks" in results else []
+    sections += [labels(results["labels"])] if "labels" in results else []
+    pending += ["- Labels, beside stock TRL: `python -m studies.labels`"] * ("labels" not in results)
+    sections += ["## Defined, but not yet run\n\n" + "\n".join(pending)] if pending else []
+    return "\n\n".join([*sections, ENDING]) + "\n"
+
+
+def stored() -> dict[str, Json]:
+    return {file.stem: read_json(file) for file in RESULTS.glob("*.json")}
+
+
+def write() -> None:
+    write_text(PAGE, text(results := stored()))
+    if "labels" in results:
+        write_text(PAGE.with_name(PICTURE), picture.draw(results["labels"]))

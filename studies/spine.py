@@ -1,51 +1,24 @@
-"""SPINE on Banking77: learn a message's topic from unlabelled messages."""
+"""SPINE on word problems of two steps, without their answers."""
 
-from . import banking
-from .study import Json, Rows, Study
-
-TOPICS = ["card", "transfer", "top up", "exchange"]
-
-
-def topic(text: str) -> str | None:
-    """The topic that a text mentions, if it mentions exactly one."""
-    named = [name for name in TOPICS if name in text.casefold().replace("-", " ")]
-    return named[0] if len(named) == 1 else None
-
-
-def rows(folder: str | None) -> Rows:
-    """A message's topic is the one that its intent's name contains."""
-    found = banking.labelled(folder, topic)
-    return found._replace(train=[{"question": row["question"]} for row in found.train])
-
-
-def keywords(rows: Rows, scored: list[Json]) -> list[float]:
-    """Like SPINE, it reads no label. Where a message names no topic or several, it guesses the first."""
-    return [float((topic(row["question"]) or TOPICS[0]) == row["answer"]) for row in scored]
-
+from . import checks, word_problems
+from .study import PRETRAINED, Arm, Study
 
 STUDY = Study(
     method="spine",
-    task="Banking77 topics",
-    about="Banking77's messages whose intent's name contains one of four topics. Training reads no label, and 100 "
-    "validation labels choose the rate. Replies are greedy, and cut at eight tokens.",
-    verdict="Use it without labels where the vote beats greedy decoding. Training its selected tokens beats "
-    "training random ones, but ties training all. Most of the gain is format: 29% of replies named a topic before, "
-    "and 75% after.",
-    rows=rows,
-    settings={
-        "checker": "choice",
-        "labels": TOPICS,
-        "prompt": 'Topics: {labels}\n\nName the topic of "{question}"',
-        "max_new_tokens": 8,
-        "temperature": 0.7,
-        "trust_truncated": True,
-        "problems": 6,
-        "votes": 16,
-        "group_size": 8,
-        "eval_votes": 0,
+    title="SPINE on word problems",
+    about="The model learns from its own votes on word problems that take two steps. Training reads no answer, but the "
+    f"validation rows' answers choose the rate. {word_problems.ABOUT}",
+    facts={"shared_words": word_problems.SHARED_WORDS},
+    rows=word_problems.two_steps,
+    settings=PRETRAINED
+    | word_problems.SETTINGS
+    | checks.SAMPLING
+    | {"model": "ibm-granite/granite-4.0-350m", "eval_votes": 0, "steps": 24, "problems": 6, "group_size": 4},
+    arms={
+        "spine": Arm("trains the most uncertain tokens"),
+        "random-tokens": Arm("trains as many random tokens"),
+        "grpo": Arm("trains every token"),
     },
-    arms={arm: {"steps": 16} for arm in ("spine", "grpo", "random-tokens")},
-    first_rate=3e-4,
-    plain_name="keywords",
-    plain=keywords,
+    first_rate=1e-4,
+    baselines={"TF-IDF that reads the answers": word_problems.tf_idf},
 )

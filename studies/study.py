@@ -1,157 +1,178 @@
-"""What a study is, and how one is run: tune every arm alike on validation rows, and only then score the test rows."""
+"""What a study is, and how `compare` runs one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import grpo_recipes
-from grpo_recipes.common.metrics import fraction
-from grpo_recipes.common.runs.compare.summary import paired_difference, tokens_of
-from grpo_recipes.common.runs.folder import RunFolder
-from grpo_recipes.common.system.errors import RunError
-from grpo_recipes.common.system.files import digest, read_jsonl, write_text
+from grpo_recipes import recipes
+from grpo_recipes.api import Method
+from grpo_recipes.common.resolving.parts import Selection
+from grpo_recipes.common.resolving.precedence import variants
+from grpo_recipes.common.resolving.yamltext import merge
+from grpo_recipes.common.runs.compare.summary import paired_difference
+from grpo_recipes.common.system.files import digest, read_jsonl
+from safetensors.numpy import load_file
 
 Json = dict[str, Any]
+RESULTS = Path(__file__).with_name("results")
 RATES = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+SEEDS = 3
 COMMON: Json = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "dtype": "bfloat16",
-    "lora_rank": 16,
     "temperature": 1.0,
-    "pack_tokens": 1024,
+    "kl_weight": 0,
+    "collapse": {"window": 0},
+    "save_rollouts_every": 1000,
     "trl": {"lr_scheduler_type": "linear", "warmup_steps": 2, "save_steps": 1000},
 }
+SMALL: Json = {"preset": "tiny", "lora_rank": 0, "sample_rows": 1024, "pack_tokens": 4096}
+"""For a model that a study trains from scratch."""
+PRETRAINED: Json = {"dtype": "bfloat16", "lora_rank": 16, "pack_tokens": 1024, "eval": {"every": 1000}}
 
 
 class Rows(NamedTuple):
     train: list[Json]
     validation: list[Json]
     test: list[Json]
-    files: dict[str, tuple[str, str]]
-    """For each setting that names a file, such as a catalog, its name and its text."""
+
+
+class Arm(NamedTuple):
+    about: str
+    settings: Json = {}
+    """Its settings, beyond those of the variant that has its name."""
 
 
 @dataclass(frozen=True)
 class Study:
-    method: str
-    task: str
-    """A few words for the table."""
+    method: Method
+    title: str
     about: str
-    """The rows, their makers and the budget."""
-    verdict: str
-    """When to use the method, in the light of the result."""
-    rows: Callable[[str | None], Rows]
-    """Loads the rows from the given folder, or else downloads them."""
+    """The task, for the results page. Its `{fields}` are filled from `facts` and the number of `test` rows."""
+    facts: Json
+    rows: Callable[[Path | None], Rows]
+    """Reads the public files from a folder, or else downloads them."""
     settings: Json
-    arms: dict[str, Json]
-    """Settings by variant, for the method, plain GRPO and the control. They give each about the same token budget."""
+    arms: dict[str, Arm]
+    """The method comes first, and then the control that removes its idea."""
     first_rate: float
-    plain_name: str
-    plain: Callable[[Rows, list[Json]], list[float]]
-    """The baseline without a language model: its score on each given row."""
-    start: Callable[[Rows], Json] | None = None
-    """The settings of supervised stages that all arms and seeds begin from."""
+    baselines: dict[str, Callable[[Rows], list[float]]]
+    """Each scores every test row without a language model."""
+    prepare: Callable[[Rows, Path], dict[str, Json]] = lambda rows, folder: {}
+    """The settings that are made from the rows, such as a starting model: by arm, and under "all"."""
+    match: str = "steps"
+    breakdown: Callable[[Rows, list[float], Json], dict[str, float]] = lambda rows, scores, metrics: {}
+    """The columns of a second table, from each test row's score and an arm's metrics."""
+    breakdown_title: str = ""
+
+    def settings_of(self, arm: str) -> Json:
+        """All that sets an arm apart. Its variant's values are repeated, or shared settings would override them."""
+        kind = recipes.find(self.method) if isinstance(self.method, str) else self.method
+        further = self.arms[arm].settings
+        return merge(variants(Selection(kind)).get(further.get("variant", arm), {}).get("set", {}), further)
+
+    def definition(self) -> Json:
+        """Kept in the result file, so that the page never shows a result under a study that has changed since."""
+        arms = {name: self.settings_of(name) for name in self.arms}
+        return {"facts": self.facts, "settings": merge(COMMON, self.settings), "arms": arms, "match": self.match}
 
 
-def climb(score: Callable[[float], float], first: float) -> dict[float, float]:
-    """Try rates outwards from `first`, until the best has a tried one on each side, or `RATES` ends."""
-    tried = {first: score(first)}
+def neighbours(rate: float) -> list[float]:
+    """A rate, and the two next to it."""
+    place = RATES.index(rate)
+    return [rate, *RATES[max(0, place - 1) : place], *RATES[place + 1 : place + 2]]
+
+
+def _rates(summary: Json) -> dict[str, float]:
+    trials = summary["sweep"]["trials"]
+    return {trial["variant"]: float(trial["set"][0].partition("=")[2]) for trial in trials if trial["chosen"]}
+
+
+def arguments(study: Study, rows: Rows, out: Path) -> Json:
+    """The keywords of `compare`, but for the seeds and the rates."""
+    made = study.prepare(rows, out)
+    return merge(merge(COMMON, study.settings), made.get("all", {})) | {
+        "data": rows.train,
+        "validation_data": rows.validation,
+        "eval_data": rows.test,
+        "variants": {name: merge(study.settings_of(name), made.get(name, {})) for name in study.arms},
+        "match": study.match,
+        "out": out / digest(study.definition(), made, rows)[:8],  # A changed study never reuses old runs.
+    }
+
+
+def compare(study: Study, given: Json, seeds: int) -> Json:
+    """An arm gets further rates until its best on the validation rows has a worse one on each side."""
+    tried = dict.fromkeys(study.arms, neighbours(study.first_rate))
+
+    def trained(seeds: int) -> Json:
+        sweep = {f"{name}:learning_rate": rates for name, rates in tried.items()}
+        return grpo_recipes.compare(study.method, seeds=seeds, sweep=sweep, **given)
+
     while True:
-        place = RATES.index(max(tried, key=tried.__getitem__))
-        untried = [rate for rate in RATES[max(0, place - 1) : place + 2] if rate not in tried]
-        if not untried:
-            return tried
-        tried[untried[-1]] = score(untried[-1])
+        best = _rates(trained(1))
+        wider = {name: list(dict.fromkeys([*rates, *neighbours(best[name])])) for name, rates in tried.items()}
+        if wider == tried:
+            return trained(seeds)
+        tried = wider
 
 
-class Work:
-    """A study's runs. Folder names hash the settings and rows, so that an edited study never reuses old results."""
+def _lead(first: Sequence[list[float]], second: Sequence[list[float]]) -> Json:
+    """Each side has the test rows' scores, seed by seed."""
+    by_row = [fmean(a) - fmean(b) for a, b in zip(zip(*first, strict=True), zip(*second, strict=True), strict=True)]
+    return paired_difference(list(map(fmean, first)), list(map(fmean, second)), by_row)
 
-    def __init__(self, study: Study, source: str | None, out: Path) -> None:
-        self.study, self.rows = study, study.rows(source)
-        self.settings, self.out = COMMON | study.settings, out / study.method
-        for setting, (name, text) in self.rows.files.items():
-            self.settings[setting] = str(file := self.out.resolve() / name)
-            write_text(file, text)
 
-    def _train(self, name: str, **overrides: Any) -> grpo_recipes.Run:
-        settings = self.settings | overrides
-        folder = self.out / f"{name}-{digest(settings, self.rows)[:8]}"
-        rows: Json = {"data": self.rows.train, "eval_data": self.rows.validation[:1]}  # `scores` does the scoring.
-        return grpo_recipes.train(self.study.method, out=folder, resume=True, **rows, **settings)
+def _parameters(model: Path) -> int:
+    """How many were trained."""
+    return sum(tensor.size for file in model.glob("*.safetensors") for tensor in load_file(file).values())
 
-    @cached_property
-    def start(self) -> str:
-        """The model that every arm begins from."""
-        if not self.study.start:
-            return self.settings["model"]
-        run = self._train("start", **self.study.start(self.rows), steps=0)
-        model = self.out / f"{run.path.name}-model"
-        return str(model if model.exists() else run.export(model, dtype="float32"))
 
-    def run(self, arm: str, rate: float, seed: int) -> grpo_recipes.Run:
-        overrides = self.study.arms[arm] | {"model": self.start}
-        return self._train(f"{arm}-{rate:g}-seed-{seed}", variant=arm, learning_rate=rate, seed=seed, **overrides)
+def run(study: Study, rows: Rows, out: Path) -> Json:
+    """What a result file holds."""
+    given = arguments(study, rows, out)
+    summary, folder = compare(study, given, SEEDS), given["out"]
+    headline, method = summary["headline"], next(iter(study.arms))
 
-    def scores(self, of: grpo_recipes.Run | str, split: str) -> list[float]:
-        """Each row's value of the main metric, for a run or a model."""
-        model = self.settings | {"model": of} if isinstance(of, str) else {"run": of}
-        name = f"model-{digest(model, self.rows)[:8]}" if isinstance(of, str) else of.path.name
-        rows, file = getattr(self.rows, split), self.out / "scores" / f"{name}-{split}.jsonl"
-        if not file.exists():
-            grpo_recipes.evaluate(self.study.method, data=rows, limit=len(rows), out=file, **model)
-        return [line["score"] for line in read_jsonl(file)]
+    def scores(arm: str, when: str) -> list[list[float]]:
+        files = (folder / run / "evals" / f"{when}.jsonl" for run in summary["variants"][arm]["runs"])
+        return [[line["score"] for line in read_jsonl(file)] for file in files]
 
-    def tune(self, arm: str) -> dict[float, float]:
-        """Validation scores by rate, with seed 0. A run that diverges scores nothing."""
+    def unmatched(arm: str) -> float:
+        """The validation score of its first run, which has the method's steps whatever `match` is."""
+        first = grpo_recipes.load(folder / arm / f"learning_rate={study.first_rate}" / "seed-0")
+        return first.evaluation("validation")["metrics"][headline]["value"]
 
-        def score(rate: float) -> float:
-            try:
-                value = fmean(self.scores(self.run(arm, rate, 0), "validation"))
-            except RunError:
-                value = 0.0
-            print(f"{arm} at {rate:g}: {value:.1%} on the validation rows", flush=True)
-            return value
-
-        return climb(score, self.study.first_rate)
-
-    def arm(self, name: str, seeds: int) -> tuple[Json, list[float]]:
-        """Its entry in the result, and each test row's mean over the seeds."""
-        tried = self.tune(name)
-        rate = max(tried, key=tried.__getitem__)
-        runs = [self.run(name, rate, seed) for seed in range(seeds)]
-        scores = [self.scores(run, "test") for run in runs]
-        by_row = [fmean(row) for row in zip(*scores, strict=True)]
-        return fraction(by_row).as_dict() | {
-            "seeds": [fmean(rows) for rows in scores],
-            "rate": rate,
-            "validation": {f"{rate:g}": tried[rate] for rate in sorted(tried)},
-            "tokens": round(fmean(tokens_of(RunFolder(run.path)) for run in runs)),
-        }, by_row
-
-    def result(self, seeds: int) -> Json:
-        study, rows = self.study, self.rows
-        arms = {name: self.arm(name, seeds) for name in study.arms}
-        (method, (first, its_rows)), *others = arms.items()
-        run = self.run(method, first["rate"], 0)
+    def entry(name: str, found: Json) -> Json:
+        by_row = list(map(fmean, zip(*scores(name, "after"), strict=True)))
+        history, key = grpo_recipes.load(folder / found["runs"][0]).history(), f"validation/{headline}"
+        trials = (trial for trial in summary["sweep"]["trials"] if trial["variant"] == name)
         return {
-            "method": study.method,
-            "model": self.settings["model"],
-            "metric": run.evaluation()["headline"],
-            "rows": {split: len(getattr(rows, split)) for split in ("train", "validation", "test")},
-            "hardware": run.record["hardware"],
-            "versions": run.record["versions"],
-            "untrained": fraction(self.scores(self.settings["model"], "test")).as_dict(),
-            "start": study.start and fraction(self.scores(self.start, "test")).as_dict(),
-            "plain": fraction(study.plain(rows, rows.test)).as_dict(),
-            "arms": {name: entry for name, (entry, _) in arms.items()},
-            "differences": {
-                name: paired_difference(
-                    first["seeds"], entry["seeds"], [a - b for a, b in zip(its_rows, by_row, strict=True)]
-                )
-                for name, (entry, by_row) in others
-            },
-        }
+            "start": found["before"][headline]["mean"],
+            "score": found["after"][headline]["mean"],
+            "seeds": found["after"][headline]["values"],
+            "gain": _lead(scores(name, "after"), scores(name, "before")),
+            "lead": summary["differences"].get(name),
+            "breakdown": study.breakdown(rows, by_row, {metric: x["mean"] for metric, x in found["after"].items()}),
+            "tokens": round(found["tokens_sampled"] + found["tokens_trained"]),
+            "steps": found["steps"],
+            "rate": _rates(summary)[name],
+            "validation_by_rate": {trial["set"][0].partition("=")[2]: trial["validation"] for trial in trials},
+            "validation_by_step": {line["step"]: line[key] for line in history if key in line},
+        } | ({"validation_at_equal_steps": unmatched(name)} if study.match == "tokens" else {})
+
+    def baseline(by_row: list[float]) -> Json:
+        lead = _lead(scores(method, "after"), [by_row] * SEEDS)
+        return {"score": fmean(by_row), "lead": lead, "breakdown": study.breakdown(rows, by_row, {})}
+
+    return {
+        "definition": study.definition(),
+        "metric": headline,
+        "parameters": _parameters(folder / summary["variants"][method]["runs"][0] / "model"),
+        "rows": {split: len(part) for split, part in rows._asdict().items()},
+        "arms": {name: entry(name, found) for name, found in summary["variants"].items()},
+        "baselines": {name: baseline(score(rows)) for name, score in study.baselines.items()},
+        "hardware": summary["hardware"],
+        "versions": summary["versions"],
+    }

@@ -1,70 +1,96 @@
 """TriMPI on handwritten digits: sort each into the tray that a rulebook gives it."""
 
 import random
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
+from grpo_recipes.common.samples import Conversation, Picture, assistant, user
+from grpo_recipes.common.scoring.tiny_model import tiny_folder
+from grpo_recipes.common.stages import TinyModel
+from grpo_recipes.common.system.files import write_text
 from grpo_recipes.recipes.trimpi.builtin import trays
-from PIL import Image, ImageOps
+from grpo_recipes.recipes.trimpi.reward import reply
+from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
-from .study import Json, Rows, Study
+from .study import SMALL, Arm, Json, Rows, Study
 
-TRAYS = ("red", "blue", "green", "gold", "pink", "black", "white", "brown", "gray", "orange")
-RULES = dict(zip("0123456789", random.Random(0).sample(TRAYS, len(TRAYS)), strict=True))
-TEST, VALIDATION = 300, 80
+DIGITS, TRAYS = "0123456789", "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+RULES = dict(zip(DIGITS, random.Random(0).sample(TRAYS, len(DIGITS)), strict=True))
+TEST, VALIDATION, TRACED = 300, 150, 6
+STEPS, LONGER = 30, 4
+START: Json = {"steps": 1000, "batch_size": 16, "learning_rate": 3e-3, "hidden": 64, "layers": 2, "init_std": 0.1}
+_digits = cache(load_digits)
 
 
-def rows(folder: str | None) -> Rows:
+def _image(number: int) -> Image.Image:
+    return Image.fromarray((_digits().images[number] * 255 / 16).astype(np.uint8)).convert("RGB")
+
+
+def rows(folder: Path | None) -> Rows:
     """The digits come with scikit-learn."""
-    digits, found = load_digits(), []
-    for number, (ink, digit) in enumerate(zip(digits.images, map(str, digits.target), strict=True)):
-        image = ImageOps.expand(Image.fromarray((255 - ink * 255 / 16).astype(np.uint8)), 3, 255)
-        found.append(trays.row(str(number), image, digit, RULES[digit]))
+    found = [trays.row(str(n), _image(n), digit, RULES[digit]) for n, digit in enumerate(map(str, _digits().target))]
     random.Random(0).shuffle(found)
-    test, validation, train = found[:TEST], found[TEST : TEST + VALIDATION], found[TEST + VALIDATION :]
-    return Rows(train, validation, test, {"policy": ("rulebook.md", trays.rulebook(RULES))})
+    return Rows(found[TEST + VALIDATION :], found[TEST : TEST + VALIDATION], found[:TEST])
 
 
-def start(rows: Rows) -> Json:
-    stages = {"pretrain": {"steps": 0}, "sft": {"steps": 0}}
-    shown = list(trays.shown(rows.train[-400:], list(RULES), TRAYS))
-    return stages | {"demonstrations": shown, "warm_start": _STAGE | {"steps": 100}}
+def prepare(rows: Rows, folder: Path) -> dict[str, Json]:
+    """The start learns to read a digit and look it up, under a new random rulebook each time. A quarter are hidden."""
+
+    def taught(number: int) -> Conversation:
+        draw = random.Random(number)
+        row, rules = draw.choice(rows.train), dict(zip(DIGITS, draw.sample(TRAYS, len(DIGITS)), strict=True))
+        rulebook = [f"{trays.rulebook(rules)}\n\n"] * bool(number % 4)
+        digit = row["trace"].split()[0]
+        asked = user(*rulebook, Picture(row["id"], partial(_image, int(row["id"]))), row["query"])
+        return [asked, assistant(reply(rules[digit], f"{digit} {rules[digit]}"))]
+
+    write_text(policy := folder / "rulebook.md", trays.rulebook(RULES))
+    model = tiny_folder(TinyModel(taught, image_size=8, patch_size=8, **START))
+    return {"all": {"model": str(model), "policy": str(policy.resolve())}}
 
 
-def neighbours(rows: Rows, scored: list[Json]) -> list[float]:
-    pixels = load_digits().data
-    known, asked = (pixels[[int(row["id"]) for row in split]] for split in (rows.train, scored))
+def neighbours(rows: Rows) -> list[float]:
+    known, asked = (_digits().data[[int(row["id"]) for row in split]] for split in (rows.train, rows.test))
     given = KNeighborsClassifier(1).fit(known, [row["answer"] for row in rows.train]).predict(asked)
-    return [float(tray == row["answer"]) for tray, row in zip(given, scored, strict=True)]
+    return [float(tray == row["answer"]) for tray, row in zip(given, rows.test, strict=True)]
 
 
-_STAGE = {"epochs": 1, "batch_size": 4, "learning_rate": 1e-3, "lora_rank": 16}
+_STAGE = {"steps": 20, "batch_size": 16, "micro_batch_size": 16, "learning_rate": 1e-3, "lora_rank": 0}
 STUDY = Study(
     method="trimpi",
-    task="handwritten digits",
-    about="Give each 8×8 digit its tray under a ten-line rulebook. The digits are Alpaydin and Kaynak's (UCI, 1998, CC "
-    "BY 4.0), from scikit-learn. The starting model learns to read digits and follow random rulebooks. Twelve rows "
-    "have traces, and the control gets SFT on as many answers as RL has rows.",
-    verdict="Use it where the model can follow a rulebook that it sees, and you have rewards but few traces. It is the "
-    "clearest win here, and far from converged. `grpo` lacks both the pretraining and PolicyRollout.",
+    title="TriMPI on handwritten digits",
+    about="A rulebook sends each digit to one of {trays} trays, and the model must sort {test} test images without "
+    "seeing it. The starting model can read digits and follow other rulebooks. Only {traced} training rows have worked "
+    "answers, so the task is built to need the rulebook. The digits are Alpaydin and Kaynak's (1998).",
+    facts={"trays": len(TRAYS), "traced": TRACED, "start": START},
     rows=rows,
-    settings={
-        "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
-        "tile_size": 192,
+    prepare=prepare,
+    settings=SMALL
+    | {
         "prompt": "{query}",
-        "traces": {"rows": 12},
+        "constrain": False,
+        "traces": {"rows": TRACED},
         "pretrain": _STAGE,
         "sft": _STAGE,
         "equal_samples": True,
-        "kl_weight": 0,
-        "max_new_tokens": 24,
-        "problems": 6,
-        "group_size": 3,
+        "max_new_tokens": 16,
+        "steps": STEPS,
+        "problems": 16,
+        "group_size": 4,
+        "eval": {"every": 5},
     },
-    start=start,
-    arms={arm: {"steps": 32} for arm in ("trimpi", "grpo", "traces-then-answers")},
+    arms={
+        "trimpi": Arm("pretrains on the rulebook, and shows it to half of RL's samples"),
+        "no-policy-rollout": Arm("only pretrains on it"),
+        "no-pretrain": Arm("only shows it in RL"),
+        "grpo": Arm("does neither"),
+        "grpo-longer": Arm("the same, with more steps", {"variant": "grpo", "steps": LONGER * STEPS}),
+        "distill": Arm("pretrains, and imitates itself reading the rulebook"),
+        "long-sft": Arm("no RL, but a worked answer for every row"),
+    },
     first_rate=1e-3,
-    plain_name="nearest neighbours",
-    plain=neighbours,
+    baselines={"nearest neighbours": neighbours},
 )
