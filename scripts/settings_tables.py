@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from grpo_recipes import recipes
-from grpo_recipes.common.resolving.precedence import fields
+from grpo_recipes.common.resolving.schema import fields
 
 ROOT = Path(__file__).parents[1]
 MARK = "<!-- scripts/settings_tables.py -->"

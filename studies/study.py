@@ -10,7 +10,7 @@ import grpo_recipes
 from grpo_recipes import recipes
 from grpo_recipes.api import Method
 from grpo_recipes.common.resolving.parts import Selection
-from grpo_recipes.common.resolving.precedence import variants
+from grpo_recipes.common.resolving.presets import variants
 from grpo_recipes.common.resolving.yamltext import merge
 from grpo_recipes.common.runs.compare.summary import paired_difference
 from grpo_recipes.common.system.files import digest, read_jsonl

@@ -14,7 +14,9 @@ import pytest
 import yaml
 from grpo_recipes import recipes
 from grpo_recipes.common.resolving.parts import Selection
-from grpo_recipes.common.resolving.precedence import Choice, fields, presets, resolve, variants
+from grpo_recipes.common.resolving.precedence import Choice, resolve
+from grpo_recipes.common.resolving.presets import presets, variants
+from grpo_recipes.common.resolving.schema import fields
 
 
 def test_help_list_and_dry_runs_do_not_import_torch():

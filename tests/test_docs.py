@@ -16,7 +16,8 @@ import pytest
 from grpo_recipes import recipes
 from grpo_recipes.common.evaluation import solving
 from grpo_recipes.common.resolving.parts import Selection
-from grpo_recipes.common.resolving.precedence import fields, presets, variants
+from grpo_recipes.common.resolving.presets import presets, variants
+from grpo_recipes.common.resolving.schema import fields
 from grpo_recipes.common.scoring.tiny_model import tiny_folder
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..recipe import Recipe
-from ..resolving.precedence import Choice, folder_of, resolve
+from ..resolving.precedence import Choice, resolve
+from ..resolving.presets import folder_of
 from ..resolving.yamltext import read_settings, read_yaml
 from ..runs import starts, weights
 from ..runs.compare.arms import Arm, Variants, method_arms, variant_arms

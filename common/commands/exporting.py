@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..resolving.precedence import Choice, validate
+from ..resolving.precedence import Choice
+from ..resolving.schema import validate
 from ..resolving.yamltext import merge
 from ..runs import trust, weights
 from ..runs.collapse import refuse_collapsed

@@ -7,7 +7,9 @@ from typing import Any
 from rich.table import Table
 
 from ..resolving.parts import Selection
-from ..resolving.precedence import Choice, fields, presets, resolve, variants
+from ..resolving.precedence import Choice, resolve
+from ..resolving.presets import presets, variants
+from ..resolving.schema import fields
 from ..resolving.yamltext import flatten
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..recipe import Recipe
 from ..resolving.parts import Selection
-from ..resolving.precedence import Choice, parse_assignments, resolve
+from ..resolving.precedence import Choice, resolve
+from ..resolving.schema import parse_assignments
 from ..resolving.yamltext import SettingsTree, flatten, merge, nested, read_settings
 from ..runs import trust
 from ..runs.folder import CHOSEN, RunFolder

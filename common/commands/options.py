@@ -11,7 +11,9 @@ import typer
 from ..evaluation.subject import Endpoint
 from ..recipe import Recipe
 from ..resolving.parts import Selection
-from ..resolving.precedence import Choice, fields, presets, variants
+from ..resolving.precedence import Choice
+from ..resolving.presets import presets, variants
+from ..resolving.schema import fields
 from ..system.errors import UserError
 
 

@@ -1,20 +1,15 @@
 """Resolving settings: defaults < preset < variant < config file < flags."""
 
-import inspect
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from pydantic import BaseModel, ValidationError
+from typing import NamedTuple
 
 from .. import grpo
 from ..data.fitting import checker_settings
 from ..data.sources import BUILTIN
 from ..episodes.config import EPISODE_OPTIONS
-from ..grpo.reply_grammars import confines_labels
 from ..recipe import Recipe
 from ..settings import Settings
 from ..system.errors import UserError, suggest
@@ -22,18 +17,11 @@ from ..system.files import is_run
 from ..teacher.distill_defaults import distill_defaults
 from . import tasks, upgrades
 from .parts import Selection, implied
-from .tasks import listed
-from .yamltext import SettingsTree, merge, nested, parse_value, read_settings, read_yaml
+from .presets import SCORED, has_user_data, part_preset, preset_values, presets, variants
+from .schema import parse_assignments, validate
+from .yamltext import SettingsTree, merge, read_settings, read_yaml
 
 DEFAULT_PRESET = "demo"
-PLAIN = Path(grpo.__file__).parent
-"""Plain GRPO's folder, whose presets also serve a recipe that has none."""
-_SCORED = ("eval_data", "validation_data")
-LOSS_SETTINGS = (
-    *("advantage", "advantage_epsilon", "clip_low", "clip_high", "ratio", "average", "objective"),
-    *("cispo_cap", "sapo_temperatures", "kl_weight", "dynamic_sampling"),
-)
-"""The shared settings that are part of a method, and not of its task or its training budget."""
 
 
 @dataclass
@@ -51,50 +39,6 @@ class Choice:
     @property
     def has_settings(self) -> bool:
         return any(vars(self).values())
-
-
-def _holder(method: type[Recipe], name: str) -> Path | None:
-    """The first folder, among those of the recipe's class and its bases, that holds a file matching `name`."""
-    modules = (sys.modules.get(kind.__module__) for kind in method.__mro__ if issubclass(kind, Recipe))
-    files = (getattr(module, "__file__", None) for module in modules)
-    return next((Path(file).parent for file in files if file and list(Path(file).parent.glob(name))), None)
-
-
-def folder_of(method: type[Recipe]) -> Path:
-    return _holder(method, "presets/*.yaml") or PLAIN
-
-
-def presets(method: type[Recipe]) -> list[str]:
-    order = ["tiny", "demo", "gpu", "paper"]
-    found = sorted(path.stem for path in (folder_of(method) / "presets").glob("*.yaml"))
-    return [name for name in order if name in found] + [name for name in found if name not in order]
-
-
-def variants(selection: Selection) -> dict[str, SettingsTree]:
-    """Name → `about` and `set`. The first is the method itself.
-
-    A user's recipe that changes the method gets a `grpo` baseline. That one, and the baselines that it inherits, run
-    without its hooks and without its defaults for the loss.
-    """
-    kind, name, base = selection.kind, selection.name, selection.kind.built_in_base()
-    folder, base_folder = _holder(kind, "variants.yaml"), _holder(base, "variants.yaml")
-    known = read_yaml(folder / "variants.yaml") if folder else {}
-    if known and not (selection.origin or kind.changes_method()):
-        return known
-    inherited, extends_paper = read_yaml((base_folder or PLAIN) / "variants.yaml"), base_folder not in (None, PLAIN)
-    if name not in known:  # The first entry stood for the recipe that this one extends, unless it sets something.
-        others = {key: entry for place, (key, entry) in enumerate(known.items()) if place or entry.get("set")}
-        known = {name: {"about": selection.description["summary"]}} | others
-    declared, usual = kind.settings_type.model_fields, base.settings_type.model_fields
-    off = {key: usual[key].default for key in LOSS_SETTINGS if declared[key].default != usual[key].default}
-    if (off or kind.changes_method() or extends_paper) and name != "grpo":
-        known["grpo"] = merge(inherited.get("grpo", {"about": "Plain GRPO"}), known.get("grpo", {}))
-        off |= {"method_hooks": False} if kind.changes_method() else {}
-        for baseline in {"grpo", *base.baselines} & set(known) - {"untrained"}:
-            known[baseline] = merge({"set": off}, known[baseline])
-    if not extends_paper:
-        known.setdefault("untrained", inherited["untrained"])
-    return known
 
 
 def parts_in(choice: Choice) -> list[str]:
@@ -164,7 +108,7 @@ def _with_tasks(selection: Selection, layers: Layers) -> tuple[Settings | None, 
         found = tasks.stored_tasks(config, flags)
         members = {name: _settings(selection, layers._replace(**given)) for name, given in found.items()}
         tree = tasks.stored_run_settings(config, flags, list(members.values()))
-    elif layers.stored or not (asked.get("tasks") or _has_user_data(method, layers.preset, asked)):
+    elif layers.stored or not (asked.get("tasks") or has_user_data(method, layers.preset, asked)):
         members, tree = {}, {}
         if flags.get("tasks"):
             raise UserError("Setting tasks: this run has one task. Give its settings without the prefix tasks.NAME.")
@@ -187,24 +131,24 @@ def _settings(selection: Selection, layers: Layers) -> Settings:
     asked = reduce(merge, upper, {"data": list(rows)} if rows else {})
     if stored and "checker" in flags and flags["checker"] != config.get("checker", flags["checker"]):
         _forget_wording(config, method)
-    as_published = not stored and (preset.startswith("paper") or not _has_user_data(method, preset, asked))
+    as_published = not stored and (preset.startswith("paper") or not has_user_data(method, preset, asked))
     # Learning the format is part of the papers, and of the built-in tasks.
     unconfined = {"constrain": False} if as_published and not asked.get("reply_pattern") else {}
-    tree = {} if stored else _preset(method, preset, unconfined | asked)
+    tree = {} if stored else preset_values(method, preset, unconfined | asked)
     for donor in selection.donors if not stored or "parts" in flags else ():
-        tree = merge(_part_preset(donor, preset, asked), tree)
+        tree = merge(part_preset(donor, preset, asked), tree)
     tree = tree if stored else unconfined | merge(tree, implied(method, tree, asked))
     for layer in upper:
         if "data" in layer and layer["data"] != tree.get("data"):
             # A preset's test set says nothing about the user's own data.
-            tree = {key: value for key, value in tree.items() if key not in _SCORED}
+            tree = {key: value for key, value in tree.items() if key not in SCORED}
         tree = merge(tree, layer)
     settings = validate(selection.settings_type, tree)
     distils = not stored and settings.distill.enabled and isinstance(settings, grpo.QuestionSettings)
     if distils and (found := distill_defaults(settings, asked, _teacher_run(settings.distill.model))):  # type: ignore[arg-type]
         return _settings(selection, layers._replace(flags=merge(found, flags)))
     unnamed = not stored and "checker" not in tree
-    if unnamed and (found := _fitting(method, settings, asked, _has_user_data(method, preset, asked), rows)):
+    if unnamed and (found := _fitting(method, settings, asked, has_user_data(method, preset, asked), rows)):
         # A preset's `by_checker` is for replies of one turn. A team's `env` is no episode of that kind.
         if not (issubclass(method, grpo.QuestionTask) and any(asked.get(name) for name in EPISODE_OPTIONS)):
             return _settings(selection, layers._replace(flags=flags | found))
@@ -235,12 +179,6 @@ def _fitting(
     return checker_settings(sources, settings.columns, not rows, reads_labels=not method.transductive)
 
 
-def _has_user_data(method: type[Recipe], preset: str, asked: SettingsTree) -> bool:
-    """Whether the user names other data than the preset's."""
-    tree = _read_preset(folder_of(method) / "presets" / f"{preset}.yaml")
-    return not _matches_preset("data", asked.get("data", []), tree, method)
-
-
 def _forget_wording(config: SettingsTree, method: type[Recipe]) -> None:
     """Drop a stored run's default prompts when the checker changes. Prompts that the user wrote stay."""
     worded_by: SettingsTree = {name: config[name] for name in ("checker", "json_fields") if name in config}
@@ -263,95 +201,3 @@ def _refuse_misplaced(method: Selection, given: SettingsTree) -> None:
         )
     if given.get("parts") and not method.donors:
         raise UserError(f"Setting parts: {method.name} was chosen without them. Use --with.")
-
-
-def _preset(method: type[Recipe], name: str, asked: SettingsTree) -> SettingsTree:
-    """A preset's values, merged with its sections for built-in or other data, and then for the checker."""
-    tree = _read_preset(folder_of(method) / "presets" / f"{name}.yaml")
-    built_in, other, by_checker = (tree.pop(section, {}) for section in ("own_data", "other_data", "by_checker"))
-    borrowed = _holder(method, "presets/*.yaml") is None
-    on_preset_task = not borrowed and all(
-        _matches_preset(key, asked[key], tree, method) for key in method.subject if key in asked
-    )
-    plays = issubclass(method, grpo.QuestionTask) and any(asked.get(way) for way in EPISODE_OPTIONS)
-    on_preset_task, episodes = on_preset_task and not plays, tree.pop("with_episodes", {})
-    other = merge(other, episodes) if plays else other
-    for setting, values in tree.pop("unless_set", {}).items():
-        if on_preset_task or asked.get(setting, values[setting]) == values[setting]:
-            tree = merge(tree, values)
-    source = "".join(map(str, listed(asked.get("data", tree.get("data", [])))[:1]))
-    built_in = merge(built_in, tree.pop("by_task", {}).get(source.removeprefix(BUILTIN).partition("/")[0], {}))
-    tree = merge(merge(tree, built_in if on_preset_task else other), by_checker.get(str(asked.get("checker")), {}))
-    for_labels = tree.pop("confined_labels", {})
-    tree = merge(tree, for_labels) if not plays and confines_labels(asked) else tree
-    if not all(_matches_preset("data", asked.get(key, []), tree, method) for key in ("data", *_SCORED)):
-        tree = tree | {"eval": {key: value for key, value in tree.get("eval", {}).items() if key != "limit"}}
-    if not borrowed:
-        return tree
-    usual, declared = Settings.model_fields, method.settings_type.model_fields
-    return {
-        key: value
-        for key, value in tree.items()
-        if key in usual and key not in ("data", *_SCORED) and declared[key].default == usual[key].default
-    }
-
-
-def _read_preset(file: Path) -> SettingsTree:
-    """A preset file, merged over the one that its `extends` names. Empty if the file does not exist."""
-    tree = read_yaml(file) if file.exists() else {}
-    return merge(_read_preset(file.with_stem(tree.pop("extends"))), tree) if "extends" in tree else tree
-
-
-def _matches_preset(key: str, value: Any, preset: SettingsTree, method: type[Recipe]) -> bool:
-    if key != "data":
-        return value == preset.get(key, method.settings_type.model_fields[key].default)
-    preset_sources = [source for name in ("data", *_SCORED) for source in listed(preset.get(name, []))]
-    return all(source in preset_sources or str(source).startswith(BUILTIN) for source in listed(value))
-
-
-def _part_preset(donor: type[Recipe], name: str, asked: SettingsTree) -> SettingsTree:
-    """The values that a `--with` method's preset of the same name gives to the settings that it adds."""
-    assert donor.part and donor.part.part_settings
-    tree = _preset(donor, name, asked | {"data": ["other"]})
-    return {key: value for key, value in tree.items() if key in donor.part.part_settings.model_fields}
-
-
-def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every setting's dotted name and its pydantic field."""
-    for name, info in section.model_fields.items():
-        if inspect.isclass(info.annotation) and issubclass(info.annotation, BaseModel):
-            yield from fields(info.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, info
-
-
-def parse_assignments(section: type[Settings], assignments: Sequence[str]) -> SettingsTree:
-    types = {name: info.annotation for name, info in fields(section)}
-    tree: SettingsTree = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not key:
-            raise UserError(f"--set {assignment}: write it as KEY=VALUE.")
-        tree = merge(tree, nested(key, parse_value(key, text, str if key.startswith("columns.") else types.get(key))))
-    return tree
-
-
-def validate(section: type[Settings], tree: SettingsTree) -> Settings:
-    # Merged over the defaults, so that a recipe's own defaults for a section survive a partial override.
-    defaults = {
-        name: info.default.model_dump()
-        for name, info in section.model_fields.items()
-        if isinstance(info.default, BaseModel)
-    }
-    try:
-        return section.model_validate(merge(defaults, tree))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            message = f"Unknown setting '{name}'. {suggest(name, dict(fields(section)))}"
-        elif problem["type"] == "value_error":
-            message = f"Setting {name}: " * bool(name) + f"{problem['ctx']['error']}."
-        else:
-            message = f"Setting {name} = {problem['input']!r}: {problem['msg'].lower()}."
-        raise UserError(message) from error

@@ -7,7 +7,7 @@ from typing import Any
 from ..data.folders import files_of, place_and_part
 from ..data.problems import Splits
 from ..recipe import Recipe
-from ..resolving.precedence import validate
+from ..resolving.schema import validate
 from ..resolving.yamltext import flatten
 from ..settings import usercode
 from ..settings.fields import Resume, marked

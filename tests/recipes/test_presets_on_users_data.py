@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 import kit
 import pytest
 from grpo_recipes import recipes
-from grpo_recipes.common.resolving.precedence import presets
+from grpo_recipes.common.resolving.presets import presets
 from grpo_recipes.common.resolving.yamltext import flatten
 from stand_in import said, serving
 

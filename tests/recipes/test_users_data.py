@@ -4,7 +4,7 @@ import kit
 import pytest
 from grpo_recipes import recipes
 from grpo_recipes.common.resolving import upgrades
-from grpo_recipes.common.resolving.precedence import presets
+from grpo_recipes.common.resolving.presets import presets
 from grpo_recipes.common.resolving.yamltext import flatten
 
 

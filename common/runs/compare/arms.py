@@ -7,7 +7,8 @@ from typing import Any
 
 from ...grpo import GRPO, QuestionSettings
 from ...resolving.parts import Selection
-from ...resolving.precedence import LOSS_SETTINGS, Choice, resolve, variants
+from ...resolving.precedence import Choice, resolve
+from ...resolving.presets import LOSS_SETTINGS, variants
 from ...resolving.yamltext import flatten, merge
 from ...system.errors import UserError
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...recipe import Recipe
-from ...resolving.precedence import fields
+from ...resolving.schema import fields
 from ...settings import StageSettings
 from ...settings.fields import Resume, marked
 from ...stages import Preparation, Reinforcement, Stage

@@ -30,7 +30,9 @@ def text_table(table: TextTable) -> Table:
 def metrics_table(columns: dict[str, dict[str, Any]]) -> Table:
     """Evaluations side by side."""
     name, last = list(columns.items())[-1]
-    caption = f"{last['n']:,} problems; 95% intervals" + (f"; {name}: {place(last)}" if "checkpoint" in last else "")
+    caption = f"{last['n']:,} problem{'s' * (last['n'] != 1)}; 95% intervals" + (
+        f"; {name}: {place(last)}" if "checkpoint" in last else ""
+    )
     table = Table("metric", *columns, caption=printable(caption), caption_justify="left")
     for name in last["metrics"]:
         cells = [interval(name, column) for column in columns.values()]

@@ -6,7 +6,7 @@ import kit
 import pytest
 from grpo_recipes.common.evaluation import solving
 from grpo_recipes.common.resolving.parts import Selection
-from grpo_recipes.common.resolving.precedence import variants
+from grpo_recipes.common.resolving.presets import variants
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.task import Step
 from grpo_recipes.recipes.brrm import RECIPE

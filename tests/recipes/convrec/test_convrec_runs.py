@@ -8,7 +8,7 @@ import kit
 import pytest
 from grpo_recipes import recipes
 from grpo_recipes.common.resolving.parts import Selection
-from grpo_recipes.common.resolving.precedence import variants
+from grpo_recipes.common.resolving.presets import variants
 from grpo_recipes.common.training.plan import active_stages
 from grpo_recipes.recipes.convrec.builtin import tiny
 

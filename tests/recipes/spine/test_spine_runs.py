@@ -7,7 +7,7 @@ import contract
 import kit
 import pytest
 from grpo_recipes.common.resolving.parts import Selection
-from grpo_recipes.common.resolving.precedence import variants
+from grpo_recipes.common.resolving.presets import variants
 from grpo_recipes.recipes.spine import SPINE
 
 TRAIN = ("train", "spine", "--config", Path(__file__).with_name("small.yaml"))

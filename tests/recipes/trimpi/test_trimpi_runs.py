@@ -8,7 +8,7 @@ import kit
 import pytest
 from grpo_recipes.common.data.problems import load
 from grpo_recipes.common.resolving.parts import Selection
-from grpo_recipes.common.resolving.precedence import variants
+from grpo_recipes.common.resolving.presets import variants
 from grpo_recipes.common.samples import Picture
 from grpo_recipes.common.system.errors import UserError
 from grpo_recipes.common.system.files import read_jsonl
