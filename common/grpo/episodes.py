@@ -230,7 +230,7 @@ class EpisodeHarness(Harness):
             metrics.pop("parse_rate", None)
         if all("episode" in output for output in scored):
             for name in ("turns", "calls", "failures"):
-                metrics[f"mean_{name}"] = quantity(output["episode"][name] for output in scored)
+                metrics[f"mean_{name}"] = quantity((output["episode"][name] for output in scored), counts=True)
         if any(crashed := [output.get("crashed_share") or output.get("failed_share", 0.0) for output in outputs]):
             metrics["crash_rate"] = fraction(crashed)
         for limit in ("turns", "context"):
