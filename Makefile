@@ -5,12 +5,13 @@ INSTALLED := $(VENV)/.installed
 VLLM_VENV := .venv-vllm
 TRITON := $(abspath .venv-triton)
 OUT ?= bench.json
-PRESET ?= tiny
-SEEDS ?= 5
-METHODS := $(patsubst recipes/%/config.py,%,$(wildcard recipes/*/config.py))
-STUDIES := $(patsubst studies/results/%.json,%,$(wildcard studies/results/*.json))
+# Everything but the tests that train whole runs, start servers or launch processes.
+QUICK := $(addprefix tests/common/,data grading kernels scoring text weights/test_models.py test_composition.py test_seam.py \
+  resolving/test_defaults.py resolving/test_precedence.py sampling/test_grammars.py episodes/test_tools.py \
+  training/test_loop.py training/test_loss.py training/test_distillation.py) \
+  $(filter-out %_runs.py,$(wildcard tests/recipes/*/test_*.py))
 
-.PHONY: install demo test test-slow test-gpu test-graphs gpu-check test-vllm check bench reproduce
+.PHONY: install demo test test-quick test-slow test-gpu test-graphs gpu-check test-vllm check bench reproduce
 
 install: $(INSTALLED)
 
@@ -24,6 +25,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-quick: install
+	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 
 test-slow: install
 	$(BIN)/pytest -q -m slow
@@ -63,24 +67,8 @@ check: install
 bench: install
 	$(BIN)/python -m benchmarks.bench --out $(OUT)
 
-# On a tiny task, every variant chooses among these rates by its last step's score on the validation rows.
-RATES_atgrpo := 3e-5,1e-4,3e-4,1e-3,3e-3
-RATES_brrm := 1.5e-4,4e-4,1e-3,3e-3
-RATES_convrec := 2e-5,7e-5,2e-4,6e-4,1.5e-3
-RATES_expo := 1e-4,3e-4,1e-3
-RATES_spine := 5e-5,2e-4,6e-4,1.5e-3
-RATES_trimpi := 7e-5,1.5e-4,5e-4,1.5e-3,4e-3
-SWEEP_tiny = --sweep learning_rate=$(RATES_$*) --set eval.every=1000 $(ALSO_$*)
-PRESET_tiny_atgrpo := tiny-sokoban
-ALSO_expo := --set eval.samples=1 --set eval.temperature=0
-ALSO_spine := --validation-data builtin:spellings/validation --set eval_votes=0
-
-reproduce-%: install
-	$(BIN)/grpo-recipes compare $* --preset $(or $(PRESET_$(PRESET)_$*),$(PRESET)) --seeds $(SEEDS) $(SWEEP_$(PRESET)) --out runs/reproduce/$(PRESET)/$*
-	$(if $(filter tiny,$(PRESET)),$(BIN)/python -m studies.page runs/reproduce/tiny)
-
-# DATA is a folder with the study's public files, which are otherwise fetched.
+# DATA is a folder with the public files, which are otherwise fetched.
 study-%: install
 	$(BIN)/python -m studies $* $(if $(DATA),--data "$(DATA)")
 
-reproduce: $(addprefix reproduce-,$(METHODS)) $(if $(filter tiny,$(PRESET)),$(addprefix study-,$(STUDIES)))
+reproduce: $(addprefix study-,checks convrec atgrpo trimpi brrm expo spine calculator)

@@ -224,6 +224,7 @@ OVERRIDDEN = {
         *("model", "input_ids", "attention_mask", "logits_to_keep", "batch_size", "compute_entropy")
     ],
     "get_batch_samples": [],
+    "train": [],
     "compute_loss": ["model", "inputs"],
     "training_step": ["model", "inputs", "num_items_in_batch"],
 }
