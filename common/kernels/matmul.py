@@ -14,8 +14,8 @@ SMALLEST = 2**16
 """For a smaller weight, oneDNN's call costs more than it saves."""
 SMALLEST_PRODUCT = 2**23
 """From this many multiplications on it also pays for a small weight, such as an adapter's."""
-FEWEST_ROWS = 512
-"""With fewer rows, the copies for oneDNN's weight gradient cost more than it saves."""
+FEWEST_ROWS = 256
+"""With fewer rows, a plain product is faster than oneDNN's weight gradient."""
 
 
 @cache
@@ -51,7 +51,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 def weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """gradientᵀ·x, for [tokens, features] operands."""
     if x.dtype != torch.float32 or len(x) < FEWEST_ROWS or not suits_onednn(weight, x.dtype):
-        return gradient.T @ x
+        return product(gradient.T, x.T) if len(x) < FEWEST_ROWS else gradient.T @ x
     return torch.ops.aten.mkldnn_linear_backward_weights(gradient.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
 
 

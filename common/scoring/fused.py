@@ -15,7 +15,7 @@ from torch import Tensor
 from ..kernels import native, rowwise
 from ..kernels.matmul import compute_type, product, weight_gradient
 from .projection_cache import CachedProjections, ProjectionCache
-from .projections import Product, Projection, joined, standard_layers
+from .projections import Product, Projection, joined, other_linears, standard_layers
 from .tree.attention import attention_type
 from .tree.interface import AttentionOptions, SharedPrefix
 from .tree.switch import Forwards
@@ -26,10 +26,13 @@ GATE = "gate"
 
 
 def fused_layers(decoder: Any, cached: CachedProjections | None = None) -> Forwards:
-    layers = standard_layers(decoder) if decoder.device.type == "cpu" else {}
-    if cached and len(layers) < len(decoder.layers):  # An unfused layer may apply dropout, unlike in sampling.
-        cached = None
-    return {layer: partial(_layer, layer, projections, cached) for layer, projections in layers.items()}
+    """With `cached`, the linear layers of all other layers read their outputs from it too."""
+    if decoder.device.type != "cpu":
+        return {}
+    layers = standard_layers(decoder)
+    forwards = {layer: partial(_layer, layer, projections, cached) for layer, projections in layers.items()}
+    others = other_linears(decoder, layers) if cached else {}
+    return forwards | {module: partial(_linear, module, projection, cached) for module, projection in others.items()}
 
 
 def _input(x: Tensor, first: Any, dtype: torch.dtype) -> Tensor:
@@ -88,6 +91,17 @@ class _Projected(torch.autograd.Function):
         return None, None, to_u, to_gain, to_bias, to_a, to_b, *to_weights
 
 
+def _project(projection: Projection, lookup: Lookup | None, first: Any, x: Tensor) -> Tensor:
+    adapter = (projection.a(), projection.b()) if projection.adapters else (None, None)
+    gain = getattr(first, "weight", None)
+    return _Projected.apply(lookup, first, x, gain, projection.bias(), *adapter, *projection.weights)
+
+
+def _linear(module: Any, projection: Projection, cached: CachedProjections, x: Tensor) -> Tensor:
+    lookup = cached.lookup(module) if x.shape[:-1] == (1, cached.count) else None
+    return _project(projection, lookup, None, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+
+
 def _attend(
     layer: Any, heads: list[int], x: Tensor, angles: tuple, shared: SharedPrefix, kernels: ModuleType
 ) -> Tensor:
@@ -122,10 +136,7 @@ def _layer(
     **_: Any,
 ) -> Tensor:
     def project(number: int, first: Any, x: Tensor) -> Tensor:
-        projection, lookup = projections[number], cached and cached.lookup((layer, number))
-        adapter = (projection.a(), projection.b()) if projection.adapters else (None, None)
-        gain = getattr(first, "weight", None)
-        return _Projected.apply(lookup, first, x, gain, projection.bias(), *adapter, *projection.weights)
+        return _project(projections[number], cached.lookup((layer, number)) if cached else None, first, x)
 
     x, factor = x.squeeze(0).float(), _residual_factor(layer)
     inputs = project(0, layer.input_layernorm, x)

@@ -1,8 +1,10 @@
 """A transformers model as the samplers and scorers use it."""
 
 import inspect
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -18,7 +20,7 @@ from ..samples import Prompt, Sample
 from ..text.chat import Chat
 from .fused import fused_layers
 from .projection_cache import CachedProjections, ProjectionCache
-from .projections import Product, standard_layers
+from .projections import Product, Projection, other_linears, standard_layers
 from .tree.interface import SharedPrefix
 from .tree.layout import TokenPath, TokenTree
 from .tree.recurrent import find_recurrent_layers
@@ -158,6 +160,15 @@ class Network:
         with self.on_tree(attention), replaced({} if self.sharded else fused_layers(self.decoder, cached)):
             return self.decode(torch.from_numpy(positions).to(self.device), attention, **inputs, **options)
 
+    def _projections(self) -> list[Projection]:
+        layers = standard_layers(self.decoder)
+        return [*chain.from_iterable(layers.values()), *other_linears(self.decoder, layers).values()]
+
+    def _has_noise(self) -> bool:
+        """Whether training adds dropout or other noise, which sampling does not."""
+        rates = [rate for name, rate in vars(self.decoder.config).items() if re.search("drop|jitter", name)]
+        return any(rates) or any(part.p for part in self.decoder.modules() if isinstance(part, torch.nn.Dropout))
+
     def _checksum(self, trained: bool) -> int:
         """Of every byte of the trained weights, or of the frozen ones. It takes as long as two decoding steps."""
         checksum = xxhash.xxh3_128()
@@ -167,8 +178,7 @@ class Network:
 
     def weights_version(self) -> tuple[Hashable, ...]:
         """The checksums of the frozen and the trained weights, and the active adapters with their scales."""
-        projections = [projection for layer in standard_layers(self.decoder).values() for projection in layer]
-        adapters = tuple((id(a), scale) for projection in projections for a, _, scale in projection.adapters)
+        adapters = tuple((id(a), scale) for projection in self._projections() for a, _, scale in projection.adapters)
         return self._checksum(trained=False), self._checksum(trained=True), adapters
 
     def caches_for_sampling(self) -> tuple[dict[Any, Product], ProjectionCache | None]:
@@ -193,11 +203,10 @@ class Network:
         """
         spares_memory = self.sharded or self.base.is_gradient_checkpointing
         keeps = self.device.type == "cpu" and not spares_memory
-        layers = standard_layers(self.decoder).values() if keeps else ()
-        weights = [weight for layer in layers for projection in layer for weight in projection.weights]
-        if weights and weights[-1].numel() >= matmul.SMALLEST:
+        projections = self._projections() if keeps and not self._has_noise() else []
+        if any(weight.numel() >= matmul.SMALLEST for projection in projections for weight in projection.weights):
             room = min(CACHE_BYTES, psutil.virtual_memory().total * CACHE_SHARE)
-            self.proj_cache = ProjectionCache(int(room / sum(len(weight) * weight.itemsize for weight in weights)))
+            self.proj_cache = ProjectionCache(int(room / sum(4 * projection.width for projection in projections)))
         images = pack_tokens // self.image_cost if keeps and self.trains_vision and not self.bfloat16 else 0
         with temporarily(self.vision, "graphs_wanted", images):
             yield

@@ -3,6 +3,7 @@
 They are a third of the update's arithmetic, and half of it under LoRA.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -34,6 +35,10 @@ class ProjectionCache:
         self.used: set[int] = set()
         self.span: slice | None = None
         """The rows that the current forward pass writes."""
+        self.tokens = 0
+        """The tokens of that pass, for which there may be too few rows."""
+        self.written: Counter[Any] = Counter()
+        """The rows that each projection has written. Only one that wrote each row exactly once is read back."""
 
     def reserve(self, tokens: int) -> bool:
         """Make room for a batch of at most so many tokens, as far as the capacity goes. False if it is used up."""
@@ -52,7 +57,7 @@ class ProjectionCache:
     def allocate(self, parents: Sequence[int], keys: Sequence[int]) -> list[int]:
         """Allocate rows for a decoding step that adds one token after each of `parents`, and return them."""
         start, rows = self.size, [self._add(*token) for token in zip(parents, keys, strict=True)]
-        self.span = slice(start, self.size)
+        self.span, self.tokens = slice(start, self.size), len(rows)
         return rows
 
     def allocate_tree(self, tree: TokenTree) -> None:
@@ -61,7 +66,7 @@ class ProjectionCache:
             row = self.find(run.path.head(run.start))[-1] if run.start else ROOT
             for key in run.path.keys[run.start :][: self.capacity - self.size].tolist():
                 row = self._add(row, key)
-        self.span = slice(start, self.size)
+        self.span, self.tokens = slice(start, self.size), len(tree)
 
     def _add(self, parent: int, key: int) -> int:
         if self.size == self.capacity:
@@ -77,6 +82,7 @@ class ProjectionCache:
     def buffer(self, name: Any, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """The buffer for the current pass's outputs of one projection."""
         assert self.span
+        self.written[name] += self.count
         blocks, start = self.stores.setdefault(name, {}), self.starts[-1]
         if start not in blocks:
             blocks[start] = large((self.reserved - start, width), dtype)
@@ -88,6 +94,10 @@ class ProjectionCache:
             self.buffer(name, width, products.dtype).copy_(products.view(-1, width)[: self.count])
         return products
 
+    def recording(self, name: Any, product: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """`product`, with its outputs cached whenever it is given the pass's tokens as one row."""
+        return lambda x: self.write(name, product(x)) if x.shape[:-1] == (1, self.tokens) else product(x)
+
 
 class CachedProjections:
     """The cached projection outputs for one forward pass of the update."""
@@ -96,6 +106,7 @@ class CachedProjections:
         rows = np.concatenate([cache.find(run.path)[run.start :] for run in tree.runs])
         cache.used.update(rows[rows >= 0].tolist())
         self.stores = cache.stores if (rows >= 0).any() else {}
+        self.whole = {name for name, count in cache.written.items() if count == cache.size}
         self.last = len(cache.used) == len(cache.rows)
         """Whether no later pass needs the cache, so that it can be freed for this pass's activations."""
         self.count, self.missing = len(rows), torch.from_numpy(np.flatnonzero(rows < 0))
@@ -108,7 +119,7 @@ class CachedProjections:
     def lookup(self, name: Any) -> Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] | None:
         """A function that reads one projection's outputs, and computes those that are missing from x."""
         store = self.stores.pop(name, None) if self.last else self.stores.get(name)
-        if store is None:
+        if store is None or name not in self.whole:
             return None
 
         def outputs(project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

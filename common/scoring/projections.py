@@ -1,4 +1,4 @@
-"""A decoder layer's linear layers as plain tensors, for the layers whose forward pass `fused.py` replaces."""
+"""A decoder's linear layers as plain tensors, for `fused.py` and for the samplers."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels import matmul
 from ..kernels.matmul import adapted, prepared
 
 LAYERS = {
@@ -97,3 +98,14 @@ def standard_layers(decoder: Any) -> dict[Any, list[Projection]]:
         if all(map(all, groups)):
             layers[layer] = [Projection(*group) for group in groups]
     return layers
+
+
+def other_linears(decoder: Any, standard: dict[Any, list[Projection]]) -> dict[Any, Projection]:
+    """The large linear layers outside the `standard` layers."""
+    found, done = {}, {module for layer in standard for module in layer.modules()}
+    for module in decoder.modules():
+        linear = None if module in done else plain_linear(module)
+        if linear and linear.weight.numel() >= matmul.SMALLEST:
+            found[module] = Projection(linear)
+            done.update(module.modules())
+    return found

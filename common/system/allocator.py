@@ -1,4 +1,4 @@
-"""Keeping freed memory in the process while a CPU trains. Mapping it afresh takes up to a third of a step.
+"""Keeping freed memory in the process while a CPU runs a model. Mapping it afresh takes up to a third of a step.
 
 This is for glibc, which returns every large block to the system. Other allocators are left as they are.
 """
@@ -6,6 +6,7 @@ This is for glibc, which returns every large block to the system. Other allocato
 import ctypes
 import mmap
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,11 +17,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 KEEPING = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
 USUAL = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 2**25, M_TRIM_THRESHOLD: 2**26}
 """The values that glibc itself settles on in a program that frees large blocks."""
+_keeping = threading.Lock()
 
 
 @contextmanager
 def keeping_freed_memory(on_cpu: bool = True) -> Iterator[None]:
-    if not (_LIBC and on_cpu):
+    if not (_LIBC and on_cpu and _keeping.acquire(blocking=False)):  # Only the outermost call acts.
         yield
         return
     for option in KEEPING.items():
@@ -32,6 +34,7 @@ def keeping_freed_memory(on_cpu: bool = True) -> Iterator[None]:
         for option in USUAL.items():
             _LIBC.mallopt(*option)
         _LIBC.malloc_trim(0)
+        _keeping.release()
 
 
 def _grow_heap_in_huge_pages(libc: ctypes.CDLL, size: int) -> None:

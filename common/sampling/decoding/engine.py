@@ -16,6 +16,7 @@ from ...samples import Prompt, user
 from ...scoring.network import Network, padded_inputs
 from ...scoring.tree.layout import TokenPath
 from ...scoring.tree.switch import temporarily
+from ...system.allocator import keeping_freed_memory
 from ...system.errors import log
 from ..generation import Completion, Engine, Request, Sampling, Stream
 from .draws import Draws
@@ -126,7 +127,7 @@ class LocalEngine(Engine):
             self.policies.copy_weights_from(self.trained)
         for network in self.policies.distinct:
             network.weights_changed()
-        with self._caching():
+        with keeping_freed_memory(not torch.cuda.is_available()), self._caching():
             yield
 
     @contextmanager

@@ -10,7 +10,7 @@ from ...kernels.matmul import gains_by_preparing
 from ...scoring.fused import PackedLayer
 from ...scoring.network import Network
 from ...scoring.projection_cache import ProjectionCache
-from ...scoring.projections import Projection, plain_linear, standard_layers
+from ...scoring.projections import Projection, other_linears, plain_linear, standard_layers
 from ...scoring.tree.switch import Forwards
 
 PACKED_BYTES = 2**31
@@ -34,16 +34,16 @@ class PackedWeights:
             return forwards
         dtype = torch.bfloat16 if network.bfloat16 else head.weight.dtype
         frozen, self.proj_cache = network.caches_for_sampling()
-        for layer, projections in standard_layers(decoder).items():
+        for layer, projections in (standard := standard_layers(decoder)).items():
             if self._fits([weight for projection in projections for weight in projection.weights], dtype):
                 products = [projection.packed(dtype, frozen) for projection in projections]
                 forwards[layer] = PackedLayer(layer, projections, products, proj_cache=self.proj_cache)
-        done = {module for layer in forwards for module in layer.modules()}
-        for module in (head, *decoder.modules()):
-            linear = None if module in done else plain_linear(module)
-            if linear and gains_by_preparing(linear.weight, dtype) and self._fits([linear.weight], dtype):
-                forwards[module] = Projection(linear).packed(dtype, frozen)
-                done.update(module.modules())
+        heads = {head: Projection(linear)} if (linear := plain_linear(head)) else {}
+        for module, projection in (heads | other_linears(decoder, standard)).items():
+            if gains_by_preparing(projection.weights[0], dtype) and self._fits(projection.weights, dtype):
+                forwards[module] = projection.packed(dtype, frozen)
+                if self.proj_cache and module is not head:
+                    forwards[module] = self.proj_cache.recording(module, forwards[module])
         return forwards
 
     def _fits(self, weights: list[Tensor], dtype: torch.dtype) -> bool:

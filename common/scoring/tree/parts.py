@@ -37,9 +37,10 @@ def _norm(module: Any, epsilon: float, offset: int, x: Tensor) -> Tensor:
     if not native.takes(x) or x.shape[-1] != len(module.weight):
         return type(module).forward(module, x)
     gain = module.weight + offset if offset else module.weight
+    norm = rowwise.Norm.apply if torch.is_grad_enabled() else rowwise.norm
     if x.ndim == 4 and x.transpose(1, 2).is_contiguous():  # Heads come first, while memory has tokens first.
-        return rowwise.Norm.apply(x.transpose(1, 2), gain, epsilon).transpose(1, 2)
-    return rowwise.Norm.apply(x, gain, epsilon)
+        return norm(x.transpose(1, 2), gain, epsilon).transpose(1, 2)
+    return norm(x, gain, epsilon)
 
 
 def faster_parts(layer: torch.nn.Module) -> dict[torch.nn.Module, Callable[..., Tensor]]:

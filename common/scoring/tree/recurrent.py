@@ -88,8 +88,8 @@ def _convolved(shared: SharedPrefix, conv: Any, x: Tensor) -> Tensor:
 
 
 def _short_convolution(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:
-    before, after, x = layer.in_proj(hidden_states[0]).chunk(3, -1)
-    return layer.out_proj(after * _convolved(shared, layer.conv, before * x))[None]
+    before, after, x = layer.in_proj(hidden_states)[0].chunk(3, -1)
+    return layer.out_proj((after * _convolved(shared, layer.conv, before * x))[None])
 
 
 def _recur(inputs: Iterable[Tensor | None], state: Tensor, lengths: Tensor | None, chunk: int) -> tuple[Tensor, Tensor]:
@@ -133,14 +133,14 @@ def _delta_rule(layer: Any, dtype: torch.dtype, rows: Tensor, state: Tensor, len
 def _delta_inputs(layer: Any, x: Tensor) -> Iterable[Tensor]:
     """Queries, keys and values together; the output gate; beta's logit; the decay's input."""
     if hasattr(layer, "in_proj_qkv"):
-        return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
-    parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x)[None], layer.in_proj_ba(x)[None])
+        return (linear(x)[0] for linear in (layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a))
+    parts = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
     query, key, value, *others = (part[0].flatten(1) for part in parts)
     return torch.cat([query, key, value], 1), *others
 
 
 def _gated_delta_net(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:
-    (mixed, gate, strength, decay), size = _delta_inputs(layer, hidden_states[0]), layer.head_v_dim
+    (mixed, gate, strength, decay), size = _delta_inputs(layer, hidden_states), layer.head_v_dim
     mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, mixed))
     decay = -layer.A_log.float().exp() * F.softplus(decay.float() + layer.dt_bias)
     inputs = torch.cat([mixed.float(), decay, strength.sigmoid().float()], 1)
@@ -159,11 +159,11 @@ def _state_space(layer: Any, rows: Tensor, state: Tensor, lengths: Tensor | None
 
 
 def _mamba2(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -> Tensor:
-    x, width, heads = hidden_states[0], layer.intermediate_size, layer.num_heads
+    x, width, heads = hidden_states, layer.intermediate_size, layer.num_heads
     # Falcon-H1 scales the projection's input and output, and may have no norm.
     scaled = hasattr(layer, "mup_vector")
     projected = layer.in_proj(x * layer.ssm_in_multiplier) * layer.mup_vector[0] if scaled else layer.in_proj(x)
-    gate, mixed, step = projected.split([width, layer.conv_dim, heads], -1)
+    gate, mixed, step = projected[0].split([width, layer.conv_dim, heads], -1)
     mixed = ACT2FN[layer.activation](_convolved(shared, layer.conv1d, mixed)).float()
     value, keys_and_queries = mixed.split([width, layer.conv_dim - width], -1)
     value, step = (
@@ -173,9 +173,9 @@ def _mamba2(layer: Any, shared: SharedPrefix, hidden_states: Tensor, **_: Any) -
     inputs = torch.cat([(value * step[..., None]).flatten(1), keys_and_queries, -layer.A_log.float().exp() * step], 1)
     empty = inputs.new_zeros(()).expand(layer.n_groups, layer.ssm_state_size, heads // layer.n_groups, layer.head_dim)
     output = shared.scan(layer, partial(_state_space, layer), inputs, empty).view(value.shape)
-    output, gate = output.addcmul(value, layer.D[:, None]).view(1, len(x), -1), gate[None]
+    output, gate = output.addcmul(value, layer.D[:, None]).view(1, len(gate), -1), gate[None]
     output = output * F.silu(gate) if isinstance(layer.norm, torch.nn.Identity) else layer.norm(output, gate)
-    return layer.out_proj(output.view(1, len(x), -1).to(x.dtype))
+    return layer.out_proj(output.view(gate.shape).to(x.dtype))
 
 
 _STATEFUL = {"conv1d", "A_log", "dt_bias", "norm", "out_proj"}

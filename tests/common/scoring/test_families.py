@@ -14,8 +14,10 @@ from grpo_recipes.common.sampling.decoding.engine import generate
 from grpo_recipes.common.sampling.generation import Request, Sampling
 from grpo_recipes.common.sampling.probe import enable_sharing
 from grpo_recipes.common.scoring import fused
+from grpo_recipes.common.scoring import network as network_module
 from grpo_recipes.common.scoring.network import Network
 from grpo_recipes.common.scoring.packing import each_pack, make_packs
+from grpo_recipes.common.scoring.projection_cache import CachedProjections
 from grpo_recipes.common.scoring.score import score
 from grpo_recipes.common.scoring.tree import attention
 from grpo_recipes.common.scoring.tree.layout import TokenPath
@@ -233,3 +235,23 @@ def test_the_tree_s_attention_never_takes_cudnn_s_kernel(monkeypatch):
         assert (
             attention._attended(off_the_cpu, off_the_cpu, off_the_cpu, None, attention.AttentionOptions(1.0)) is False
         )
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("name", sorted(set(families.SPECIAL) - {"llama", "granite"}))
+def test_layers_that_are_not_fused_reuse_the_samplers_outputs(monkeypatch, name, lora):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    monkeypatch.setattr(network_module, "CACHE_BYTES", 2**18 if lora else 2**25)
+    network, found, lookup = kit.network_of(name, lora), [], CachedProjections.lookup
+    monkeypatch.setattr(CachedProjections, "lookup", lambda *given: found.append(lookup(*given)) or found[-1])
+    samples = two_turns(network, engine_for(network), network.before_update(0))
+    written = network.proj_cache.written
+    assert len(written) >= 6 and set(written.values()) == {network.proj_cache.size}
+    assert_equals_the_padded_path(network, samples, 40, tolerance=3e-4)  # Gemma 4 magnifies the sampler's rounding.
+    assert any(found)
+
+
+def test_outputs_are_not_kept_for_a_model_with_dropout(monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    with (network := kit.network_of("mistral", attention_dropout=0.1)).before_update(0):
+        assert network.proj_cache is None
