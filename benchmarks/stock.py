@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import grpo_recipes
 import torch
 from datasets import Dataset
 from grpo_recipes.common.sampling.placement import ON_VLLM, placement
+from grpo_recipes.common.system.allocator import keeping_freed_memory
 from grpo_recipes.common.weights.loading import load_chat, uses_bfloat16, vision_parameters
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
@@ -160,10 +162,11 @@ def time_steps(
     options |= _sampler(sampler, [shape]) if sampler else {}
     kind = grpo_recipes.GRPOTrainer if drop_in else GRPOTrainer
     stock = Stock(folder, shape, steps + whole_warm_up, fewest, train_vision, kind, **options)
-    result, batch = stock.train(enough, whole_warm_up)
-    yield result
-    for rows in others if trials else ():  # Last, because more rows may not fit.
-        yield {"update_by_rows": {rows: stock.update(batch, rows)}}
+    with _our_allocator():
+        result, batch = stock.train(enough, whole_warm_up)
+        yield result
+        for rows in others if trials else ():  # Last, because more rows may not fit.
+            yield {"update_by_rows": {rows: stock.update(batch, rows)}}
 
 
 def time_rollouts(folder: str, works: dict[str, dict[str, Any]], mode: str) -> Iterator[dict[str, float]]:
@@ -172,9 +175,15 @@ def time_rollouts(folder: str, works: dict[str, dict[str, Any]], mode: str) -> I
     first = next(iter(shapes.values()))
     options = {"gradient_checkpointing": False} | _sampler(mode, list(shapes.values()))
     stock = Stock(folder, first, 1, first.samples, False, **options)
-    stock.rollout(first.reduced())
-    for name, shape in shapes.items():
-        yield {name: stock.rollout(shape)[0]}
+    with _our_allocator():
+        stock.rollout(first.reduced())
+        for name, shape in shapes.items():
+            yield {name: stock.rollout(shape)[0]}
+
+
+def _our_allocator() -> AbstractContextManager:
+    """Stock gets it too. Some virtual machines map memory so slowly that the benchmark would mostly measure that."""
+    return keeping_freed_memory(not torch.cuda.is_available())
 
 
 def _sampler(mode: str, shapes: list[Shape]) -> dict[str, Any]:
