@@ -104,7 +104,7 @@ STUDY = Study(
     arms={
         "brrm": Arm("names an intent, then decides in a second turn"),
         "one-turn": Arm("writes the same in one turn"),
-        "grpo": Arm("only decides"),
+        "grpo": Arm("quotes an intent only once, and decides"),
     },
     first_rate=1e-3,
     match="tokens",
