@@ -106,7 +106,8 @@ STUDY = Study(
     title="ConvRec-R1 on MovieLens",
     about="From {shown} films that a user liked, list {listed} more out of {films}. The score is the share of the "
     "user's other liked films that the list names. The {test} test users are not in training. The starting model "
-    "imitates a noisy teacher that lists similar films. The ratings are GroupLens's (Harper and Konstan 2015).",
+    "imitates a noisy teacher that lists similar films. Lists are confined to the catalog, so the arms differ only in "
+    "their credit. The ratings are GroupLens's (Harper and Konstan 2015).",
     facts={"films": FILMS, "shown": SHOWN, "listed": LISTED, "start": START, "teacher_noise": TEACHER_NOISE},
     rows=rows,
     prepare=prepare,

@@ -22,6 +22,7 @@ INTRODUCTION = """\
 # Results
 
 Each study asks whether a paper's idea helps, on a model small enough for a CPU. None tests a paper at its own scale.
+The tasks on MovieLens, Sokoban, digits and Banking77 are revisions of tasks whose test scores had been seen.
 
 A table's rows are its arms, which are ways of training: first the method, then a control that removes its idea and
 nothing else. Rows without a start use no language model. Every arm gets the learning rate that did best on validation
