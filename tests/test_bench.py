@@ -106,6 +106,15 @@ def test_growth_compares_ten_times_the_rows(bench):
     assert bench(("scaling",))["growth"] == {"rows": 10, "seconds": 1, "peak_gb": 1, "distinct_tokens": tokens}
 
 
+def test_the_page_and_the_readmes_range_come_from_the_result_file():
+    from benchmarks import page
+
+    assert page.PAGE.read_text(encoding="utf-8") == page.render(), "run python -m benchmarks.page"
+    gains = [entry["speedup"] for entry in json.loads(page.RESULT.read_text(encoding="utf-8"))["shapes"].values()]
+    readme = " ".join((page.HERE.parent / "README.md").read_text(encoding="utf-8").split())
+    assert f"{min(gains):.1f} to {max(gains):.1f} times as fast" in readme
+
+
 def test_the_trie_tells_policies_and_images_apart():
     from benchmarks.tokens import distinct_tokens
 

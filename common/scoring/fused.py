@@ -177,7 +177,7 @@ class PackedLayer:
         if not (layer and stores_of and (cache.count if cache else 0) in (0, x.shape[1])):
             return None
         stores, buffers = stores_of(self.attention, vars(self.attention).get("sliding_window")), None
-        if cache and cache.count:
+        if stores and cache and cache.count:
             buffers = [cache.buffer((self.layer, i), width) for i, width in enumerate(layer.widths)]
         return layer(x, angles[0], angles[1], stores, buffers) if stores else None
 

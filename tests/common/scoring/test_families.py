@@ -251,6 +251,14 @@ def test_layers_that_are_not_fused_reuse_the_samplers_outputs(monkeypatch, name,
     assert any(found)
 
 
+def test_outputs_are_kept_where_attention_has_no_native_kernel(monkeypatch):
+    monkeypatch.setattr(matmul, "SMALLEST", 0)
+    network = kit.network_of("llama", head_dim=24)
+    samples = two_turns(network, engine_for(network), network.before_update(0))
+    assert set(network.proj_cache.written.values()) == {network.proj_cache.size}
+    assert_equals_the_padded_path(network, samples, 40)
+
+
 def test_outputs_are_not_kept_for_a_model_with_dropout(monkeypatch):
     monkeypatch.setattr(matmul, "SMALLEST", 0)
     with (network := kit.network_of("mistral", attention_dropout=0.1)).before_update(0):
