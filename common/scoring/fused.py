@@ -31,8 +31,10 @@ def fused_layers(decoder: Any, cached: CachedProjections | None = None) -> Forwa
         return {}
     layers = standard_layers(decoder)
     forwards = {layer: partial(_layer, layer, projections, cached) for layer, projections in layers.items()}
-    others = other_linears(decoder, layers) if cached else {}
-    return forwards | {module: partial(_linear, module, projection, cached) for module, projection in others.items()}
+    if cached:
+        for module, projection in other_linears(decoder, layers).items():
+            forwards[module] = partial(_linear, module, projection, cached)
+    return forwards
 
 
 def _input(x: Tensor, first: Any, dtype: torch.dtype) -> Tensor:
