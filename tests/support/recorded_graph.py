@@ -6,8 +6,10 @@ cast that autocast had kept. Reading a value on the host fails the capture, as i
 
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
+from grpo_recipes.common.kernels import native
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -65,9 +67,10 @@ class RecordedGraph:
     captured = []
 
     def __init__(self, step, others=(), rehearse=False):
-        step()
-        with Recording() as recording, triton_launches(recording.kernels.append):
-            self.output = step()
+        with mock.patch.object(native, "library", lambda: None):  # A GPU's tensors never reach the C kernels.
+            step()
+            with Recording() as recording, triton_launches(recording.kernels.append):
+                self.output = step()
         self.kernels = recording.kernels
         self.captured.append(self)
 
