@@ -22,14 +22,18 @@ own_data:
   prompt: "{dialogue}\nList {count} {things}."
   things: films
   matching: films
-  demonstrations: {limit: 96}
-  sft: {steps: 24}
-  max_new_tokens: 56  # These limits fit five film titles.
+  constrain: true  # The catalog is the grammar, so no list repeats or invents a title.
+  demonstrations:
+    limit: 48
+    # A teacher this small seldom finishes a list. Remap spreads its one title over the catalog.
+    list_prompt: "Request: {dialogue}\nGive the title of one film for this request, and nothing else."
+  sft: {steps: 28}
+  max_new_tokens: 56  # These limits fit five film titles, and the teacher's one.
   teacher: {max_new_tokens: 32}
-  steps: 48
-  problems: 4
-  group_size: 6
-  learning_rate: 5.0e-4
-  stop_bonus: 0.5  # At the paper's 0.1, a model this small can forget to stop.
+  steps: 24
+  problems: 6
+  group_size: 4
+  learning_rate: 3.0e-4
+  kl_weight: 0
   trl: {lr_scheduler_type: linear}
   eval: {limit: 220}
