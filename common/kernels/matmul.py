@@ -50,8 +50,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 def weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """gradientᵀ·x, for [tokens, features] operands."""
-    if x.dtype != torch.float32 or len(x) < FEWEST_ROWS or not suits_onednn(weight, x.dtype):
-        return product(gradient.T, x.T) if len(x) < FEWEST_ROWS else gradient.T @ x
+    if len(x) < FEWEST_ROWS:
+        return product(gradient.T, x.T)
+    if x.dtype != torch.float32 or not suits_onednn(weight, x.dtype):
+        return gradient.T @ x
     return torch.ops.aten.mkldnn_linear_backward_weights(gradient.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
 
 
