@@ -19,7 +19,7 @@ STUDY = Study(
         "truncated_explanations": "drop",
         "explanation_weight": 0.5,
         "temperature": checks.SAMPLING["temperature"],
-        "steps": 24,
+        "steps": 20,
         "problems": 8,
         "group_size": 4,
     },
@@ -30,4 +30,6 @@ STUDY = Study(
     },
     first_rate=3e-4,
     baselines={"TF-IDF that picks a formula": word_problems.tf_idf},
+    breakdown=word_problems.cut_off,
+    breakdown_title="Test replies",
 )

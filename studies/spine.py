@@ -13,7 +13,7 @@ STUDY = Study(
     settings=PRETRAINED
     | word_problems.SETTINGS
     | checks.SAMPLING
-    | {"model": "ibm-granite/granite-4.0-350m", "eval_votes": 0, "steps": 24, "problems": 6, "group_size": 4},
+    | {"model": "ibm-granite/granite-4.0-350m", "eval_votes": 0, "steps": 20, "problems": 6, "group_size": 4},
     arms={
         "spine": Arm("trains the most uncertain tokens"),
         "random-tokens": Arm("trains as many random tokens"),
@@ -21,4 +21,6 @@ STUDY = Study(
     },
     first_rate=1e-4,
     baselines={"TF-IDF that reads the answers": word_problems.tf_idf},
+    breakdown=word_problems.cut_off,
+    breakdown_title="Test replies",
 )

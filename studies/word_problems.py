@@ -39,6 +39,8 @@ SETTINGS: Json = {
     "answer_format": "any",
     "max_new_tokens": 96,
 }
+PROMPT_ROWS = {f"mawps-{number}" for number in (1465, 1470, 1530, 1605, 1660, 1705, 1715, 1770, 1830, 1895)}
+"""That prompt was chosen on these problems, so the studies that use it never test on them."""
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _NUMBER = r"\d+(?:\.\d+)?"
 
@@ -61,7 +63,8 @@ def read(source: str, folder: Path | None) -> list[Json]:
         if number := re.fullmatch(rf"({_NUMBER})(?: \(.*\))?", str(row["answer"])):
             equation = {"equation": row["equation"]} if source == "svamp" else {}
             answer = f"{float(number[1]):.10g}"
-            found.append({"question": row["question"].strip(), "answer": answer, "source": source} | equation)
+            origin = {"id": f"{source}-{row['idx']}", "source": source}
+            found.append({"question": row["question"].strip(), "answer": answer} | origin | equation)
     return found
 
 
@@ -106,12 +109,18 @@ def _formula(row: Json) -> str | None:
 
 def two_steps(folder: Path | None) -> Rows:
     """The problems of all three sources that two operations solve, and one does not."""
-    every = (row for source in UPSTREAM for row in read(source, folder))
-    pool = families(
-        [{key: row[key] for key in ("question", "answer")} for row in every if "(" in (_formula(row) or "")]
-    )
+    every = [row for source in UPSTREAM for row in read(source, folder) if "(" in (_formula(row) or "")]
+    tried = {row["question"] for row in every if row["id"] in PROMPT_ROWS}
+    pool = families([{key: row[key] for key in ("question", "answer")} for row in every])
     test, validation = take(pool, TEST, 6), take(pool, VALIDATION, 6)
+    while (missing := TEST - len(test := [row for row in test if row["question"] not in tried])) and pool:
+        test += take(pool, missing, 6)
     return Rows([row for family in pool for row in family], validation, test)
+
+
+def cut_off(rows: Rows, scores: list[float], metrics: Json) -> dict[str, float]:
+    """An arm can also gain by fitting its working into the token limit."""
+    return {"Cut off at the token limit": metrics["truncation_rate"]} if metrics else {}
 
 
 def tf_idf(rows: Rows) -> list[float]:

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..evaluation.shared_starts import sharing_starts
 from ..recipe import Recipe
 from ..resolving.precedence import Choice, resolve
 from ..resolving.presets import folder_of
@@ -174,6 +175,7 @@ def compare_runs(paths: Sequence[str], training_options: bool, out: Path | None,
     return _publish(summarise_finished(list(map(Path, paths)), out or Path()), files, overwrite)
 
 
+@sharing_starts()
 def compare(contest: Contest, overwrite: bool = False) -> dict[str, Any]:
     """Train what is not finished yet, then write the comparison into its folder."""
     out = contest.out

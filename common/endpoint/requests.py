@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 from PIL import Image
 
@@ -21,6 +22,8 @@ MAX_CHOICES = 16
 MOST_PIXELS = 25_000_000
 """A small file can hold an image that takes gigabytes to decode."""
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_plain: WeakValueDictionary[tuple[str, str], Message] = WeakValueDictionary()
+"""The messages of text alone that are still in use, by role and text. An agent sends them all again at every turn."""
 
 
 @dataclass(frozen=True)
@@ -83,19 +86,25 @@ def image_header(url: str) -> Image.Image:
     return image
 
 
+def _message(message: Json, names: dict[Any, str]) -> Message:
+    """`names` has the tool of each earlier call by its id, and gets this message's."""
+    role, content, calls = message["role"], message.get("content") or "", message.get("tool_calls") or ()
+    key = (role, content) if isinstance(content, str) and role != "tool" and not calls else None
+    if key and (known := _plain.get(key)):
+        return known
+    if role not in ("system", "developer", "user", "assistant", "tool"):
+        raise Refusal(f"The role '{str(role)[:40]}' is none of system, developer, user, assistant and tool.")
+    names |= {call.get("id"): call["function"]["name"] for call in calls}
+    parts = tuple(map(_part, content if isinstance(content, list) else [content]))
+    name = names.get(message.get("tool_call_id"), message.get("name") or "") if role == "tool" else ""
+    read = Message("system" if role == "developer" else role, parts, tuple(map(ToolCall.of, calls)), name)
+    return _plain.setdefault(key, read) if key else read
+
+
 def read_request(body: Any, key: str) -> Asked:
     try:
-        conversation: list[Message] = []
         names: dict[Any, str] = {}
-        for message in in_call_order(body["messages"]):
-            role, content = {"developer": "system"}.get(message["role"], message["role"]), message.get("content") or ""
-            if role not in ("system", "user", "assistant", "tool"):
-                raise Refusal(f"The role '{str(role)[:40]}' is none of system, developer, user, assistant and tool.")
-            calls = message.get("tool_calls") or ()
-            names |= {call.get("id"): call["function"]["name"] for call in calls}
-            parts = tuple(map(_part, content if isinstance(content, list) else [content]))
-            name = names.get(message.get("tool_call_id"), message.get("name") or "") if role == "tool" else ""
-            conversation.append(Message(role, parts, tuple(map(ToolCall.of, calls)), name))
+        conversation = [_message(message, names) for message in in_call_order(body["messages"])]
         tools = [] if body.get("tool_choice") == "none" else body.get("tools") or []
         if kinds := [str(tool["type"]) for tool in tools if tool.get("type", "function") != "function"]:
             raise unsupported("tools", f"holds one of the type {kinds[0][:40]}, and only functions are supported")

@@ -1,5 +1,6 @@
 """Running a model on problems, with the prompts and parsers of training."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ..text.chat import Chat
 from ..weights.locating import pinned, prompt_limit
 from .agreement import scored_by_teacher
 from .journal import CHUNK, Journal, in_chunks
+from .shared_starts import replaying
 
 ENGINE_CHUNK = 1024
 """Problems handed to the recipe at once under vLLM, which needs many to fill a GPU."""
@@ -102,5 +104,9 @@ def with_agreement(evaluation: Evaluation, engine: Engine, chat: Chat, run: RunF
     return scored_by_teacher(evaluation, engine, sampler, lambda: open_teacher(recipe, chat, start))
 
 
-def evaluate_model(recipe: Recipe, problems: list[Any], model: str, chat: Chat, confine: bool = True) -> Evaluation:
-    return evaluate(recipe, problems, load_engine(recipe.workload(), model, chat), chat, model, confine)
+def evaluate_model(
+    recipe: Recipe, problems: list[Any], model: str, chat: Chat, confine: bool = True, is_start: bool = False
+) -> Evaluation:
+    engine = load_engine(recipe.workload(), model, chat)
+    with replaying(engine, model, recipe.settings, trainable=False) if is_start else nullcontext():
+        return evaluate(recipe, problems, engine, chat, model, confine)

@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from .matmul import compute_type, product, weight_gradient
-from .vocabulary import CPU_TILE
+from .vocabulary import tile_width, tiles
+
+Side = tuple[Tensor, Tensor, float]
+"""Hidden states, a head's weight, and the factor on its logits."""
 
 
-def tiled_kl(hidden: Tensor, weight: Tensor, scale: float, theirs: tuple[Tensor, Tensor, float]) -> Tensor:
-    """KL(softmax(scale · hidden·Wᵀ) ‖ theirs) for each row. `theirs` has the same three, and gets no gradient."""
+def tiled_kl(hidden: Tensor, weight: Tensor, scale: float, theirs: Side) -> Tensor:
+    """KL(softmax(scale · hidden·Wᵀ) ‖ theirs) for each row. `theirs` gets no gradient."""
     their_hidden, their_weight, their_scale = theirs
     theirs = their_hidden.to(compute_type(their_weight)), their_weight, their_scale
     return _TiledKL.apply(hidden.to(compute_type(weight)), weight, scale, theirs)
 
 
-def _tiles(*sides: tuple[Tensor, Tensor, float]) -> Iterator[tuple[slice, list[Tensor]]]:
-    """Each tile's part of the vocabulary, and each side's logits there, in float32."""
-    (hidden, weight, _), *_ = sides
-    width = max(512, CPU_TILE // len(hidden))
-    for start in range(0, len(weight), width):
-        part = slice(start, start + width)
-        yield part, [product(x, head[part]).float().mul_(scale) for x, head, scale in sides]
+def _both(ours: Side, theirs: Side) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each tile's part of the vocabulary, and each side's logits there."""
+    first, second = (tiles(hidden, weight, 1 / scale, tile_width(hidden)) for hidden, weight, scale in (ours, theirs))
+    return ((part, logits, their_logits) for (part, logits), (_, their_logits) in zip(first, second, strict=True))
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,9 +41,9 @@ class _TiledKL(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, scale: float, theirs: tuple[Tensor, Tensor, float]) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, scale: float, theirs: Side) -> Tensor:
         by_tile = []
-        for _, (logits, their_logits) in _tiles((hidden, weight, scale), theirs):
+        for _, logits, their_logits in _both((hidden, weight, scale), theirs):
             gaps = logits - their_logits
             total, log_z = _exponentiate(logits)
             by_tile.append((gaps.mul_(logits).sum(1) / total, log_z, _exponentiate(their_logits)[1]))
@@ -58,7 +58,7 @@ class _TiledKL(torch.autograd.Function):
         hidden, weight, mean_gap, log_z = ctx.saved_tensors
         to_hidden, factor = torch.zeros_like(hidden, dtype=torch.float32), ctx.scale * gradient[:, None]
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for part, (logits, their_logits) in _tiles((hidden, weight, ctx.scale), ctx.theirs):
+        for part, logits, their_logits in _both((hidden, weight, ctx.scale), ctx.theirs):
             gaps = torch.sub(logits, their_logits, out=their_logits).sub_(mean_gap)
             to_logits = logits.sub_(log_z).exp_().mul_(gaps).mul_(factor).to(hidden.dtype)
             to_hidden += product(to_logits, weight[part].T)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,10 +41,10 @@ def compute_type(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """x·Wᵀ in x's type, with no gradient."""
-    weight = weight.to(x.dtype)
-    return _onednn(weight, None, x) if suits_onednn(weight, x.dtype, rows=len(x)) else F.linear(x, weight)
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x·Wᵀ + bias in x's type, with no gradient."""
+    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    return _onednn(weight, bias, x) if suits_onednn(weight, x.dtype, rows=len(x)) else F.linear(x, weight, bias)
 
 
 def weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -82,36 +81,3 @@ def adapted(base: Callable[[Tensor], Tensor], a: Tensor, b: Tensor) -> Callable[
     if isinstance(base, native.Linear):
         return base.adapted(a, b)
     return lambda x: base(x).add_(F.linear(F.linear(x.to(a.dtype), a), b))
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight = weight
-        return _onednn(weight, bias, x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, (on_x, on_weight, on_bias) = gradient.flatten(0, -2), ctx.needs_input_grad
-        return (
-            product(gradient, ctx.weight.T) if on_x else None,
-            weight_gradient(rows, ctx.saved_tensors[0].flatten(0, -2), ctx.weight) if on_weight else None,
-            rows.sum(0) if on_bias else None,
-        )
-
-
-def linear_forwards(modules: list[torch.nn.Module]) -> dict[torch.nn.Module, Any]:
-    """Forward passes on oneDNN for the plain linear layers among `modules`, when they compute in float32."""
-
-    def forward(linear: torch.nn.Linear, x: Tensor) -> Tensor:
-        return _Linear.apply(x, linear.weight, linear.bias)
-
-    return {
-        module: partial(forward, module)
-        for module in modules
-        if type(module) is torch.nn.Linear
-        and type(module.weight) is torch.nn.Parameter
-        and compute_type(module.weight) == module.weight.dtype == torch.float32
-        and suits_onednn(module.weight, torch.float32)
-    }

@@ -51,7 +51,7 @@ def project(
 
     `support` has for each position the tokens, padded with -1, over which its log-probability is normalised.
     """
-    width = GPU_VOCABULARY_CHUNK if hidden.is_cuda else min(len(weight), max(512, CPU_TILE // len(hidden)))
+    width = GPU_VOCABULARY_CHUNK if hidden.is_cuda else min(len(weight), tile_width(hidden))
     if hidden.is_cpu and bias is None and transform.cap is None and support is None:
         keep = torch.is_grad_enabled() * KEPT_LOGITS // len(hidden)
         temperature /= transform.scale
@@ -65,7 +65,11 @@ def project(
     return found[0], found[1], found[4]
 
 
-def _tiles(
+def tile_width(hidden: Tensor) -> int:
+    return max(512, CPU_TILE // len(hidden))
+
+
+def tiles(
     hidden: Tensor, weight: Tensor, temperature: float, width: int, first: int = 0
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each tile's part of the vocabulary, and its logits in float32."""
@@ -88,24 +92,31 @@ class _InPlace(torch.autograd.Function):
         entropy: bool,
         keep: int,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The logits of up to `keep` tokens of the vocabulary are kept."""
-        ctx.kept = []
+        """The logits of up to `keep` tokens of the vocabulary are kept.
+
+        Under a frozen head ∂ log p(y) / ∂h is W[y] − E[W], so the backward pass needs only that mean, and no logits.
+        """
+        by_mean = ctx.needs_input_grad[0] and not (ctx.needs_input_grad[1] or entropy)
+        ctx.kept, weighted = [], torch.zeros_like(hidden, dtype=torch.float32) if by_mean else None
         peak = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
         total, moment, chosen = torch.zeros_like(peak), torch.zeros_like(peak), torch.zeros_like(peak)
-        for part, logits in _tiles(hidden, weight, temperature, width):
+        for part, logits in tiles(hidden, weight, temperature, width):
             columns = targets[:, None] - part.start
             chosen = chosen.where(columns < 0, logits.gather(1, columns.clamp(0, logits.shape[1] - 1)))
             before, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
-            keeps = part.stop <= keep
+            keeps = part.stop <= keep and not by_mean
             decay, mass = (before - peak).exp(), (logits - peak if entropy or keeps else logits.sub_(peak)).exp_()
             ctx.kept += [(part, logits)] * keeps
             total = total * decay + mass.sum(1, keepdim=True)
+            if weighted is not None:
+                weighted.mul_(decay).add_(product(mass.to(hidden.dtype), weight[part].T))
             if entropy:
                 moment = moment * decay + mass.mul_(logits).sum(1, keepdim=True)
         log_z = peak + total.log()
         mean_logit = moment / total
         ctx.save_for_backward(hidden, weight, targets, log_z, mean_logit)
         ctx.temperature, ctx.width = temperature, width
+        ctx.mean_weight = None if weighted is None else weighted.div_(total)
         ctx.set_materialize_grads(False)
         entropies = (log_z - mean_logit)[:, 0] if entropy else None
         return (chosen - peak - total.log())[:, 0], entropies, (chosen == peak)[:, 0]
@@ -117,9 +128,11 @@ class _InPlace(torch.autograd.Function):
         on_logprob = torch.zeros_like(log_z) if grads[0] is None else grads[0][:, None]
         on_logprob = on_logprob / ctx.temperature
         to_hidden = on_logprob * weight[targets]
+        if ctx.mean_weight is not None:
+            return to_hidden.sub_(on_logprob * ctx.mean_weight), None, None, None, None, None, None
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         kept, ctx.kept = ctx.kept, []  # They are overwritten below.
-        for part, logits in chain(kept, _tiles(hidden, weight, ctx.temperature, ctx.width, len(kept) * ctx.width)):
+        for part, logits in chain(kept, tiles(hidden, weight, ctx.temperature, ctx.width, len(kept) * ctx.width)):
             factor = -on_logprob
             if grads[1] is not None:
                 factor = (mean_logit - logits).mul_(grads[1][:, None] / ctx.temperature).sub_(on_logprob)

@@ -116,7 +116,10 @@ def in_call_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ordered: list[dict[str, Any]] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         alike = list(run)
-        calls = (ordered[-1].get("tool_calls") or ()) if are_results and ordered else ()
+        if not (are_results and ordered):
+            ordered += alike
+            continue
+        calls = ordered[-1].get("tool_calls") or ()
         by_id = [call.get("id") for call in calls], [result.get("tool_call_id") for result in alike]
         by_name = [call["function"]["name"] for call in calls], [result.get("name") for result in alike]
         for made, answered in (by_id, by_name):

@@ -4,7 +4,6 @@ A CPU trains and decodes with it, and a GPU decodes with it under CUDA graphs. A
 activation checkpointing or an adapter other than plain LoRA, runs its own forward pass.
 """
 
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -13,16 +12,12 @@ import torch
 from torch import Tensor
 
 from ..kernels import native, rowwise
-from ..kernels.matmul import compute_type, product, weight_gradient
+from ..kernels.linear import GATE, Product
 from .projection_cache import CachedProjections, ProjectionCache
-from .projections import Product, Projection, joined, other_linears, standard_layers
+from .projections import Projection, other_linears, standard_layers
 from .tree.attention import attention_type
 from .tree.interface import AttentionOptions, SharedPrefix
 from .tree.switch import Forwards
-
-Lookup = Callable[[Product, Tensor], Tensor]
-"""Applies a function to the rows of x, except to those whose results are cached."""
-GATE = "gate"
 
 
 def fused_layers(decoder: Any, cached: CachedProjections | None = None) -> Forwards:
@@ -37,71 +32,8 @@ def fused_layers(decoder: Any, cached: CachedProjections | None = None) -> Forwa
     return forwards
 
 
-def _input(x: Tensor, first: Any, dtype: torch.dtype) -> Tensor:
-    """x after the step that comes `first`: an RMS norm, the gate, or None."""
-    if first is GATE:
-        return rowwise.gate(x).to(dtype)
-    return (rowwise.norm(x, first.weight, first.variance_epsilon) if first else x).to(dtype)
-
-
-class _Projected(torch.autograd.Function):
-    """u·Wᵀ + bias + u·Aᵀ·Bᵀ, for u = `_input(x)`. Only x is saved: the backward pass computes u again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        lookup: Lookup | None,
-        first: Any,
-        x: Tensor,
-        gain: Tensor | None,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        *weights: Tensor,
-    ) -> Tensor:
-        dtype = compute_type(weights[0])
-        ctx.save_for_backward(x)
-        ctx.first, ctx.weights = first, list(weights)
-        ctx.adapter = None if a is None or b is None else (a.to(dtype), b.to(dtype))
-
-        def project(rows: Tensor) -> Tensor:
-            y = product(u := _input(rows, first, dtype), joined(ctx.weights))
-            if ctx.adapter:
-                y.addmm_(product(u, ctx.adapter[0]), ctx.adapter[1].T)
-            return y if bias is None else y.add_(bias)
-
-        return lookup(project, x).to(dtype) if lookup else project(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), first, weight = ctx.saved_tensors, ctx.first, joined(ctx.weights)
-        u, to_u = _input(x, first, gradient.dtype), product(gradient, weight.T)
-        to_gain = to_a = to_b = None
-        to_bias = gradient.sum(0) if ctx.needs_input_grad[4] else None
-        to_weights: Any = [None] * len(ctx.weights)
-        if any(ctx.needs_input_grad[7:]):
-            to_weights = weight_gradient(gradient, u, weight).split([len(part) for part in ctx.weights])
-        if ctx.adapter:
-            a, b = ctx.adapter
-            to_low_rank = product(gradient, b.T)
-            to_a, to_b = product(to_low_rank.T, u.T), product(product(u, a).T, gradient.T).T
-            to_u.addmm_(to_low_rank, a)
-        if first is GATE:
-            to_u = rowwise.gate_backward(to_u, x)
-        elif first:
-            to_u, to_gain = rowwise.norm_backward(to_u.float(), x, first.weight, first.variance_epsilon)
-        return None, None, to_u, to_gain, to_bias, to_a, to_b, *to_weights
-
-
-def _project(projection: Projection, lookup: Lookup | None, first: Any, x: Tensor) -> Tensor:
-    adapter = (projection.a(), projection.b()) if projection.adapters else (None, None)
-    gain = getattr(first, "weight", None)
-    return _Projected.apply(lookup, first, x, gain, projection.bias(), *adapter, *projection.weights)
-
-
 def _linear(module: Any, projection: Projection, cached: CachedProjections, x: Tensor) -> Tensor:
-    lookup = cached.lookup(module) if x.shape[:-1] == (1, cached.count) else None
-    return _project(projection, lookup, None, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+    return projection(x, lookup=cached.lookup(module) if x.shape[:-1] == (1, cached.count) else None)
 
 
 def _attend(
@@ -138,7 +70,7 @@ def _layer(
     **_: Any,
 ) -> Tensor:
     def project(number: int, first: Any, x: Tensor) -> Tensor:
-        return _project(projections[number], cached.lookup((layer, number)) if cached else None, first, x)
+        return projections[number](x, first, cached.lookup((layer, number)) if cached else None)
 
     x, factor = x.squeeze(0).float(), _residual_factor(layer)
     inputs = project(0, layer.input_layernorm, x)
@@ -165,27 +97,19 @@ class PackedLayer:
             (norm.weight, norm.variance_epsilon) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
         self.heads, self.factor = _heads(layer, projections), _residual_factor(layer)
-        self.native_layer = None
-        if len(linears := [linear for linear in products if isinstance(linear, native.Linear)]) == len(products):
-            gains = [gain for gain, _ in self.norms]
-            if hasattr(self.attention, "q_norm"):
-                gains += [self.attention.q_norm.weight, self.attention.k_norm.weight]
-            constants = self.norms[0][1], self.attention.scaling, self.factor
-            self.native_layer = native.Layer(linears, gains, self.heads, *constants)
 
-    def _native_step(self, x: Tensor, angles: tuple, shared_prefix: SharedPrefix) -> Tensor | None:
-        """A decoding step as one native call, or None where it cannot be, as when the cache fits only some rows."""
-        layer, cache, stores_of = self.native_layer, self.proj_cache, getattr(shared_prefix, "stores", None)
-        if not (layer and stores_of and (cache.count if cache else 0) in (0, x.shape[1])):
+    def as_native(self) -> native.Layer | None:
+        """The whole layer as one native call, if all its products are native."""
+        if len(linears := [linear for linear in self.products if isinstance(linear, native.Linear)]) < len(
+            self.products
+        ):
             return None
-        stores, buffers = stores_of(self.attention, vars(self.attention).get("sliding_window")), None
-        if stores and cache and cache.count:
-            buffers = [cache.buffer((self.layer, i), width) for i, width in enumerate(layer.widths)]
-        return layer(x, angles[0], angles[1], stores, buffers) if stores else None
+        gains = [gain for gain, _ in self.norms]
+        if hasattr(self.attention, "q_norm"):
+            gains += [self.attention.q_norm.weight, self.attention.k_norm.weight]
+        return native.Layer(linears, gains, self.heads, self.norms[0][1], self.attention.scaling, self.factor)
 
     def __call__(self, x: Tensor, *, position_embeddings: tuple, shared_prefix: SharedPrefix, **_: Any) -> Tensor:
-        if (y := self._native_step(x, position_embeddings, shared_prefix)) is not None:
-            return y
         x = x.float()
         inputs = self._product(0, self._normed(0, x))
         attended = _attend(self.layer, self.heads, inputs, position_embeddings, shared_prefix, self.kernels)

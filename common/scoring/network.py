@@ -15,12 +15,13 @@ import xxhash
 from torch import Tensor
 
 from ..kernels import matmul
+from ..kernels.linear import Product
 from ..kernels.vocabulary import LogitTransform
 from ..samples import Prompt, Sample
 from ..text.chat import Chat
 from .fused import fused_layers
 from .projection_cache import CachedProjections, ProjectionCache
-from .projections import Product, Projection, other_linears, standard_layers
+from .projections import Projection, other_linears, standard_layers
 from .tree.interface import SharedPrefix
 from .tree.layout import TokenPath, TokenTree
 from .tree.recurrent import find_recurrent_layers

@@ -4,7 +4,7 @@ They are a third of the update's arithmetic, and half of it under LoRA.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.linear import Lookup, Product
 from ..kernels.native import large
 from .tree.layout import TokenPath, TokenTree
 
@@ -94,7 +95,7 @@ class ProjectionCache:
             self.buffer(name, width, products.dtype).copy_(products.view(-1, width)[: self.count])
         return products
 
-    def recording(self, name: Any, product: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    def recording(self, name: Any, product: Product) -> Product:
         """`product`, with its outputs cached whenever it is given the pass's tokens as one row."""
         return lambda x: self.write(name, product(x)) if x.shape[:-1] == (1, self.tokens) else product(x)
 
@@ -116,13 +117,13 @@ class CachedProjections:
             if len(tokens := np.flatnonzero((start <= rows) & (rows < end))):
                 self.places[start] = torch.from_numpy(tokens), torch.from_numpy(rows[tokens] - start)
 
-    def lookup(self, name: Any) -> Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] | None:
+    def lookup(self, name: Any) -> Lookup | None:
         """A function that reads one projection's outputs, and computes those that are missing from x."""
         store = self.stores.pop(name, None) if self.last else self.stores.get(name)
         if store is None or name not in self.whole:
             return None
 
-        def outputs(project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        def outputs(project: Product, x: Tensor) -> Tensor:
             parts = [store[start].index_select(0, rows) for start, (_, rows) in self.places.items()]
             y = parts[0]
             if len(y) < self.count:

@@ -1,12 +1,12 @@
 """A decoder's linear layers as plain tensors, for `fused.py` and for the samplers."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import matmul
+from ..kernels.linear import Lookup, Product, joined, project
 from ..kernels.matmul import adapted, prepared
 
 LAYERS = {
@@ -14,7 +14,6 @@ LAYERS = {
     *("GraniteDecoderLayer", "GraniteMoeHybridDecoderLayer"),
 }
 """These compute Llama's layer, at most with norms on queries and keys, or a factor on the residual branches."""
-Product = Callable[[Tensor], Tensor]
 
 
 class Linear(NamedTuple):
@@ -25,10 +24,6 @@ class Linear(NamedTuple):
     adapter: tuple[Tensor, Tensor, float] | None = None
 
 
-def joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat(tensors) if tensors[1:] else tensors[0]
-
-
 class Projection:
     """Linear layers that share an input, as one whose output is theirs side by side."""
 
@@ -36,6 +31,9 @@ class Projection:
         self.linears, self.weights = linears, [linear.weight for linear in linears]
         self.adapters = [linear.adapter for linear in linears if linear.adapter]
         self.width = sum(map(len, self.weights))
+
+    def __call__(self, x: Tensor, first: Any = None, lookup: Lookup | None = None) -> Tensor:
+        return project(x, self.weights, self.bias(), (self.a(), self.b()) if self.adapters else None, first, lookup)
 
     def bias(self) -> Tensor | None:
         biases = [linear.bias for linear in self.linears if linear.bias is not None]

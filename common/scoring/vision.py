@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.activations import lean_activations
-from ..kernels.matmul import linear_forwards
+from ..kernels.linear import linear_forwards
 from ..samples import Picture, Prompt, user
 from ..text.chat import Chat
 from ..weights.loading import vision_parameters

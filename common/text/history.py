@@ -40,7 +40,9 @@ def thinking_apart(message: Message) -> tuple[str, Message]:
 
 def with_thinking(message: Message, text: str) -> Message:
     """A reply with this in place of its thinking. A message without any is returned as it is."""
+    if message.role != "assistant":
+        return message
     thought, closed, rest = message.text.partition("</think>")
-    if message.role != "assistant" or not closed or not thought.removeprefix("<think>").strip():
+    if not closed or not thought.removeprefix("<think>").strip():
         return message
     return replace(message, parts=(f"<think>{text}</think>{rest}",))

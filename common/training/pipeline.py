@@ -205,7 +205,8 @@ def _run_stages(job: Job, stages: list[Stage], rows: RunRows) -> None:
 
     def measure(name: str, problems: list[Any], model: str, **more: Any) -> None:
         if problems and not world.on_main(lambda: run.has_evaluation(name)):
-            evaluation = evaluate_model(job.recipe, problems, model, job.chat, confine=name != "unconfined")
+            confine, is_start = name != "unconfined", name in ("base", "before")
+            evaluation = evaluate_model(job.recipe, problems, model, job.chat, confine, is_start)
             world.on_main(lambda: run.save_evaluation(name, evaluation, **more))
 
     if not reinforces:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ..evaluation.shared_starts import replaying
 from ..evaluation.solving import evaluate, open_teacher
 from ..runs import weights
 from ..runs.collapse import has_collapsed
@@ -47,7 +48,8 @@ class _Evaluations(TrainerCallback):
         if state.global_step == 0:
             drift.note_base(self.job, self.loop.policies)
         if state.global_step == 0 and not world.on_main(lambda: self.run.has_evaluation("before")):
-            before = self._evaluate(self.rows.held_out, self.job.start)
+            with replaying(self.loop.engine, self.job.start, self.loop.settings, trainable=True):
+                before = self._evaluate(self.rows.held_out, self.job.start)
             world.on_main(lambda: self.run.save_evaluation("before", before))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -194,6 +194,7 @@ def small_config(method):
 
 def network_of(name, lora=False, device="cpu", bfloat16=False, **changes):
     processor, model = build(name, **changes)
+    torch.manual_seed(0)  # `build` is cached, so it leaves the generator where an earlier test did.
     if lora:
         model = get_peft_model(model, lora_config(model, 4, None))
         for path, parameter in model.named_parameters():

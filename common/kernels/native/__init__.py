@@ -32,7 +32,7 @@ SIGNATURES = {
     "gate_backward": _WORD * 6,
     "rotate": _WORD * 9,
     "attend": _WORD * 12 + _REAL,
-    "layer": _WORD * 10 + _REAL * 3,
+    "layer": _WORD * 9 + _REAL * 3,
     "tree_forward": _WORD * 7 + _REAL,
     "tree_backward": _WORD * 10 + _REAL,
 }
@@ -171,19 +171,22 @@ class KVStore(NamedTuple):
     """For each sequence, in int64: the part that it attends to, and the start and end of its keys there."""
 
 
-def _table(stores: list[KVStore]) -> np.ndarray:
-    if not all(store.keys.is_contiguous() and store.values.is_contiguous() for store in stores):
-        raise ValueError("Stored keys and values must be contiguous.")
-    rows = [(keys.data_ptr(), values.data_ptr(), keys.shape[2], spans.ctypes.data) for keys, values, spans in stores]
-    return np.array(rows, dtype=np.int64)
+class KVTable:
+    """One layer's stores, as the kernels read them. It holds while only the values of their arrays change."""
+
+    def __init__(self, stores: list[KVStore]) -> None:
+        if not all(k.is_contiguous() and v.is_contiguous() and spans.flags.c_contiguous for k, v, spans in stores):
+            raise ValueError("Stored keys, values and spans must be contiguous.")
+        self.stores, self.sequences = stores, len(stores[-1].spans)
+        self.fields = _fields(*(x for k, v, spans in stores for x in (k, v, k.shape[2], spans.ctypes.data)))
+        self.words = self.fields.data_ptr(), len(stores)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, stores: list[KVStore], scale: float) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, table: KVTable, scale: float) -> Tensor:
     """Attention for one token per sequence, [sequences, heads, dim]. Its key and value go to the last store."""
     (sequences, heads, size), value = key.shape, _by_token(value)
-    table, y = _table(stores), _empty(*query.shape)
     sizes = (value.stride(0), sequences, heads, query.shape[1] // heads, size)
-    return _run("attend", y, _dense(query), _dense(key), value, *sizes, table.ctypes.data, len(stores), scale)
+    return _run("attend", _empty(*query.shape), _dense(query), _dense(key), value, *sizes, *table.words, scale)
 
 
 class Layer:
@@ -204,17 +207,27 @@ class Layer:
         sizes = (linears[0].inputs, linears[3].inputs, heads[1], heads[0] // heads[1], self.size)
         self.fields = _fields(*arrays, *sizes)
 
-    def __call__(
-        self, x: Tensor, cos: Tensor, sin: Tensor, stores: list[KVStore], products: list[Tensor] | None
-    ) -> Tensor:
-        """`products` has output buffers for the projections: a contiguous [sequences, width] for each of `widths`."""
-        sequences = len(stores[-1].spans)
-        if x.numel() != sequences * self.widths[-1] or not cos.numel() == sin.numel() == sequences * self.size:
-            raise ValueError(f"States of shape {x.shape} and angles of {cos.shape} do not fit {sequences} sequences.")
-        products = products or [_empty(sequences, width) for width in self.widths]
-        addresses, table = np.array([out.data_ptr() for out in products], dtype=np.int64), _table(stores)
-        given = (self.fields, addresses.ctypes.data, _dense(cos), _dense(sin), table.ctypes.data, len(stores))
-        return _run("layer", _empty(*x.shape), _dense(x), sequences, *given, *self.reals)
+
+def step(
+    layers: list[Layer], x: Tensor, cos: Tensor, sin: Tensor, tables: list[KVTable], products: list[Tensor] | None
+) -> Tensor:
+    """One token of each sequence through layers of one size.
+
+    `products` has a contiguous [sequences, width] for each of each layer's `widths`, to hold that projection's output.
+    """
+    (first, *_), sequences = layers, tables[0].sequences
+    if x.numel() != sequences * first.widths[-1] or not cos.numel() == sin.numel() == sequences * first.size:
+        raise ValueError(f"States of shape {x.shape} and angles of {cos.shape} do not fit {sequences} sequences.")
+    products = products or [_empty(sequences, width) for width in first.widths] * len(layers)
+    y, cos, sin, outputs = _empty(*x.shape).copy_(x), _dense(cos), _dense(sin), _fields(*products)
+    states, angles = (torch.get_num_threads(), y.data_ptr(), sequences), (cos.data_ptr(), sin.data_ptr())
+    calls = [
+        (*states, layer.fields.data_ptr(), row.data_ptr(), *angles, *table.words, *layer.reals)
+        for layer, table, row in zip(layers, tables, outputs.view(len(layers), -1), strict=True)
+    ]
+    for arguments in calls:  # Each layer's weights push Python out of the CPU's caches, so little of it runs here.
+        library().layer(*arguments)
+    return y
 
 
 class OnTree(torch.autograd.Function):

@@ -9,8 +9,8 @@ typedef struct {
     word width, inner, heads, group, size;
 } Layer;
 
-/* The outputs of the four linear layers are left in `products`. `gain` scales both residual branches. */
-void layer(word threads, float *y, const float *x, word rows, const Layer *spec, float *const *products,
+/* It updates x in place. The outputs of the four linear layers are left in `products`. `gain` scales both residual branches. */
+void layer(word threads, float *x, word rows, const Layer *spec, float *const *products,
            const float *cosines, const float *sines, const Store *stores, word count, double epsilon, double scale, double gain) {
     word width = spec->width, inner = spec->inner, size = spec->size, heads[] = {spec->heads * spec->group, spec->heads};
     word queries = heads[0] * size, keys = heads[1] * size, stride = queries + 2 * keys;
@@ -27,11 +27,11 @@ void layer(word threads, float *y, const float *x, word rows, const Layer *spec,
     attend(threads, spare, rotated, rotated + rows * queries, products[0] + queries + keys, stride, rows, spec->heads,
            spec->group, size, stores, count, scale);
     product(threads, products[1], spare, rows, spec->linears[1]);
-    VECTORISED(i, rows * width) y[i] = x[i] + (float)gain * products[1][i];
-    norm(threads, spare, y, rows, width, spec->gains[1], epsilon);
+    VECTORISED(i, rows * width) x[i] += (float)gain * products[1][i];
+    norm(threads, spare, x, rows, width, spec->gains[1], epsilon);
     product(threads, products[2], spare, rows, spec->linears[2]);
     gate(threads, spare, products[2], rows, inner);
     product(threads, products[3], spare, rows, spec->linears[3]);
-    VECTORISED(i, rows * width) y[i] += (float)gain * products[3][i];
+    VECTORISED(i, rows * width) x[i] += (float)gain * products[3][i];
     free(rotated);
 }

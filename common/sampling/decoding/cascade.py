@@ -85,7 +85,9 @@ class CascadeAttention:
 
     _first_positions: Tensor
     _masks: dict[int | None, Tensor | None]
-    _spans: dict[int | None, list[np.ndarray]]
+    _spans: dict[int | None, np.ndarray]
+    """For each window, [levels + 1, sequences, 3], which is updated in place: the spans of every `native.KVStore`."""
+    _tables: dict[Any, native.KVTable | None]
 
     def __init__(
         self,
@@ -146,14 +148,15 @@ class CascadeAttention:
             self._assign_slots()
         if self.length == self.capacity:
             added = min(max(GROWTH, self.length // 2), self.limit - self.length)
-            self.capacity += added
+            self.capacity, self._tables = self.capacity + added, {}
             for pair in self.generated.values():
                 pair[:] = (F.pad(x[: len(next_tokens)], (0, 0, 0, added)) for x in pair)
         self.tokens = torch.tensor([token for _, token in order], device=self.like.device)
         self.positions = self._first_positions + self.length
         self.length += 1
         self._masks = {window: x for window, x in self._masks.items() if window is None}
-        self._spans = {}
+        for window, spans in self._spans.items():
+            spans[:] = self._spans_in(window)
         sequences = {branch: seq for seq, branch in enumerate(order)}
         return [sequences[branch] for branch in next_tokens]
 
@@ -187,7 +190,7 @@ class CascadeAttention:
         for level in self.levels:
             level.assign_slots(self.prompt_of)
         self._distances = np.concatenate([level.distances[self.prompt_of] for level in self.levels], axis=1)
-        self._masks = {}
+        self._masks, self._spans, self._tables = {}, {}, {}
         starts = torch.from_numpy(self._starts[self.prompt_of]).to(device)
         self._first_positions = starts.expand(*self.prompts[0].positions.shape[:-1], -1)
 
@@ -198,20 +201,24 @@ class CascadeAttention:
             self._masks[window] = torch.from_numpy(masked).to(self.like.device)[:, None, None] if masked.any() else None
         return self._masks[window]
 
-    def stores(self, module: Any, window: int | None) -> list[native.KVStore] | None:
+    def _spans_in(self, window: int | None) -> np.ndarray:
+        reach = (window or PADDING) - self.length
+        generated = [(seq, max(0, -reach), self.length) for seq in range(len(self.prompt_of))]
+        return np.array([*(level.spans(self.prompt_of, reach) for level in self.levels), generated], dtype=np.int64)
+
+    def table(self, module: Any, window: int | None) -> native.KVTable | None:
         """The keys and values that each sequence attends to, if the native kernels support them."""
-        if not native.takes_heads(*self.generated[module]):
-            return None
-        if window not in self._spans:
-            reach = (window or PADDING) - self.length
-            spans = np.array([(seq, max(0, -reach), self.length) for seq in range(len(self.prompt_of))], dtype=np.int64)
-            self._spans[window] = [*(level.spans(self.prompt_of, reach) for level in self.levels), spans]
-        pairs = [*(level.kv[module] for level in self.levels), self.generated[module]]
-        return [native.KVStore(k, v, spans) for (k, v), spans in zip(pairs, self._spans[window], strict=True)]
+        if module not in self._tables:
+            if window not in self._spans:
+                self._spans[window] = self._spans_in(window)
+            pairs = [*(level.kv[module] for level in self.levels), self.generated[module]]
+            stores = [native.KVStore(k, v, spans) for (k, v), spans in zip(pairs, self._spans[window], strict=True)]
+            self._tables[module] = native.KVTable(stores) if native.takes_heads(*pairs[-1]) else None
+        return self._tables[module]
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if options.plain and (stores := self.stores(module, options.window)):
-            return native.attend(query, key, value, stores, options.scale)
+        if options.plain and (table := self.table(module, options.window)):
+            return native.attend(query, key, value, table, options.scale)
         first = max(0, self.length - (options.window or self.length))
         keys, values = (x[: len(key), :, first : self.length] for x in self.generated[module])
         keys[:, :, -1], values[:, :, -1] = key, value

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.gpu import rowwise
+from ...kernels.linear import Product
 from ...scoring.fused import PackedLayer
 from ...scoring.network import Network
-from ...scoring.projections import Linear, Product, Projection, standard_layers
+from ...scoring.projections import Linear, Projection, standard_layers
 
 
 class StaticWeights:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import native, rowwise
-from ...kernels.matmul import linear_forwards
+from ...kernels.linear import linear_forwards
 
 _norms: WeakKeyDictionary[torch.nn.Module, tuple[float, int] | None] = WeakKeyDictionary()
 

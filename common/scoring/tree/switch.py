@@ -71,17 +71,21 @@ def on_tree(config: Any, recurrent_layers: list[torch.nn.Module], shared: Shared
         yield
 
 
+def decoder_layers(decoder: Any) -> list[Any]:
+    return [layer for layer in decoder.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
 def support_checkpointing(decoder: Any) -> None:
     """Add hooks that set each layer up for the tree, in the same way when activation checkpointing recomputes it."""
-    for layer in decoder.modules():
-        if isinstance(layer, GradientCheckpointingLayer) and not hasattr(layer, "back_on_tree"):
+    for layer in decoder_layers(decoder):
+        if not hasattr(layer, "back_on_tree"):
             vars(layer)["back_on_tree"] = []
             layer.register_forward_pre_hook(partial(_enter, decoder.config), with_kwargs=True)
             layer.register_forward_hook(_leave, always_call=True)
 
 
 def _enter(config: Any, layer: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    if "shared_prefix" not in kwargs or "forward" in vars(layer):  # A fused layer needs nothing.
+    if "shared_prefix" not in kwargs or "forward" in vars(layer):  # It has been set up already.
         return
     layer.back_on_tree.append(stack := ExitStack())
     if config._attn_implementation not in (IMPLEMENTATION, CAPPED):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from grpo_recipes.common.kernels import divergence as kernel
+from grpo_recipes.common.kernels import vocabulary
 from grpo_recipes.common.kernels.vocabulary import LogitTransform
 from grpo_recipes.common.scoring.divergence import Distribution, Head, divergence
 
@@ -19,7 +20,7 @@ def distribution(seed, width, transform=LogitTransform(), trained=False):  # noq
 def tiled(monkeypatch):
     """The calls of the kernel, which gets three tiles."""
     calls, apply = [], kernel._TiledKL.apply
-    monkeypatch.setattr(kernel, "CPU_TILE", 1)
+    monkeypatch.setattr(vocabulary, "CPU_TILE", 1)
     monkeypatch.setattr(kernel._TiledKL, "apply", lambda *given: calls.append(1) or apply(*given))
     return calls
 

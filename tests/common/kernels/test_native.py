@@ -134,7 +134,7 @@ def test_attention_reads_each_lane_s_spans_and_keeps_the_new_token(built):
         *torch.randn(2, 3, 2, 8, 32), torch.tensor([[sequence, sequence, 5] for sequence in range(3)]).numpy()
     )
     query, key, value = torch.randn(3, 10, 32).split([6, 2, 2], 1)
-    found = native.attend(query, key, value, [shared, generated], 0.5)
+    found = native.attend(query, key, value, native.KVTable([shared, generated]), 0.5)
     assert torch.equal(generated.keys[:, :, 4], key) and torch.equal(generated.values[:, :, 4], value)
     for sequence in range(3):
         seen = [(store, *store.spans[sequence]) for store in (shared, generated)]

@@ -215,7 +215,7 @@ def test_logits_may_be_kept_or_computed_again(monkeypatch, kept):
     ("name", "lora", "room", "budget"),
     [
         ("qwen2", False, 2**23, 10**6),
-        ("qwen2", True, 2**19, 40),
+        ("qwen2", True, 2**18, 40),
         ("qwen3", True, 2**23, 40),
         ("llava", False, 2**19, 90),
     ],
