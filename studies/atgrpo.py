@@ -40,8 +40,8 @@ STUDY = Study(
     method="atgrpo",
     title="AT-GRPO on Sokoban",
     about="In each of up to {turns} turns, one agent proposes a move and another plays one. The score is the share of "
-    "{test} test boards solved. The starting model plays random moves. The boards are generated, and the prompts were "
-    "shaped until so small a model could learn: this is not real data.",
+    "{test} test boards solved. The starting model was taught random moves, and is scored on its likeliest ones. The "
+    "boards are generated, and the prompts are simplified so that a tiny model can learn: this is not real data.",
     facts={"turns": GAME["turns"], "boards": BOARDS},
     rows=rows,
     settings=SMALL

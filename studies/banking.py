@@ -5,6 +5,8 @@ from pathlib import Path
 import pandas
 from grpo_recipes.common.data.problems import near_any
 from grpo_recipes.common.data.questions import Question
+from grpo_recipes.common.system.errors import UserError
+from grpo_recipes.common.system.files import digest, read_json
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.svm import LinearSVC
@@ -16,8 +18,14 @@ INTENTS = [
     *("card_arrival", "pin_blocked", "card_swallowed", "exchange_rate", "cancel_transfer", "request_refund"),
     *("age_limit", "terminate_account", "edit_personal_details", "country_support"),
 ]
-TRAINING, VALIDATION, TEST = 64, 10, 30
+TRAINING, VALIDATION = 64, 10
 """Messages of each intent."""
+TEST_IDS = Path(__file__).with_name("banking_test_ids.json")
+"""The test messages in their order, thirty of each intent, by `message_id`."""
+
+
+def message_id(text: str) -> str:
+    return digest(text)[:8]
 
 
 def _without_copies(table: pandas.DataFrame, scored: pandas.DataFrame) -> pandas.DataFrame:
@@ -35,7 +43,10 @@ def rows(folder: Path | None) -> Rows:
         .sample(frac=1, random_state=0)
         for table in (pandas.read_csv(f"{source}/{split}.csv") for split in ("train", "test"))
     )
-    train = _without_copies(train, test := test.groupby("answer").head(TEST))
+    test, wanted = test.set_index(test.question.map(message_id)), read_json(TEST_IDS)
+    if missing := set(wanted) - set(test.index):
+        raise UserError(f"{source}/test.csv lacks {len(missing)} of the test messages. Use {UPSTREAM}/test.csv.")
+    train = _without_copies(train, test := test.loc[wanted])
     train = _without_copies(train, validation := train.groupby("answer").head(VALIDATION))
     return Rows(*(part.to_dict("records") for part in (train.groupby("answer").head(TRAINING), validation, test)))
 

@@ -83,8 +83,8 @@ STUDY = Study(
     method="brrm",
     title="BR-RM on Banking77",
     about="The judge reads a support message and two intents, and picks the right one, on {test} test pairs in both "
-    "orders. The starting model learns each arm's format from the same {shown} messages per intent. The messages are "
-    "PolyAI's (Casanueva et al. 2020).",
+    "orders. The starting model learns each arm's format from the same {shown} messages per intent, and in every "
+    "format it quotes the intent that it picks before its verdict. The messages are PolyAI's (Casanueva et al. 2020).",
     facts={"shown": SHOWN, "start": START},
     rows=rows,
     prepare=prepare,
@@ -102,9 +102,9 @@ STUDY = Study(
         "eval": {"every": 75},
     },
     arms={
-        "brrm": Arm("names an intent, then decides in a second turn"),
+        "brrm": Arm("names the message's intent, then gives its verdict in a second turn"),
         "one-turn": Arm("writes the same in one turn"),
-        "grpo": Arm("quotes an intent only once, and decides"),
+        "grpo": Arm("skips the first step, and gives only the second"),
     },
     first_rate=1e-3,
     match="tokens",

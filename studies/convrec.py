@@ -106,8 +106,9 @@ STUDY = Study(
     title="ConvRec-R1 on MovieLens",
     about="From {shown} films that a user liked, list {listed} more out of {films}. The score is the share of the "
     "user's other liked films that the list names. The {test} test users are not in training. The starting model "
-    "imitates a noisy teacher that lists similar films. Lists are confined to the catalog, so the arms differ only in "
-    "their credit. The ratings are GroupLens's (Harper and Konstan 2015).",
+    "imitates a noisy teacher that lists similar films. Lists are confined to the catalog, so all have the right "
+    "length, and the arms differ only in how a list's reward is shared among its ranks. The ratings are "
+    "GroupLens's (Harper and Konstan 2015).",
     facts={"films": FILMS, "shown": SHOWN, "listed": LISTED, "start": START, "teacher_noise": TEACHER_NOISE},
     rows=rows,
     prepare=prepare,
@@ -126,5 +127,5 @@ STUDY = Study(
     first_rate=1e-3,
     baselines={"most liked films": popularity, "nearest neighbours": neighbours},
     breakdown=by_rank,
-    breakdown_title="Share of hits at rank",
+    breakdown_title="Lists with a hit at rank",
 )

@@ -22,29 +22,30 @@ INTRODUCTION = """\
 # Results
 
 Each study asks whether a paper's idea helps, on a model small enough for a CPU. None tests a paper at its own scale.
-The tasks on MovieLens, Sokoban, digits and Banking77 are revisions of tasks whose test scores had been seen.
+We changed the tasks on MovieLens, Sokoban, digits and Banking77 after seeing test scores on earlier versions, so those
+results may be optimistic.
 
-A table's rows are its arms, which are ways of training: first the method, then a control that removes its idea and
-nothing else. Rows without a start use no language model. Every arm gets the learning rate that did best on validation
-rows, with a worse one tried on each side. Scores are in percent, on test rows.
+An *arm* is one way of training. Each table lists the method first, and then its *control*, which removes the paper's
+idea and nothing else. Lines with no start use no language model. Every arm gets the learning rate that did best on
+validation rows, with a rate on each side that did no better. Scores are in percent, on test rows.
 
 - **Start** is the arm's score just before RL, or before any training if it has no RL.
-- **Score** is the mean over the seeds, at the last step.
-- **Lead** is the method's score less this row's, with a [95% interval](comparing.md#intervals). The method "beats" a
-  row only if the whole interval is above zero.
+- **Score** is the mean over three seeds, at the last step.
+- **Lead** is the method's score less this line's, with a [95% interval](comparing.md#intervals) over seeds and test
+  rows. The method "beats" a line only if the whole interval is above zero.
 - **Steps** and **tokens** are those of one run's RL. Tokens are sampled plus trained."""
 ENDING = """\
 ## Tiny tasks
 
-Each recipe's `tiny` preset was shaped until its mechanism showed, so it is a demonstration and no evidence.
+Each recipe's `tiny` preset is built so that its mechanism shows, so it is a demonstration and no evidence.
 `grpo-recipes compare METHOD --preset tiny` runs one against its baselines.
 
 ## Reproducing
 
 In a checkout, after `make install`, `python -m studies NAME` runs a study through [`compare`](comparing.md), writes
 `studies/results/NAME.json` and rewrites this page. Repeating the command resumes it. With no name, it only rewrites the
-page. Banking77 and the word problems are downloaded unless `--data FOLDER` holds them. We read local copies, with part
-of Banking77's test file, and have not run the downloads."""
+page. Banking77 and the word problems are downloaded unless `--data FOLDER` holds them, and the rows that we used are
+listed in `studies/`. We read local copies, and have not run the downloads."""
 _OUTCOMES = {"better": "beats", NO_DIFFERENCE: "is not clearly different from", "worse": "loses to"}
 
 
@@ -75,6 +76,9 @@ def verdict(result: Json) -> str:
     """What the intervals allow one to say, and no more."""
     (method, first), *others = ((f"`{name}`", arm) for name, arm in result["arms"].items())
     rivals = [*others, *result["baselines"].items(), ("its own start", {"lead": first["gain"]})]
+    if all(rival["lead"]["verdict"] == NO_DIFFERENCE for _, rival in rivals):
+        least, most = (_percent(pick(first["seeds"])) for pick in (min, max))
+        return f"No comparison with {method} is conclusive. Its seeds range from {least} to {most}."
     clauses = [
         f"{verb} {_listed(names)}"
         for outcome, verb in _OUTCOMES.items()
@@ -88,8 +92,8 @@ def _course(result: Json) -> str:
     first = next(iter(result["arms"].values()))
     scores = {int(step): score for step, score in first["validation_by_step"].items()}
     middle, last = min(scores, key=lambda step: abs(2 * step - first["steps"])), max(scores)
-    text = f"Its validation score was {_percent(scores[middle])} at step {middle}, and {_percent(scores[last])} at the"
-    return f" {text} end, step {last}." if middle < last else ""
+    text = f"{_percent(scores[middle])} at step {middle} and {_percent(scores[last])} at step {last}"
+    return f" With its first seed, its validation score was {text}." if middle < last else ""
 
 
 def _equal_steps(result: Json) -> str:
@@ -98,6 +102,14 @@ def _equal_steps(result: Json) -> str:
     scores = [f"{_percent(arm[key])} for `{name}`" for name, arm in result["arms"].items() if key in arm]
     text = f" With equal steps in place of equal tokens, one seed's validation scores were {_listed(scores)}."
     return text if scores and len(steps) > 1 else ""
+
+
+def _contrasts(study: Study, result: Json) -> list[str]:
+    leads = [(name, *pair, result["contrasts"][name]) for name, pair in study.contrasts.items()]
+    rows = [[name, f"`{first}`", f"`{second}`", paired(False, lead)] for name, first, second, lead in leads]
+    clear = [f"`{a}` {_OUTCOMES[lead['verdict']]} `{b}`" for _, a, b, lead in leads if lead["verdict"] != NO_DIFFERENCE]
+    outcome = f"Of these, only one thing is clear: {clear[0]}." if len(clear) == 1 else f"{_listed(clear)}."
+    return [_table(["Effect of", "With", "Without", "Lead"], rows), *[outcome] * bool(clear)] if leads else []
 
 
 def section(study: Study, result: Json) -> str:
@@ -112,13 +124,18 @@ def section(study: Study, result: Json) -> str:
     baselines = [[name, "", *scores(entry), "", "", ""] for name, entry in result["baselines"].items()]
     about = study.about.format(**result["definition"]["facts"], **result["rows"])
     model = result["definition"]["settings"].get("model", "").rpartition("/")[2]
-    about += f" The model is {model}." if model else f" The model has {result['parameters']:,} parameters."
+    about += (
+        f" The model is {model}, with LoRA."
+        if model
+        else f" The model is ours, with {result['parameters']:,} parameters."
+    )
     blocks = [about, _table(["Arm", "Start", "Score", "Lead", "Each seed", "Steps", "Tokens"], arms + baselines)]
     entries = {f"`{name}`": arm for name, arm in result["arms"].items()} | result["baselines"]
     if parts := {name: entry["breakdown"] for name, entry in entries.items() if entry["breakdown"]}:
         cells = ([name, *map(_percent, columns.values())] for name, columns in parts.items())
         blocks.append(_table([study.breakdown_title, *next(iter(parts.values()))], cells))
-    return _section(study.title, *blocks, verdict(result) + _course(result) + _equal_steps(result))
+    blocks.append(verdict(result) + _course(result) + _equal_steps(result))
+    return _section(study.title, *blocks, *_contrasts(study, result))
 
 
 def labels(result: Json) -> str:
@@ -128,11 +145,12 @@ def labels(result: Json) -> str:
     ]
     about = (
         f"`python -m studies.labels` teaches {result['model'].rpartition('/')[2]} {result['labels']} intents of "
-        "Banking77 from rewards alone, with `train grpo` on its defaults. Stock TRL then gets the same adapters, as "
-        f"long to train, and the best of {len(result['stock_tuning']['validation_by_rate'])} learning rates. Our "
-        "defaults [confine replies](confined-replies.md) to the labels in training, which stock TRL does not, so the "
-        f"gap is not speed alone. Both are scored with confined replies on {result['rows']['test']} test messages, "
-        "with one seed."
+        "Banking77 from rewards alone, with `train grpo` on its defaults. Stock TRL then gets the same LoRA settings, "
+        f"at least as long to train, and the best of {len(result['stock_tuning']['validation_by_rate'])} learning "
+        "rates in short trials. Our defaults were tuned on this dataset's validation rows, and they [confine "
+        "replies](confined-replies.md) to the labels in training, which stock TRL does not. So the gap is not speed "
+        "alone, and does not show where stock TRL would end with more time. Both are scored with confined replies on "
+        f"{result['rows']['test']} test messages, with one seed."
     )
     baseline = ["TF-IDF, fitted to the labels", "", _percent(result["tf_idf"]), "", ""]
     table = _table(["Trainer", "Start", "Score", "Steps", "Seconds"], [*rows, baseline])
@@ -145,9 +163,16 @@ def checks(result: Json) -> str:
         f"ExPO needs a model that can explain at least {result['least_explained']:.0%} of the answers it is given. "
         "An explanation passes if it has an equation that ends in the answer, which does not show that it is right. "
         f"SPINE needs a vote that beats greedy decoding. `python -m studies checks` tries both on {result['rows']} "
-        "word problems of two steps, from the validation rows."
+        "word problems that take two operations, from the validation rows. Figures are in percent, and on so few "
+        "problems a margin of a few points means little."
     )
-    header = ["Model", "Explanations that pass", "Greedy score", f"Vote of {result['votes']}", "Greedy replies cut off"]
+    header = [
+        "Model",
+        "Explanations that pass",
+        "Greedy score",
+        f"Score of a vote of {result['votes']}",
+        "Greedy replies cut off",
+    ]
     rows = (
         [name, *(_percent(found[key]) for key in ("explained", "greedy", "vote", "cut_off"))]
         for name, found in models.items()
@@ -157,7 +182,8 @@ def checks(result: Json) -> str:
         "SPINE": [name for name, found in models.items() if found["vote"] > found["greedy"]],
     }
     outcome = " ".join(
-        f"{name}'s check is passed by {_listed(names) or 'no model'}." for name, names in passing.items()
+        f"{_listed(names) or 'No model'} pass{'' if names[1:] else 'es'} {name}'s check."
+        for name, names in passing.items()
     )
     return _section("First checks for ExPO and SPINE", about, _table(header, rows), outcome)
 

@@ -6,8 +6,8 @@ from .study import PRETRAINED, Arm, Study
 STUDY = Study(
     method="spine",
     title="SPINE on word problems",
-    about="The model learns from its own votes on word problems that take two steps. Training reads no answer, but the "
-    f"validation rows' answers choose the rate. {word_problems.ABOUT}",
+    about="The model learns from its own votes on word problems that take two operations. Training reads no answer, "
+    f"but the validation rows' answers choose the rate. {word_problems.ABOUT}",
     facts={"shared_words": word_problems.SHARED_WORDS},
     rows=word_problems.two_steps,
     settings=PRETRAINED

@@ -1,7 +1,7 @@
 """What a study is, and how `compare` runs one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -65,6 +65,8 @@ class Study:
     breakdown: Callable[[Rows, list[float], Json], dict[str, float]] = lambda rows, scores, metrics: {}
     """The columns of a second table, from each test row's score and an arm's metrics."""
     breakdown_title: str = ""
+    contrasts: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Further pairs of arms that differ in one thing, under its name: the arm that has it, and the one without."""
 
     def settings_of(self, arm: str) -> Json:
         """All that sets an arm apart. Its variant's values are repeated, or shared settings would override them."""
@@ -103,7 +105,7 @@ def arguments(study: Study, rows: Rows, out: Path) -> Json:
 
 
 def compare(study: Study, given: Json, seeds: int) -> Json:
-    """An arm gets further rates until its best on the validation rows has a worse one on each side."""
+    """An arm gets further rates until its best on the validation rows has one on each side that does no better."""
     tried = dict.fromkeys(study.arms, neighbours(study.first_rate))
 
     def trained(seeds: int) -> Json:
@@ -173,6 +175,7 @@ def run(study: Study, rows: Rows, out: Path) -> Json:
         "rows": {split: len(part) for split, part in rows._asdict().items()},
         "arms": {name: entry(name, found) for name, found in summary["variants"].items()},
         "baselines": {name: baseline(score(rows)) for name, score in study.baselines.items()},
+        "contrasts": {name: _lead(*(scores(arm, "after") for arm in pair)) for name, pair in study.contrasts.items()},
         "hardware": summary["hardware"],
         "versions": summary["versions"],
     }

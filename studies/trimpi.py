@@ -62,9 +62,11 @@ _STAGE = {"steps": 20, "batch_size": 16, "micro_batch_size": 16, "learning_rate"
 STUDY = Study(
     method="trimpi",
     title="TriMPI on handwritten digits",
-    about="A rulebook sends each digit to one of {trays} trays, and the model must sort {test} test images without "
-    "seeing it. The starting model can read digits and follow other rulebooks. Only {traced} training rows have worked "
-    "answers, so the task is built to need the rulebook. The digits are Alpaydin and Kaynak's (1998).",
+    about="A rulebook sends each digit to one of {trays} trays, and the model must sort {test} test images without the "
+    "rulebook in its prompt. The starting model can read digits and follow other rulebooks. Every training row has its "
+    "tray for the reward, but only {traced} have a reasoning trace for fine-tuning, so the rulebook should speed up "
+    "learning. The first four arms cross the paper's two ideas. We added the second table, which tells those apart, "
+    "after seeing the scores. The digits are Alpaydin and Kaynak's (1998).",
     facts={"trays": len(TRAYS), "traced": TRACED, "start": START},
     rows=rows,
     prepare=prepare,
@@ -89,8 +91,14 @@ STUDY = Study(
         "grpo": Arm("does neither"),
         "grpo-longer": Arm("the same, with more steps", {"variant": "grpo", "steps": LONGER * STEPS}),
         "distill": Arm("pretrains, and imitates itself reading the rulebook"),
-        "long-sft": Arm("no RL, but a worked answer for every row"),
+        "long-sft": Arm("no RL, but a trace for every row"),
     },
     first_rate=1e-3,
     baselines={"nearest neighbours": neighbours},
+    contrasts={
+        "The rulebook in RL (PolicyRollout), without pretraining": ("no-pretrain", "grpo"),
+        "The rulebook in RL, after pretraining": ("trimpi", "no-policy-rollout"),
+        "Pretraining, without the rulebook in RL": ("no-policy-rollout", "grpo"),
+        "Pretraining, with the rulebook in RL": ("trimpi", "no-pretrain"),
+    },
 )

@@ -37,6 +37,9 @@ def data(tmp_path, monkeypatch):
     for split in ("train", "test"):
         lines = (f"{words()},{intent}\n" for intent in (*INTENTS, "other") for _ in range(4))
         (folder / "banking77" / f"{split}.csv").write_text("text,category\n" + "".join(lines))
+    messages = [line.split(",") for line in (folder / "banking77/test.csv").read_text().splitlines()]
+    wanted = [banking.message_id(text) for text, intent in messages[::-2] if intent in INTENTS]
+    (test_ids := tmp_path / "ids.json").write_text(json.dumps(wanted))
     mawps = [{"idx": idx, "input": text, "target": total} for idx, text, _, total in stories("mawps")]
     kit.write_jsonl(folder / "mawps/test.jsonl", [*mawps, {"idx": 10**6, "input": "unlisted 1 2 4", "target": 7}])
     asdiv = [{"idx": i, "body": t, "question": "All?", "answer": f"{x} (figs)"} for i, t, _, x in stories("asdiv")]
@@ -48,7 +51,7 @@ def data(tmp_path, monkeypatch):
     (folder / "svamp/SVAMP.json").write_text(json.dumps(svamp))
     for module, name, value in [
         *((problems, "TEST", 2), (problems, "VALIDATION", 2), (banking, "VALIDATION", 1), (brrm, "PAIRS", (1, 1, 1))),
-        (banking, "INTENTS", INTENTS),
+        *((banking, "INTENTS", INTENTS), (banking, "TEST_IDS", test_ids)),
         (atgrpo, "BOARDS", dict.fromkeys(atgrpo.BOARDS, 4)),
         *((module, "START", module.START | {"steps": 1}) for module in (brrm, convrec, trimpi)),
         *((module, "RESULTS", tmp_path / "results") for module in (page, labels)),
@@ -107,6 +110,22 @@ def test_a_problem_with_another_name_and_number_is_never_in_another_split(data, 
     assert not any("listed" in text for part in parts for text in part)
 
 
+def test_banking77_s_test_rows_are_the_listed_ones_whatever_else_the_file_holds(data):
+    listed = json.loads(banking.TEST_IDS.read_text())
+    assert [banking.message_id(row["question"]) for row in banking.rows(data).test] == listed
+    banking.TEST_IDS.write_text(json.dumps([*listed, "absent"]))
+    with pytest.raises(grpo_recipes.UserError, match="lacks 1 of the test messages"):
+        banking.rows(data)
+
+
+def test_the_problems_that_chose_the_prompt_are_not_test_rows(data, monkeypatch):
+    every, before = [row for name in problems.UPSTREAM for row in problems.read(name, data)], problems.two_steps(data)
+    tried = before.test[0]["question"]
+    monkeypatch.setattr(problems, "PROMPT_ROWS", {row["id"] for row in every if row["question"] == tried})
+    after = problems.two_steps(data)
+    assert len(after.test) == 2 and before.test[0] not in after.test and after.validation == before.validation
+
+
 def test_the_calculator_trains_on_no_row_of_its_second_test_set(data):
     rows = calculator.rows(data)
     assert [{row["source"] for row in part} for part in rows] == [{"mawps", "svamp"}, {"mawps"}, {"mawps", "asdiv"}]
@@ -148,6 +167,7 @@ def test_a_study_goes_from_its_rows_to_the_page_and_leaves_it_when_it_is_changed
         convrec.STUDY,
         rows=lambda folder: study.Rows(rows.train[:200], rows.validation[:4], rows.test[:5]),
         settings=convrec.STUDY.settings | {"steps": 2, "problems": 2},
+        contrasts={"Turned round": ("grpo", "convrec")},
     )
     monkeypatch.setitem(page.STUDIES, "convrec", small)
     monkeypatch.setattr(study, "RATES", (1e-3, 3e-3))
@@ -157,6 +177,8 @@ def test_a_study_goes_from_its_rows_to_the_page_and_leaves_it_when_it_is_changed
     control = result["arms"]["grpo"]
     assert result["metric"] == "recall@10" and len(control["seeds"]) == 2 and len(control["breakdown"]) == 10
     assert control["lead"]["mean"] == pytest.approx(result["arms"]["convrec"]["score"] - control["score"])
+    assert result["contrasts"]["Turned round"]["mean"] == pytest.approx(-control["lead"]["mean"])
+    assert "| Turned round | `grpo` | `convrec` |" in text
     assert f"whole list | {100 * control['start']:.1f} | {100 * control['score']:.1f} |" in text
     assert "The 5 test users" in " ".join(text.split()) and "`python -m studies convrec`" not in text
 
@@ -172,9 +194,9 @@ def test_a_study_goes_from_its_rows_to_the_page_and_leaves_it_when_it_is_changed
 def test_the_checks_score_validation_rows_and_say_who_passed(data, models, monkeypatch):
     monkeypatch.setitem(problems.SETTINGS, "max_new_tokens", 4)
     result = checks.run(data, Path("checks"), [models()])
-    assert result["rows"] == 2 and "SPINE's check is passed by no model" in " ".join(page.checks(result).split())
+    assert result["rows"] == 2 and "No model passes SPINE's check" in " ".join(page.checks(result).split())
     result["models"] = {"a/b": {"explained": 0.1, "greedy": 0.3, "vote": 0.4, "cut_off": 0}}
-    assert page.checks(result).endswith("ExPO's check is passed by no model. SPINE's check is passed by b.")
+    assert page.checks(result).endswith("No model passes ExPO's check. b passes SPINE's check.")
     replies = [("3 + 4 = 7", False), ("3 + 4 = 7", True), ("It is 7.", False), ("By the hint, 3 + 4 = 7", False)]
     assert [checks.passes("7", *reply) for reply in replies] == [True, False, False, False]
 
@@ -202,6 +224,10 @@ def test_a_verdict_follows_the_intervals():
     arms = {"mine": {"gain": {"verdict": "better"}}, "control": entry("no clear difference"), "grpo": entry("better")}
     assert page.verdict({"arms": arms, "baselines": {"TF-IDF": entry("worse")}}) == (
         "`mine` beats `grpo` and its own start. It is not clearly different from `control`. It loses to TF-IDF."
+    )
+    unclear = {"mine": {"gain": {"verdict": "no clear difference"}, "seeds": [0.9, 0.4]}, "control": arms["control"]}
+    assert page.verdict({"arms": unclear, "baselines": {}}) == (
+        "No comparison with `mine` is conclusive. Its seeds range from 40.0 to 90.0."
     )
 
 

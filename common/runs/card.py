@@ -210,7 +210,8 @@ def _cell(evaluation: dict[str, Any], name: str) -> str:
     if not (metric := evaluation["metrics"].get(name)):
         return ""
     form = ",.2f" if name in evaluation.get("amounts", ()) else ".1%"
-    return f"{metric['value']:{form}} ({metric['low']:{form}} to {metric['high']:{form}})"
+    interval = f" ({metric['low']:{form}} to {metric['high']:{form}})" if metric["low"] < metric["high"] else ""
+    return f"{metric['value']:{form}}{interval}"
 
 
 def _snippet(config: dict[str, Any], wording: str, contents: Contents) -> str:

@@ -16,7 +16,8 @@ def interval(name: str, evaluation: dict[str, Any]) -> str:
     if (metric := evaluation["metrics"].get(name)) is None:
         return "–"
     if name in evaluation["amounts"]:
-        return "{value:.3g} [{low:.3g}, {high:.3g}]".format(**metric)
+        spread = metric["low"] < metric["high"]  # One row, or equal amounts, give no interval.
+        return ("{value:.3g}" + " [{low:.3g}, {high:.3g}]" * spread).format(**metric)
     return "{:.1%} [{:.1f}, {:.1f}]".format(metric["value"], 100 * metric["low"], 100 * metric["high"])
 
 
