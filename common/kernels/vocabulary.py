@@ -11,7 +11,7 @@ from .matmul import compute_type, product, weight_gradient
 
 CPU_TILE = 2**20
 """Logits per tile on a CPU, where a tile should stay in cache."""
-KEPT_LOGITS = 2**26
+KEPT_LOGITS = 2**27
 """Up to this many are kept for the backward pass on a CPU. The rest are computed again."""
 GPU_VOCABULARY_CHUNK = 32768
 

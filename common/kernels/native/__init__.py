@@ -21,7 +21,9 @@ LINE = 64
 """The bytes of a cache line."""
 TILE = 32
 """Weights in bfloat16 are multiplied in blocks of this side."""
-HEAD_SIZES = range(16, 513, 16)
+LANES = 16
+"""The numbers in the widest vector."""
+HEAD_SIZES = range(LANES, 513, LANES)
 """Attention reads a head in whole vectors, and holds some on the stack."""
 _WORD, _REAL = [ctypes.c_int64], [ctypes.c_double]
 SIGNATURES = {
@@ -33,8 +35,7 @@ SIGNATURES = {
     "rotate": _WORD * 9,
     "attend": _WORD * 12 + _REAL,
     "layer": _WORD * 9 + _REAL * 3,
-    "tree_forward": _WORD * 7 + _REAL,
-    "tree_backward": _WORD * 10 + _REAL,
+    "on_tree": _WORD * 2 + _REAL,
 }
 
 
@@ -144,15 +145,15 @@ class Linear:
         (self.outputs, self.inputs), self.dtype = weight.shape, weight.dtype
         pairs = _as_pairs(weight) if self.dtype == torch.float32 else None
         self.kind = self.dtype == torch.bfloat16, pairs is not None
-        self.arrays: list[Tensor | int] = [_panels(weight if pairs is None else pairs), 0, 0, 0]
-        if bias is not None:
-            self.arrays[1] = F.pad(_dense(bias), (0, library().panel()))
+        bias = F.pad(_empty(self.outputs).zero_() if bias is None else _dense(bias), (0, library().panel()))
+        self.arrays: list[Tensor | int] = [_panels(weight if pairs is None else pairs), bias, 0, 0]
         self.fields = _fields(*self.arrays, self.inputs, self.outputs, 0, *self.kind)
 
     def adapted(self, a: Tensor, b: Tensor) -> "Linear":
         """The layer that adds x·Aᵀ·Bᵀ. It shares this one's weight."""
-        twin, gap = copy.copy(self), -len(a) % TILE if self.dtype == torch.bfloat16 else 0
-        twin.arrays = [*self.arrays[:2], _panels(a.to(self.dtype)), _panels(F.pad(b, (0, gap)).to(self.dtype))]
+        twin, gap = copy.copy(self), -len(a) % (TILE if self.dtype == torch.bfloat16 else LANES)
+        down = _panels(a.to(self.dtype)) if self.dtype == torch.bfloat16 else _dense(F.pad(a.T, (0, gap)))
+        twin.arrays = [*self.arrays[:2], down, _panels(F.pad(b, (0, gap)).to(self.dtype))]
         twin.fields = _fields(*twin.arrays, self.inputs, self.outputs, len(a) + gap, *self.kind)
         return twin
 
@@ -242,10 +243,10 @@ class OnTree(torch.autograd.Function):
         if len(key) < slots:
             raise ValueError(f"A tree of {slots} slots was given {len(key)} keys.")
         sizes = (len(query), slots, heads, query.shape[1] // heads, size, window or slots)
-        ctx.tree = np.array([*sizes, ancestry[0].ctypes.data, ancestry[1].ctypes.data], dtype=np.int64)
+        ctx.tree = (*sizes, ancestry[0].ctypes.data, ancestry[1].ctypes.data)
         ctx.ancestry, ctx.scale = ancestry, scale
-        given = (_empty(*query.shape[:2]), _dense(query), _dense(key), _dense(value))
-        y = _run("tree_forward", _empty(*query.shape), *given, ctx.tree.ctypes.data, scale)
+        y, *given = _empty(*query.shape), _empty(*query.shape[:2]), _dense(query), _dense(key), _dense(value)
+        _run("on_tree", _fields(*ctx.tree, y, *given, 0, 0, 0), scale)
         ctx.save_for_backward(y, *given)
         return y
 
@@ -253,6 +254,6 @@ class OnTree(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = [_dense(x) for x in ctx.saved_tensors]
         sums = _empty(torch.get_num_threads(), 2, ctx.ancestry.shape[1], *saved[-1].shape[1:]).zero_()
-        to_query = _empty(*gradient.shape)
-        _run("tree_backward", to_query, sums, _dense(gradient), *saved, ctx.tree.ctypes.data, ctx.scale)
+        gradient, to_query = _dense(gradient), _empty(*gradient.shape)
+        _run("on_tree", _fields(*ctx.tree, *saved, gradient, to_query, sums), ctx.scale)
         return to_query, *sums.sum(0), None, None, None

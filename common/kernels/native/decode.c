@@ -2,7 +2,7 @@
    softmax is computed online, from a running maximum and sum. */
 #include "vectors.h"
 
-enum { BLOCK = 128 };
+enum { BLOCK = 32 };
 typedef int32_t indices __attribute__((vector_size(4 * LANES)));
 #ifdef __clang__
 #define __builtin_shuffle(a, b, at) ({ vec y; UNROLLED(k, LANES) y[k] = ((at)[k] < LANES ? a : b)[(at)[k] % LANES]; y; })
@@ -22,8 +22,9 @@ INLINE vec dots(const float *q, const float *keys, word count, word size) {
     return sums[0];
 }
 
+/* Meanwhile it fetches `pace` numbers for each key from `ahead` numbers further on, of keys and of values. */
 static void absorb(float *out, float *peak, float *total, const float *q, const float *keys, const float *values,
-                   word length, word size, float scale) {
+                   word length, word size, float scale, word ahead, word pace) {
     float scores[BLOCK] ALIGNED, top = *peak, sum = 0;
     word whole = length / LANES * LANES;
     for (word j = 0; j < whole; j += LANES) VEC(scores + j) = scale * dots(q, keys + j * size, LANES, size);
@@ -39,7 +40,10 @@ static void absorb(float *out, float *peak, float *total, const float *q, const 
     for (; i + wide * LANES <= size; i += wide * LANES) { \
         vec sums[wide]; \
         UNROLLED(u, wide) sums[u] = kept * VEC(out + i + u * LANES); \
-        EACH(j, length) UNROLLED(u, wide) sums[u] += scores[j] * VEC(values + j * size + i + u * LANES); \
+        EACH(j, length) UNROLLED(u, wide) { \
+            __builtin_prefetch((u % 2 ? keys : values) + ahead + j * pace + i / 2 + u / 2 * LANES); \
+            sums[u] += scores[j] * VEC(values + j * size + i + u * LANES); \
+        } \
         UNROLLED(u, wide) VEC(out + i + u * LANES) = sums[u]; \
     }
     COLUMNS(4) COLUMNS(1)
@@ -50,7 +54,7 @@ void attend(word threads, float *y, const float *query, const float *key, const 
             word sequences, word heads, word group, word size, const Store *stores, word count, double scale) {
 #pragma omp parallel for collapse(2) num_threads(threads)
     EACH(head, heads) EACH(sequence, sequences) {
-        word offset = (sequence * heads + head) * size;
+        word offset = (sequence * heads + head) * size, pace = size / group;
         float peak[group], total[group], *out = memset(y + offset * group, 0, 4 * group * size);
         EACH(g, group) peak[g] = -INFINITY, total[g] = 0;
         EACH(number, count) {
@@ -63,7 +67,8 @@ void attend(word threads, float *y, const float *query, const float *key, const 
             }
             for (word start = span[1]; start < span[2]; start += BLOCK) EACH(g, group)
                 absorb(out + g * size, peak + g, total + g, query + offset * group + g * size, keys + start * size,
-                       values + start * size, least(span[2] - start, BLOCK), size, scale);
+                       values + start * size, least(span[2] - start, BLOCK), size, scale,
+                       BLOCK * (size + g * pace), pace);
         }
         EACH(g, group) VECTORISED(i, size) out[g * size + i] /= total[g];
     }

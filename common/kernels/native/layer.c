@@ -1,5 +1,4 @@
-/* One decoding step of a whole layer of the Llama and Qwen families. Called part by part from Python, the calls would
-   take nearly as long as the weights take to read. */
+/* One decoding step of a whole layer of the Llama and Qwen families. Calls from Python would take as long as it does. */
 #include "vectors.h"
 
 /* The linear layers are those of the query, key and value together; the output; the gate and up together; and down. */

@@ -2,9 +2,8 @@
    computes with it; here the next block is fetched during the arithmetic, so a step costs little more than the reading. */
 #include "vectors.h"
 
-enum { DEPTH = 96, CHUNK = 64 };
+enum { DEPTH = 48, CHUNK = 64 };
 typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
-static const float ZEROS[PANEL];
 
 word panel(void) { return PANEL; }
 
@@ -13,7 +12,7 @@ INLINE void tile(const int rows, const int wide, const int paired, float *sums, 
     vec local[ROWS][3];
     UNROLLED(row, rows) UNROLLED(j, wide) local[row][j] = VEC(sums + row * columns + j * LANES);
     for (word i = 0; i < depth; i++, w += columns, x.at += x.across << paired, ahead += pace) {
-        UNROLLED(line, (wide * LANES + 15) / 16) __builtin_prefetch(ahead + 16 * line, 0, 2);
+        UNROLLED(line, (wide * LANES + 15) / 16) __builtin_prefetch(ahead + 16 * line);
         UNROLLED(half, 1 + paired) UNROLLED(row, rows) UNROLLED(j, wide) /* A shift widens a word's first bfloat16. */
             local[row][j] += x.at[row * x.down + half] * (vec)(*(bits *)((char *)(w + j * LANES) + 2 * half) << 16 * paired);
     }
@@ -35,19 +34,21 @@ void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word
     }
 }
 
-/* y = x * W + (x * A) * B + bias, with each weight as [panels, inputs, PANEL]. Rows do not affect each other. */
+/* y = x * W + (x * A) * B + bias, with A as [inputs, rank], and W and B as [panels, inputs, PANEL]. Rows do not affect each other. */
 void product(word threads, float *y, const float *x, word rows, const Linear *linear) {
     if (linear->tiles) return tile_product(threads, y, x, rows, linear);
     word inputs = linear->inputs, outputs = linear->outputs, rank = linear->rank, paired = linear->paired;
-    float *low = malloc(4 * rows * rank);
-    if (rank) product(threads, low, x, rows, &(Linear){linear->a, .inputs = inputs, .outputs = rank});
+    float *low = calloc(rows * rank, 4), *a = (float *)linear->a;
+#pragma omp parallel for num_threads(threads) if (rank && rows > ROWS)
+    for (word row = 0; row < (rank ? rows : 0); row += ROWS)
+        multiply(low + row * rank, (Matrix){x + row * inputs, inputs, 1}, a, least(rows - row, ROWS), inputs, rank, a + DEPTH * PANEL);
 #pragma omp parallel for collapse(2) num_threads(threads)
     for (word first = 0; first < rows; first += CHUNK)
         for (word column = 0; column < outputs; column += PANEL) {
             word count = least(rows - first, CHUNK), width = least(outputs - column, PANEL), depth = inputs >> paired;
             const float *w = (const float *)linear->weights + column * depth, *b = (const float *)linear->b + column * rank;
             float sums[CHUNK][PANEL] ALIGNED;
-            EACH(row, count) memcpy(sums[row], linear->bias ? linear->bias + column : ZEROS, sizeof *sums);
+            EACH(row, count) memcpy(sums[row], linear->bias + column, sizeof *sums);
             for (word start = 0, step; (step = least(depth - start, DEPTH)); start += step, w += step * PANEL)
                 multiply(*sums, (Matrix){x + first * inputs + (start << paired), inputs, 1, paired}, w, count, step, PANEL,
                          w + step * PANEL);

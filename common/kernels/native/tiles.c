@@ -100,9 +100,7 @@ void tile_product(word threads, float *y, const float *x, word rows, const Linea
                     Term terms[2] = {{part, (const uint16_t *)linear->weights + column * inputs, inputs / SIDE},
                                      {part + inputs * SIDE, linear->b + column * rank, rank / SIDE}};
                     multiply_blocks(sums, terms, height, !row);
-                    if (width == SIDE) EACH(i, height) UNROLLED(j, 2) VEC(to + i * outputs + 16 * j) = VEC(sums[i] + 16 * j);
-                    else EACH(i, height) EACH(j, width) to[i * outputs + j] = sums[i][j];
-                    if (linear->bias) EACH(i, height) VECTORISED(j, width) to[i * outputs + j] += linear->bias[column + j];
+                    EACH(i, height) VECTORISED(j, width) to[i * outputs + j] = sums[i][j] + linear->bias[column + j];
                 }
         }
         end();

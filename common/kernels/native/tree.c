@@ -6,8 +6,12 @@
 
 enum { BLOCK = 64 };
 
-/* Queries are [tokens, heads, group, size], and belong to the last slots. Keys are [slots, heads, size]. */
-typedef struct { word tokens, slots, heads, group, size, window; const word *parents, *depths; } Tree;
+/* Queries are [tokens, heads, group, size], and belong to the last slots. Keys are [slots, heads, size]. The last three
+   are for the backward pass, in which each thread adds to its part of `sums`: [threads, key or value, slots, heads, size]. */
+typedef struct {
+    word tokens, slots, heads, group, size, window, *parents, *depths;
+    float *y, *log_totals, *query, *key, *value, *gradient, *to_query, *sums;
+} Tree;
 typedef struct { word slot; uint64_t queries; } Seen;
 
 /* The slots that the queries from `first` on attend to, with a mask of those queries. `found_at` is zeroed scratch. */
@@ -68,27 +72,15 @@ static void hide(float (*scores)[PANEL], const Seen *seen, word length) {
         VECTORISED(i, PANEL) scores[j][i] = seen[j].queries >> i & 1 ? scores[j][i] : -INFINITY;
 }
 
-#define EACH_PANEL(...) \
-    _Pragma("omp parallel num_threads(threads)") { \
-        word *found_at = calloc(tree->slots, sizeof *found_at), queries = tree->tokens * tree->group; \
-        Seen *seen = malloc(tree->slots * sizeof *seen); \
-        _Pragma("omp for schedule(static, 1)") for (word first = 0; first < queries; first += PANEL) { \
-            word count = least(queries - first, PANEL), found = ancestors(tree, first, count, seen, found_at); \
-            EACH(head, tree->heads) __VA_ARGS__; \
-        } \
-        free(found_at), free(seen); \
-    }
-
-static void forward(float *y, float *log_totals, const float *query, const float *key, const float *value,
-                    const Tree *tree, float scale, word first, word count, word head, const Seen *seen, word found) {
+static void forward(const Tree *tree, float scale, word first, word count, word head, const Seen *seen, word found) {
     word size = tree->size;
     float q[size * PANEL] ALIGNED, out[size * PANEL] ALIGNED, block[BLOCK * size] ALIGNED, scores[BLOCK][PANEL] ALIGNED;
     float peak[PANEL], total[PANEL] = {0}, kept[PANEL];
-    take_panel(out, q, tree, query, first, count, head, scale);
+    take_panel(out, q, tree, tree->query, first, count, head, scale);
     memset(out, 0, sizeof out);
     EACH(i, PANEL) peak[i] = -1e30f;
     for (word length; (length = least(found, BLOCK)); seen += length, found -= length) {
-        take_block(block, tree, key, seen, length, head);
+        take_block(block, tree, tree->key, seen, length, head);
         times(*scores, block, q, length, size, PANEL);
         hide(scores, seen, length);
         memcpy(kept, peak, sizeof kept);
@@ -96,64 +88,61 @@ static void forward(float *y, float *log_totals, const float *query, const float
         VECTORISED(i, PANEL) total[i] *= kept[i] = decay(kept[i] - peak[i]);
         EACH(j, length) VECTORISED(i, PANEL) total[i] += scores[j][i] = decay(scores[j][i] - peak[i]);
         EACH(d, size) VECTORISED(i, PANEL) out[d * PANEL + i] *= kept[i];
-        take_block(block, tree, value, seen, length, head);
+        take_block(block, tree, tree->value, seen, length, head);
         multiply(out, (Matrix){block, 1, size}, *scores, size, length, PANEL, NULL);
     }
     EACH(i, count) {
         word row = row_of(tree, first + i, head);
-        float share = 1 / total[i];
-        log_totals[row] = peak[i] + logf(total[i]);
-        EACH(d, size) y[row * size + d] = out[d * PANEL + i] * share;
+        tree->log_totals[row] = peak[i] + logf(total[i]);
+        EACH(d, size) tree->y[row * size + d] = out[d * PANEL + i] * (1 / total[i]);
     }
 }
 
-void tree_forward(word threads, float *y, float *log_totals, const float *query, const float *key, const float *value,
-                  const Tree *tree, double scale) {
-    EACH_PANEL(forward(y, log_totals, query, key, value, tree, scale, first, count, head, seen, found))
-}
-
 /* With p the softmax and g the output's gradient, a score's gradient is p * (g.value - g.y). */
-static void backward(float *to_query, float *to_key, float *to_value, const float *gradient, const float *y,
-                     const float *log_totals, const float *query, const float *key, const float *value,
-                     const Tree *tree, float scale, word first, word count, word head, const Seen *seen, word found) {
-    word size = tree->size, area = size * PANEL;
+static void backward(const Tree *tree, float scale, word first, word count, word head, const Seen *seen, word found) {
+    word size = tree->size, area = size * PANEL, whole = tree->slots * tree->heads * size;
     float q_rows[area] ALIGNED, q[area] ALIGNED, g_rows[area] ALIGNED, g[area] ALIGNED, out[area] ALIGNED;
     float keys[BLOCK * size] ALIGNED, block[BLOCK * size] ALIGNED, p[BLOCK][PANEL] ALIGNED, on[BLOCK][PANEL] ALIGNED;
-    float log_total[PANEL] = {0}, along[PANEL] = {0};
-    take_panel(q_rows, q, tree, query, first, count, head, scale);
-    take_panel(g_rows, g, tree, gradient, first, count, head, 1);
+    float log_total[PANEL] = {0}, along[PANEL] = {0}, *sums = tree->sums + 2 * omp_get_thread_num() * whole;
+    take_panel(q_rows, q, tree, tree->query, first, count, head, scale);
+    take_panel(g_rows, g, tree, tree->gradient, first, count, head, 1);
     memset(out, 0, sizeof out);
     EACH(i, count) {
         word row = row_of(tree, first + i, head);
         float sum = 0;
 #pragma omp simd reduction(+ : sum)
-        EACH(d, size) sum += g_rows[i * size + d] * y[row * size + d];
-        log_total[i] = log_totals[row], along[i] = sum;
+        EACH(d, size) sum += g_rows[i * size + d] * tree->y[row * size + d];
+        log_total[i] = tree->log_totals[row], along[i] = sum;
     }
     for (word length; (length = least(found, BLOCK)); seen += length, found -= length) {
-        take_block(keys, tree, key, seen, length, head);
+        take_block(keys, tree, tree->key, seen, length, head);
         times(*p, keys, q, length, size, PANEL);
         hide(p, seen, length);
-        take_block(block, tree, value, seen, length, head);
+        take_block(block, tree, tree->value, seen, length, head);
         times(*on, block, g, length, size, PANEL);
         EACH(j, length) VECTORISED(i, PANEL) on[j][i] = (on[j][i] - along[i]) * (p[j][i] = decay(p[j][i] - log_total[i]));
         multiply(out, (Matrix){keys, 1, size}, *on, size, length, PANEL, NULL);
         times(block, *on, q_rows, length, PANEL, size);
-        add_block(to_key, tree, block, seen, length, head);
+        add_block(sums, tree, block, seen, length, head);
         times(block, *p, g_rows, length, PANEL, size);
-        add_block(to_value, tree, block, seen, length, head);
+        add_block(sums + whole, tree, block, seen, length, head);
     }
     EACH(i, count) {
-        float *to = to_query + row_of(tree, first + i, head) * size;
+        float *to = tree->to_query + row_of(tree, first + i, head) * size;
         EACH(d, size) to[d] = scale * out[d * PANEL + i];
     }
 }
 
-/* Each thread adds to its own part of `sums`, which is [threads, key or value, slots, heads, size]. */
-void tree_backward(word threads, float *to_query, float *sums, const float *gradient, const float *y,
-                   const float *log_totals, const float *query, const float *key, const float *value, const Tree *tree,
-                   double scale) {
-    word whole = tree->slots * tree->heads * tree->size;
-    EACH_PANEL(backward(to_query, sums + 2 * omp_get_thread_num() * whole, sums + (2 * omp_get_thread_num() + 1) * whole,
-                        gradient, y, log_totals, query, key, value, tree, scale, first, count, head, seen, found))
+void on_tree(word threads, const Tree *tree, double scale) {
+#pragma omp parallel num_threads(threads)
+    {
+        word *found_at = calloc(tree->slots, sizeof *found_at), queries = tree->tokens * tree->group;
+        Seen *seen = malloc(tree->slots * sizeof *seen);
+#pragma omp for schedule(static, 1)
+        for (word first = 0; first < queries; first += PANEL) {
+            word count = least(queries - first, PANEL), found = ancestors(tree, first, count, seen, found_at);
+            EACH(head, tree->heads) (tree->gradient ? backward : forward)(tree, scale, first, count, head, seen, found);
+        }
+        free(found_at), free(seen);
+    }
 }

@@ -48,7 +48,7 @@ void multiply(float *sums, Matrix x, const float *w, word rows, word depth, word
 /* Keys and values as [parts, kv heads, room, size]. `spans` has for each sequence its part, first key and end. */
 typedef struct { float *keys, *values; word room; const word *spans; } Store;
 
-/* With `tiles` the arithmetic is in bfloat16, and an adapter's `rank` a multiple of 32. The bias fills whole panels. */
+/* With `tiles` the arithmetic is in bfloat16. `rank` fills whole vectors, or whole tiles, and the bias whole panels. */
 typedef struct { const void *weights; const float *bias; const uint16_t *a, *b; word inputs, outputs, rank, tiles, paired; } Linear;
 
 void product(word threads, float *y, const float *x, word rows, const Linear *linear);

@@ -146,11 +146,11 @@ def test_attention_reads_each_lane_s_spans_and_keeps_the_new_token(built):
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gemma3_text"])
 def test_a_machine_without_the_compiler_draws_and_learns_the_same(monkeypatch, name):
     monkeypatch.setattr(cascade, "LEVEL_TOKENS", 0)
-    network, calls, table = kit.network_of(name), [], native._table
+    network, calls, table = kit.network_of(name), [], native.KVTable
     for key, weight in network.module.named_parameters():
         if "norm" in key or "bias" in key:
             weight.data += torch.linspace(-0.3, 0.3, weight.numel()).roll(len(key))
-    monkeypatch.setattr(native, "_table", lambda stores: calls.append(len(stores)) or table(stores))
+    monkeypatch.setattr(native, "KVTable", lambda stores: calls.append(len(stores)) or table(stores))
     drawn = two_turns(network, engine_for(network))
     assert max(calls) == 3
     monkeypatch.setenv("CC", "no-such-compiler")
