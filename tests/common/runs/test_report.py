@@ -10,10 +10,11 @@ from pathlib import Path
 import contract
 import kit
 import pytest
+from grpo_recipes.common.metrics import quantity
 from grpo_recipes.common.runs.compare.summary import paired_difference
 from grpo_recipes.common.runs.compare.tables import TextTable, comparison_tables, markdown
 from grpo_recipes.common.runs.folder import RunFolder
-from grpo_recipes.common.runs.report.display import evaluations
+from grpo_recipes.common.runs.report.display import evaluations, interval
 from grpo_recipes.common.runs.report.page import spans
 from grpo_recipes.common.runs.report.rows import changed_rows
 
@@ -174,3 +175,8 @@ def test_compare_trains_pairs_of_runs_once(cli, models):
 
 def test_markdown_cells_stay_text():
     assert r"| \<b\>\|[a\](x) |" in markdown([TextTable("", ["name"], [["<b>|[a](x)"]])])
+
+
+@pytest.mark.parametrize(("rewards", "shown"), [([2.5], "2.5"), ([2, 3], "2.5 [1.52, 3.48]")])
+def test_one_row_s_reward_is_shown_without_an_interval(rewards, shown):
+    assert interval("reward", {"metrics": {"reward": quantity(rewards).as_dict()}, "amounts": ["reward"]}) == shown
