@@ -1,4 +1,4 @@
-"""An agent sends its whole history at every turn. Plain messages are read once, and equal ones stay apart in meaning."""
+"""An agent sends its whole history at every turn, and a plain message is read only once."""
 
 import weakref
 
