@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import groupby, zip_longest
 from typing import Any
 
@@ -68,7 +67,7 @@ class Message:
         more = {"tool_calls": [call.as_dict() for call in self.calls if call.name], "name": self.name}
         return {"role": self.role, "content": self.text} | {key: value for key, value in more.items() if value}
 
-    @cached_property
+    @property
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 

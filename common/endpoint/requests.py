@@ -86,7 +86,7 @@ def image_header(url: str) -> Image.Image:
     return image
 
 
-def _message(message: Json, names: dict[Any, str]) -> Message:
+def _message(message: Any, names: dict[Any, str]) -> Message:
     """`names` has the tool of each earlier call by its id, and gets this message's."""
     role, content, calls = message["role"], message.get("content") or "", message.get("tool_calls") or ()
     key = (role, content) if isinstance(content, str) and role != "tool" and not calls else None

@@ -227,7 +227,7 @@ def _with_hint(conversation: Conversation, start: Start) -> Conversation:
     place = next((place for place in users if plain and plain in conversation[place].text), None)
     asked = conversation[at := users[0] if place is None else place]
     text = f"{asked.text}\n\n{hinted}".strip() if place is None else asked.text.replace(plain, hinted, 1)
-    first, *rest = [*conversation[:at], asked.with_text(text), *conversation[at + 1 :]]
+    first, *rest = [asked.with_text(text) if number == at else message for number, message in enumerate(conversation)]
     added = "\n\n".join(message.text for message in start.hinted[:-1] if message not in start.conversation)
     return [replace(first, parts=(f"{added}\n\n", *first.parts)) if added else first, *rest]
 

@@ -125,11 +125,8 @@ def test_the_probe_notices_a_dropped_scale_or_cap_in_bfloat16(monkeypatch, notic
 def test_the_probe_reaches_what_only_longer_runs_use(monkeypatch, notices, fault):
     monkeypatch.setattr(matmul, "SMALLEST", 0)
     if fault == "window":
-        attend, stores = (
-            cascade.CascadeAttention.attend,
-            cascade.CascadeAttention.stores,
-        )  # A layer in one native call reads only `stores`.
-        monkeypatch.setattr(cascade.CascadeAttention, "stores", lambda self, module, window: stores(self, module, None))
+        attend, table = cascade.CascadeAttention.attend, cascade.CascadeAttention.table  # Native layers read the table.
+        monkeypatch.setattr(cascade.CascadeAttention, "table", lambda self, module, window: table(self, module, None))
         monkeypatch.setattr(
             cascade.CascadeAttention, "attend", lambda *given: attend(*given[:-1], given[-1]._replace(window=None))
         )
