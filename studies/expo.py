@@ -6,7 +6,8 @@ from .study import PRETRAINED, Arm, Study
 STUDY = Study(
     method="expo",
     title="ExPO on word problems",
-    about=f"The model learns from the answers of word problems that take two operations. {word_problems.ABOUT}",
+    about="The model learns from the answers of word problems that take two operations. Explanations have the paper's "
+    f"weight in the loss. A higher one did worse on validation rows. {word_problems.ABOUT}",
     facts={"shared_words": word_problems.SHARED_WORDS},
     rows=word_problems.two_steps,
     settings=PRETRAINED

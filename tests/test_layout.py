@@ -1,10 +1,15 @@
-"""What the wheel holds."""
+"""What the wheel holds and needs."""
 
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ("common", "recipes", "data")
@@ -27,3 +32,12 @@ def test_the_wheel_holds_every_source_preset_and_template(tmp_path):
         *(f"grpo_recipes/{name}" for name in modules),
         "grpo_recipes/README.md",
     }
+
+
+@pytest.mark.parametrize("name", ["transformers", "trl"])
+def test_an_install_without_constraints_takes_no_untested_release_of_a_library_whose_private_parts_we_use(name):
+    needed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    (allowed,) = (found.specifier for found in needed if found.name == name)
+    pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
+    tested = Version(pins[name])
+    assert tested in allowed and f"{tested.major}.{tested.minor + 1}" not in allowed
