@@ -71,4 +71,4 @@ bench: install
 study-%: install
 	$(BIN)/python -m studies $* $(if $(DATA),--data "$(DATA)")
 
-reproduce: $(addprefix study-,checks convrec atgrpo trimpi brrm expo spine calculator)
+reproduce: $(addprefix study-,checks convrec atgrpo trimpi brrm expo spine calculator demos)

@@ -29,7 +29,8 @@ SETTINGS = {
     "steps": 40,
     "problems": 8,
     "group_size": 12,
-    "warm_start": {"epochs": 1, "least_steps": 0},
+    # At the default rate the update is so small that bfloat16 would round too much of it away.
+    "warm_start": {"epochs": 1, "least_steps": 0, "learning_rate": 1e-3},
     "trl": {"lr_scheduler_type": "linear"},
 }
 
@@ -73,7 +74,7 @@ def _main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/calculator"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=SETTINGS["steps"])
-    parser.add_argument("--rate", type=float, default=2e-4)
+    parser.add_argument("--rate", type=float, default=1e-4)
     given = parser.parse_args()
 
     svamp = json.loads(given.svamp.read_text(encoding="utf-8"))

@@ -188,6 +188,25 @@ def checks(result: Json) -> str:
     return _section("First checks for ExPO and SPINE", about, _table(header, rows), outcome)
 
 
+def demos(result: Json) -> str:
+    about = (
+        "`python -m studies demos` runs each recipe's `demo` preset, as `grpo-recipes train METHOD` does. The tasks "
+        "are small and built in, and no control is run, so the scores show only that training works. Minutes are "
+        f"for the whole run, with `OMP_NUM_THREADS={result['runs'][0]['hardware']['threads']}`."
+    )
+    rows = (
+        [
+            *(f"`{run[key]}`" for key in ("method", "metric")),
+            *(str(run[key]) for key in ("eval_rows", "seed")),
+            *(_percent(run[key]) for key in ("start", "score")),
+            f"{run['seconds'] / 60:.1f}",
+        ]
+        for run in result["runs"]
+    )
+    header = ["Method", "Metric", "Test rows", "Seed", "Start", "Score", "Minutes"]
+    return _section("Demos", about, _table(header, rows))
+
+
 def text(results: dict[str, Json]) -> str:
     sections, pending = [INTRODUCTION], []
     for name, study in STUDIES.items():
@@ -195,8 +214,8 @@ def text(results: dict[str, Json]) -> str:
             sections.append(section(study, results[name]))
         else:
             pending.append(f"- {study.title}: `python -m studies {name}`")
-    sections += [checks(results["checks"])] if "checks" in results else []
-    sections += [labels(results["labels"])] if "labels" in results else []
+    others = {"checks": checks, "labels": labels, "demos": demos}
+    sections += [part(results[name]) for name, part in others.items() if name in results]
     pending += ["- Labels, beside stock TRL: `python -m studies.labels`"] * ("labels" not in results)
     sections += ["## Defined, but not yet run\n\n" + "\n".join(pending)] if pending else []
     return "\n\n".join([*sections, ENDING]) + "\n"

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,7 +12,7 @@ import grpo_recipes
 import kit
 import pytest
 from grpo_recipes.common.resolving.yamltext import flatten, merge
-from grpo_recipes.studies import atgrpo, banking, brrm, calculator, checks, convrec, labels, page, study, trimpi
+from grpo_recipes.studies import atgrpo, banking, brrm, calculator, checks, convrec, demos, labels, page, study, trimpi
 from grpo_recipes.studies import word_problems as problems
 from grpo_recipes.studies.__main__ import main
 
@@ -215,6 +216,18 @@ def test_the_labels_race_gives_stock_trl_as_long_and_draws_both(data, models, mo
     page.write()
     assert f"| TF-IDF, fitted to the labels |  | {100 * result['tf_idf']:.1f} |" in page.PAGE.read_text()
     assert len(ElementTree.parse(page.PICTURE).findall("{*}polyline")) == 2
+
+
+def test_a_demo_s_line_has_its_run_s_scores_and_a_repeat_trains_nothing(monkeypatch):
+    monkeypatch.setattr(demos, "SEEDS", {"spine": [3]})
+    monkeypatch.setattr(grpo_recipes, "train", partial(grpo_recipes.train, steps=1, eval={"limit": 8}))
+    result = demos.run(Path("demos"), "tiny")
+    before, after = (
+        100 * grpo_recipes.load("demos/spine-3").evaluation(when)["metrics"]["pass@1"]["value"]
+        for when in ("before", "after")
+    )
+    assert f"| `spine` | `pass@1` | 8 | 3 | {before:.1f} | {after:.1f} |" in page.demos(result)
+    assert demos.run(Path("demos"), "tiny") == result
 
 
 def test_a_verdict_follows_the_intervals():
