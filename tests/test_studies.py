@@ -218,16 +218,16 @@ def test_the_labels_race_gives_stock_trl_as_long_and_draws_both(data, models, mo
     assert len(ElementTree.parse(page.PICTURE).findall("{*}polyline")) == 2
 
 
-def test_a_demo_s_line_has_its_run_s_scores_and_a_repeat_trains_nothing(monkeypatch):
+def test_a_demo_s_line_has_its_run_s_scores_and_a_repeat_trains_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(demos, "SEEDS", {"spine": [3]})
     monkeypatch.setattr(grpo_recipes, "train", partial(grpo_recipes.train, steps=1, eval={"limit": 8}))
-    result = demos.run(Path("demos"), "tiny")
+    result = demos.run(tmp_path, "tiny")
     before, after = (
-        100 * grpo_recipes.load("demos/spine-3").evaluation(when)["metrics"]["pass@1"]["value"]
+        100 * grpo_recipes.load(tmp_path / "spine-3").evaluation(when)["metrics"]["pass@1"]["value"]
         for when in ("before", "after")
     )
     assert f"| `spine` | `pass@1` | 8 | 3 | {before:.1f} | {after:.1f} |" in page.demos(result)
-    assert demos.run(Path("demos"), "tiny") == result
+    assert demos.run(tmp_path, "tiny") == result
 
 
 def test_a_verdict_follows_the_intervals():
