@@ -1,4 +1,4 @@
-"""Matrix products on a CPU. oneDNN's are faster than BLAS's on AMD, and it can keep a weight in its own layout."""
+"""Matrix products on a CPU. oneDNN's are faster than BLAS's on some, and it can keep a weight in its own layout."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -26,8 +26,9 @@ def _has_onednn(dtype: torch.dtype) -> bool:
 
 @cache
 def _blas_is_slower() -> bool:
-    """torch's BLAS is Intel's MKL, which is fast only on Intel's CPUs."""
-    return not (hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities()["cpu_name"])
+    """torch's BLAS is Intel's MKL, which gains from AVX-512 only on Intel's CPUs. With AVX2 alone, it beats oneDNN."""
+    intel = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+    return not intel and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits_onednn(weight: Tensor, dtype: torch.dtype, packed: bool = False, rows: int = 0) -> bool:
