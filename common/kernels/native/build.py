@@ -55,7 +55,11 @@ def _for_this_cpu(compiler: Sequence[str], flags: Sequence[str]) -> tuple[list[s
 def compile_flags(macros: str) -> list[str]:
     # `-Xclang` gets past Apple's driver, which refuses -fopenmp, and links no runtime.
     openmp = ["-Xclang", "-fopenmp"] if "__APPLE__" in macros and "__clang__" in macros else ["-fopenmp"]
-    return [*FLAGS, *openmp, *["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)]
+    if "__AVX512F__" in macros:
+        return [*FLAGS, *openmp, "-mprefer-vector-width=512"]
+    # A product's inner loop fills all 16 of AVX2's registers. Without this flag, either compiler spills some.
+    tight = "-fno-unroll-loops" if "__clang__" in macros else "-fira-algorithm=priority"
+    return [*FLAGS, *openmp, *[tight] * ("__AVX2__" in macros)]
 
 
 def link_flags(macros: str) -> list[str]:

@@ -26,7 +26,7 @@ INLINE vec dots(const float *q, const float *keys, word count, word size) {
 static void absorb(float *out, float *peak, float *total, const float *q, const float *keys, const float *values,
                    word length, word size, float scale, word ahead, word pace) {
     float scores[BLOCK] ALIGNED, top = *peak, sum = 0;
-    word whole = length / LANES * LANES;
+    word whole = length / LANES * LANES, i = 0;
     for (word j = 0; j < whole; j += LANES) VEC(scores + j) = scale * dots(q, keys + j * size, LANES, size);
     if (whole < length) VEC(scores + whole) = scale * dots(q, keys + whole * size, length - whole, size);
 #pragma omp simd reduction(max : top)
@@ -35,7 +35,6 @@ static void absorb(float *out, float *peak, float *total, const float *q, const 
     EACH(j, length) sum += scores[j] = decay(scores[j] - top);
     float kept = decay(*peak - top);
     *peak = top, *total = *total * kept + sum;
-    word i = 0;
 #define COLUMNS(wide) \
     for (; i + wide * LANES <= size; i += wide * LANES) { \
         vec sums[wide]; \

@@ -3,18 +3,19 @@
 #include "vectors.h"
 
 enum { DEPTH = 48, CHUNK = 64 };
-typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
-
+typedef volatile uint32_t bits __attribute__((vector_size(4 * LANES), aligned(2), may_alias)); /* Loaded only once. */
 word panel(void) { return PANEL; }
 
 INLINE void tile(const int rows, const int wide, const int paired, float *sums, Matrix x, const float *w, word depth,
                  word columns, const float *ahead, word pace) {
-    vec local[ROWS][3];
+    vec local[ROWS][3], held[3];
     UNROLLED(row, rows) UNROLLED(j, wide) local[row][j] = VEC(sums + row * columns + j * LANES);
     for (word i = 0; i < depth; i++, w += columns, x.at += x.across << paired, ahead += pace) {
         UNROLLED(line, (wide * LANES + 15) / 16) __builtin_prefetch(ahead + 16 * line);
-        UNROLLED(half, 1 + paired) UNROLLED(row, rows) UNROLLED(j, wide) /* A shift widens a word's first bfloat16. */
-            local[row][j] += x.at[row * x.down + half] * (vec)(*(bits *)((char *)(w + j * LANES) + 2 * half) << 16 * paired);
+        UNROLLED(half, 1 + paired) { /* A shift widens a word's first bfloat16. */
+            UNROLLED(j, wide) held[j] = (vec)(*(bits *)((char *)(w + j * LANES) + 2 * half) << 16 * paired);
+            UNROLLED(row, rows) UNROLLED(j, wide) local[row][j] += x.at[row * x.down + half] * held[j];
+        }
     }
     UNROLLED(row, rows) UNROLLED(j, wide) VEC(sums + row * columns + j * LANES) = local[row][j];
 }
