@@ -217,6 +217,7 @@ def text(results: dict[str, Json]) -> str:
     others = {"checks": checks, "labels": labels, "demos": demos}
     sections += [part(results[name]) for name, part in others.items() if name in results]
     pending += ["- Labels, beside stock TRL: `python -m studies.labels`"] * ("labels" not in results)
+    pending += ["- Each recipe's demo: `python -m studies demos`"] * ("demos" not in results)
     sections += ["## Defined, but not yet run\n\n" + "\n".join(pending)] if pending else []
     return "\n\n".join([*sections, ENDING]) + "\n"
 
