@@ -44,7 +44,8 @@ STUDY = Study(
     title="A calculator on word problems",
     about="The model is warmed up on up to {demonstrations} equations of SVAMP (Patel et al. 2021), and trained on the "
     "answers of SVAMP and MAWPS (Koncel-Kedziorski et al. 2016). The {test} test problems are from MAWPS and from "
-    "ASDiv (Miao et al. 2020), and none shares {shared_words:.0%} of its words with a training problem.",
+    "ASDiv (Miao et al. 2020), and none shares {shared_words:.0%} of its words with a training problem. Both arms "
+    "get the same steps, so the one that writes tool calls uses more tokens.",
     facts={"demonstrations": EXAMPLE["DEMONSTRATIONS"], "shared_words": word_problems.SHARED_WORDS},
     rows=rows,
     prepare=prepare,
