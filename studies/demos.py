@@ -7,7 +7,7 @@ from grpo_recipes.common.runs.folder import RunFolder
 
 from .study import Json
 
-SEEDS = {"expo": [0], "spine": [0], "brrm": [0], "convrec": [0, 1, 2], "trimpi": [0], "atgrpo": [0]}
+SEEDS = {"expo": [0], "spine": [0, 1, 2], "brrm": [0], "convrec": [0, 1, 2], "trimpi": [0], "atgrpo": [0]}
 
 
 def one(method: str, seed: int, out: Path, preset: str) -> Json:

@@ -36,6 +36,7 @@ by_task:
     max_new_tokens: 10
     trust_truncated: true
     steps: 16
+    votes: 32  # With 16, some seeds come to give every question the same category.
     learning_rate: 3.0e-4
     temperature: 0.7
     eval: {samples: 1, temperature: 0}
