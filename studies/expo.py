@@ -7,7 +7,8 @@ STUDY = Study(
     method="expo",
     title="ExPO on word problems",
     about="The model learns from the answers of word problems that take two operations. Explanations have the paper's "
-    f"weight in the loss. A higher one did worse on validation rows. {word_problems.ABOUT}",
+    "weight in the loss. A higher one did worse on validation rows. All arms get the same steps, and explanations "
+    f"cost further tokens. {word_problems.ABOUT}",
     facts={"shared_words": word_problems.SHARED_WORDS},
     rows=word_problems.two_steps,
     settings=PRETRAINED

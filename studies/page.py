@@ -87,6 +87,16 @@ def verdict(result: Json) -> str:
     return f"{method} {'. It '.join(clauses)}."
 
 
+def _collapses(result: Json) -> str:
+    """A mean says little about an arm whose training broke down with some seeds."""
+    return "".join(
+        f" `{name}` [collapsed](runs.md#a-collapsed-run) with {len(seeds)} of its {len(arm['seeds'])} seeds, "
+        "which count in its score."
+        for name, arm in result["arms"].items()
+        if (seeds := arm.get("collapsed"))
+    )
+
+
 def _course(result: Json) -> str:
     """Whether the method was still learning when it stopped."""
     first = next(iter(result["arms"].values()))
@@ -134,7 +144,7 @@ def section(study: Study, result: Json) -> str:
     if parts := {name: entry["breakdown"] for name, entry in entries.items() if entry["breakdown"]}:
         cells = ([name, *map(_percent, columns.values())] for name, columns in parts.items())
         blocks.append(_table([study.breakdown_title, *next(iter(parts.values()))], cells))
-    blocks.append(verdict(result) + _course(result) + _equal_steps(result))
+    blocks.append(verdict(result) + _course(result) + _equal_steps(result) + _collapses(result))
     return _section(study.title, *blocks, *_contrasts(study, result))
 
 

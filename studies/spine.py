@@ -7,7 +7,8 @@ STUDY = Study(
     method="spine",
     title="SPINE on word problems",
     about="The model learns from its own votes on word problems that take two operations. Training reads no answer, "
-    f"but the validation rows' answers choose the rate. {word_problems.ABOUT}",
+    "but the validation rows' answers choose the rate. Unlike in ExPO's study, a reply that is cut off counts as "
+    f"wrong. {word_problems.ABOUT}",
     facts={"shared_words": word_problems.SHARED_WORDS},
     rows=word_problems.two_steps,
     settings=PRETRAINED

@@ -154,6 +154,7 @@ def run(study: Study, rows: Rows, out: Path) -> Json:
             "start": found["before"][headline]["mean"],
             "score": found["after"][headline]["mean"],
             "seeds": found["after"][headline]["values"],
+            "collapsed": found["collapsed"],
             "gain": _lead(scores(name, "after"), scores(name, "before")),
             "lead": summary["differences"].get(name),
             "breakdown": study.breakdown(rows, by_row, {metric: x["mean"] for metric, x in found["after"].items()}),

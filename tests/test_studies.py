@@ -250,3 +250,11 @@ def test_the_page_is_what_the_committed_results_give_and_no_figure_is_typed():
     assert all(results[name]["definition"] == page.STUDIES[name].definition() for name in results.keys() & page.STUDIES)
     for chosen in page.STUDIES.values():
         assert not re.search(r"\d", re.sub(r"\{.*?\}|\b(19|20)\d\d\)", "", chosen.about))
+
+
+@pytest.mark.parametrize("seeds", [[], [0, 2]])
+def test_the_page_says_which_arms_collapsed_and_how_often(seeds):
+    result = page.stored()["calculator"]
+    result["arms"]["no-tool"]["collapsed"] = seeds
+    text = " ".join(page.section(calculator.STUDY, result).split())
+    assert re.findall(r"`(\S+)` \[collapsed\]\S+ with (\d) of its 3", text) == ([("no-tool", "2")] if seeds else [])
