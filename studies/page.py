@@ -25,15 +25,17 @@ Each study asks whether a paper's idea helps, on a model small enough for a CPU.
 We changed the tasks on MovieLens, Sokoban, digits and Banking77 after seeing test scores on earlier versions, so those
 results may be optimistic.
 
-An *arm* is one way of training. Each table lists the method first, and then its *control*, which removes the paper's
-idea and nothing else. Lines with no start use no language model. Every arm gets the learning rate that did best on
-validation rows, with a rate on each side that did no better. Scores are in percent, on test rows.
+An *arm* is one way of training. Each table lists the method first, and then its *control*, the closest training
+without the paper's idea. Every arm gets the learning rate that did best on validation rows, with a rate on each side
+that did no better. Scores are in percent, on test rows.
 
-- **Start** is the arm's score just before RL, or before any training if it has no RL.
+- **Start** is the arm's score just before RL, or before any training if it has no RL. Lines with no start use no
+  language model.
 - **Score** is the mean over three seeds, at the last step.
 - **Lead** is the method's score less this line's, with a [95% interval](comparing.md#intervals) over seeds and test
-  rows. The method "beats" a line only if the whole interval is above zero.
-- **Steps** and **tokens** are those of one run's RL. Tokens are sampled plus trained."""
+  rows. The method "beats" a line only if the whole interval is above zero. Intervals are not clipped, so they can pass
+  100 where seeds differ widely.
+- **Steps** and **tokens** are those of one run's RL. A token counts once when sampled, and again when trained on."""
 ENDING = """\
 ## Tiny tasks
 
@@ -85,6 +87,11 @@ def verdict(result: Json) -> str:
         if (names := [name for name, rival in rivals if rival["lead"]["verdict"] == outcome])
     ]
     return f"{method} {'. It '.join(clauses)}."
+
+
+def _gain(result: Json) -> str:
+    first = next(iter(result["arms"].values()))
+    return f" The method's gain over its start is {paired(False, first['gain'])}."
 
 
 def _collapses(result: Json) -> str:
@@ -144,7 +151,7 @@ def section(study: Study, result: Json) -> str:
     if parts := {name: entry["breakdown"] for name, entry in entries.items() if entry["breakdown"]}:
         cells = ([name, *map(_percent, columns.values())] for name, columns in parts.items())
         blocks.append(_table([study.breakdown_title, *next(iter(parts.values()))], cells))
-    blocks.append(verdict(result) + _course(result) + _equal_steps(result) + _collapses(result))
+    blocks.append(verdict(result) + _gain(result) + _course(result) + _equal_steps(result) + _collapses(result))
     return _section(study.title, *blocks, *_contrasts(study, result))
 
 

@@ -8,7 +8,7 @@ STUDY = Study(
     title="SPINE on word problems",
     about="The model learns from its own votes on word problems that take two operations. Training reads no answer, "
     "but the validation rows' answers choose the rate. Unlike in ExPO's study, a reply that is cut off counts as "
-    f"wrong. {word_problems.ABOUT}",
+    f"wrong. The baseline is the one of that study, fitted to the training rows' answers. {word_problems.ABOUT}",
     facts={"shared_words": word_problems.SHARED_WORDS},
     rows=word_problems.two_steps,
     settings=PRETRAINED

@@ -64,9 +64,9 @@ STUDY = Study(
     title="TriMPI on handwritten digits",
     about="A rulebook sends each digit to one of {trays} trays, and the model must sort {test} test images without the "
     "rulebook in its prompt. The starting model can read digits and follow other rulebooks. Every training row has its "
-    "tray for the reward, but only {traced} have a reasoning trace for fine-tuning, so the rulebook should speed up "
-    "learning. The first four arms cross the paper's two ideas. We added the second table, which tells those apart, "
-    "after seeing the scores. The digits are Alpaydin and Kaynak's (1998).",
+    "tray for the reward, but only {traced} have a reasoning trace for fine-tuning, so the task favours the rulebook. "
+    "The first four arms cross the paper's two ideas. We added the second table, which tells those apart, after seeing "
+    "the scores. The digits are Alpaydin and Kaynak's (1998).",
     facts={"trays": len(TRAYS), "traced": TRACED, "start": START},
     rows=rows,
     prepare=prepare,
