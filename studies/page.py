@@ -47,7 +47,8 @@ Each recipe's `tiny` preset is built so that its mechanism shows, so it is a dem
 In a checkout, after `make install`, `python -m studies NAME` runs a study through [`compare`](comparing.md), writes
 `studies/results/NAME.json` and rewrites this page. Repeating the command resumes it. With no name, it only rewrites the
 page. Banking77 and the word problems are downloaded unless `--data FOLDER` holds them, and the rows that we used are
-listed in `studies/`. We read local copies, and have not run the downloads."""
+listed in `studies/`. We read local copies, and have not run the downloads. Seeds count from 0, and the result files of
+the training runs name their CPU and library versions."""
 _OUTCOMES = {"better": "beats", NO_DIFFERENCE: "is not clearly different from", "worse": "loses to"}
 
 
